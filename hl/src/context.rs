@@ -1,0 +1,32 @@
+//! What the process keeps for each device that it has used.
+
+use std::collections::BTreeMap;
+
+use parking_lot::RwLock;
+
+use crate::cuda::Gpu;
+use crate::memory::Account;
+use crate::{Device, Result};
+
+/// Made at a device's first use and never dropped, so nothing here races the process's exit.
+pub(crate) struct Context {
+    pub device: Device,
+    pub gpu: Option<&'static Gpu>,
+    pub account: Account,
+}
+
+impl Context {
+    pub fn of(device: Device) -> Result<&'static Context> {
+        static CONTEXTS: RwLock<BTreeMap<Device, &'static Context>> = RwLock::new(BTreeMap::new());
+        if let Some(context) = CONTEXTS.read().get(&device) {
+            return Ok(context);
+        }
+        // Opened outside the lock: a GPU takes a third of a second to start.
+        let gpu = match device {
+            Device::Cpu(_) => None,
+            Device::Cuda(index) => Some(Gpu::open(index)?),
+        };
+        let make = || &*Box::leak(Box::new(Context { device, gpu, account: Account::default() }));
+        Ok(CONTEXTS.write().entry(device).or_insert_with(make))
+    }
+}

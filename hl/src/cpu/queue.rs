@@ -1,0 +1,176 @@
+//! The queue of a CPU stream. One piece of work runs at a time: on the queue's own thread, which
+//! starts when there is a backlog and ends when idle, or on a caller that was given its turn.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::Status;
+use crate::{Result, error};
+
+/// How far a caller may run ahead of the stream.
+const CAPACITY: usize = 64;
+const IDLE_LIFETIME: Duration = Duration::from_millis(500);
+
+type Task = Box<dyn FnOnce(&Status) + Send>;
+
+enum Entry {
+    Task(Task),
+    /// A caller that waits to run its own work.
+    Ticket(u64),
+}
+
+#[derive(Default)]
+struct State {
+    entries: VecDeque<Entry>,
+    running: bool,
+    has_thread: bool,
+    closed: bool,
+    tickets: u64,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+    status: Status,
+}
+
+pub(crate) struct Queue(Arc<Shared>);
+
+/// A caller's place in the queue. Dropping it gives the place up.
+pub(crate) struct Turn<'a> {
+    shared: &'a Shared,
+    /// None once the caller is the one running.
+    ticket: Option<u64>,
+}
+
+impl Queue {
+    pub fn new() -> Self {
+        Queue(Arc::default())
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.0.status
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.0.state.lock().is_idle()
+    }
+
+    /// Appends `task`. Never blocks, so it is safe under a lock and in a `Drop`.
+    pub fn push(&self, task: Task) -> Result<()> {
+        let mut state = self.0.state.lock();
+        if !state.has_thread {
+            let shared = self.0.clone();
+            std::thread::Builder::new()
+                .name("hotloop-stream".into())
+                .spawn(move || shared.serve())
+                .map_err(|cause| error!(Unavailable, "cannot start a stream's thread: {cause}"))?;
+            state.has_thread = true;
+        }
+        state.entries.push_back(Entry::Task(task));
+        self.0.changed.notify_all();
+        Ok(())
+    }
+
+    /// Runs a trivial `task` now if the queue is idle, and appends it otherwise.
+    pub fn run_or_push(&self, task: impl FnOnce() + Send + 'static) -> Result<()> {
+        if self.is_idle() {
+            task();
+            return Ok(());
+        }
+        self.push(Box::new(move |_| task()))
+    }
+
+    pub fn wait_for_room(&self) {
+        self.0.changed.wait_while(&mut self.0.state.lock(), |state| state.entries.len() > CAPACITY);
+    }
+
+    pub fn claim_if_idle(&self) -> Option<Turn<'_>> {
+        let mut state = self.0.state.lock();
+        state.is_idle().then(|| {
+            state.running = true;
+            Turn { shared: &self.0, ticket: None }
+        })
+    }
+
+    /// A place after all that is queued.
+    pub fn turn(&self) -> Turn<'_> {
+        let mut state = self.0.state.lock();
+        state.tickets += 1;
+        let ticket = state.tickets;
+        state.entries.push_back(Entry::Ticket(ticket));
+        Turn { shared: &self.0, ticket: Some(ticket) }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.0.state.lock().closed = true;
+        self.0.changed.notify_all();
+    }
+}
+
+impl State {
+    fn is_idle(&self) -> bool {
+        !self.running && self.entries.is_empty()
+    }
+}
+
+impl Entry {
+    fn is_ticket(&self, ticket: u64) -> bool {
+        matches!(self, Entry::Ticket(own) if *own == ticket)
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        let mut state = self.state.lock();
+        loop {
+            let may_run = !state.running;
+            let next = state.entries.pop_front_if(|entry| may_run && matches!(entry, Entry::Task(_)));
+            if let Some(Entry::Task(task)) = next {
+                state.running = true;
+                MutexGuard::unlocked(&mut state, || self.status.catch(|| task(&self.status)));
+                state.running = false;
+                self.changed.notify_all();
+                continue;
+            }
+            let finished = state.closed && state.entries.is_empty();
+            let idle = finished || self.changed.wait_for(&mut state, IDLE_LIFETIME).timed_out();
+            if idle && state.entries.is_empty() {
+                state.has_thread = false;
+                return;
+            }
+        }
+    }
+}
+
+impl Turn<'_> {
+    /// Waits for the turn, and runs `work` while the queue stands still.
+    pub fn run<R>(mut self, work: impl FnOnce(&Status) -> R) -> R {
+        if let Some(ticket) = self.ticket.take() {
+            let mut state = self.shared.state.lock();
+            self.shared.changed.wait_while(&mut state, |state| {
+                state.running || !state.entries.front().is_some_and(|entry| entry.is_ticket(ticket))
+            });
+            state.entries.pop_front();
+            state.running = true;
+        }
+        work(&self.shared.status)
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut state = self.shared.state.lock();
+        match self.ticket {
+            Some(ticket) => state.entries.retain(|entry| !entry.is_ticket(ticket)),
+            None => state.running = false,
+        }
+        self.shared.changed.notify_all();
+    }
+}

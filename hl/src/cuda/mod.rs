@@ -1,0 +1,24 @@
+//! NVIDIA GPUs: the driver, kernel compilation, launches and graphs.
+//!
+//! This is the layer for writing kernels. Programs that only train do not need it.
+
+mod cache;
+mod driver;
+mod event;
+mod fault;
+mod gpu;
+mod graph;
+mod kernel;
+mod nvrtc;
+mod pool;
+mod stream;
+
+pub use driver::{device_count, driver_version};
+pub(crate) use event::OwnedEvent;
+pub use fault::{FAULT_SOURCE, FaultCode, FaultRecord};
+pub use gpu::{Current, Gpu, Target};
+pub use graph::Graph;
+pub use kernel::{Args, Grid, Kernel};
+pub use nvrtc::compile;
+pub use stream::Launcher;
+pub(crate) use stream::OwnedStream;

@@ -1,0 +1,117 @@
+//! The driver's streams.
+
+use std::ffi::c_void;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{CUresult, CUstream, CUstream_flags};
+
+use super::driver::succeeded;
+use super::fault::OwnedRecord;
+use super::{FaultRecord, Gpu};
+use crate::{Error, Result};
+
+/// A CUDA stream whose context is current, lent to code that queues work on it.
+pub struct Launcher {
+    gpu: &'static Gpu,
+    raw: CUstream,
+}
+
+// SAFETY: the driver's streams may be used from any thread.
+unsafe impl Send for Launcher {}
+// SAFETY: as above.
+unsafe impl Sync for Launcher {}
+
+impl Launcher {
+    /// The GPU that the stream belongs to.
+    pub fn gpu(&self) -> &'static Gpu {
+        self.gpu
+    }
+
+    /// The `CUstream`, for a library call.
+    pub fn handle(&self) -> *mut c_void {
+        self.raw.cast()
+    }
+
+    pub(super) fn raw(&self) -> CUstream {
+        self.raw
+    }
+
+    /// Queues a copy between any two addresses that the driver knows, or ordinary host memory.
+    ///
+    /// # Safety
+    /// Both ranges stay valid and free of other use until the copy has run, and do not overlap.
+    pub unsafe fn copy(&self, from: usize, to: usize, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.gpu.driver.cuMemcpyAsync(to as u64, from as u64, len, self.raw) }?)
+    }
+
+    /// Queues setting `len` bytes to `byte`.
+    ///
+    /// # Safety
+    /// The range stays valid and free of other use until that has run.
+    pub unsafe fn fill_bytes(&self, to: usize, len: usize, byte: u8) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.gpu.driver.cuMemsetD8Async(to as u64, byte, len, self.raw) }?)
+    }
+}
+
+/// A stream of our own. It is non-blocking: it does not wait for CUDA's legacy default stream.
+pub(crate) struct OwnedStream {
+    launcher: Launcher,
+    fault: OnceLock<OwnedRecord>,
+}
+
+impl OwnedStream {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        let _current = gpu.enter()?;
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: the context is current, and the result has a valid place.
+        unsafe { gpu.driver.cuStreamCreate(&mut raw, CUstream_flags::CU_STREAM_NON_BLOCKING as u32) }?;
+        Ok(Self { launcher: Launcher { gpu, raw }, fault: OnceLock::new() })
+    }
+
+    pub fn launcher(&self) -> &Launcher {
+        &self.launcher
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        let Launcher { gpu, raw } = self.launcher;
+        let _current = gpu.enter()?;
+        // SAFETY: the stream is alive.
+        Ok(unsafe { gpu.driver.cuStreamSynchronize(raw) }?)
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        let Launcher { gpu, raw } = self.launcher;
+        let _current = gpu.enter()?;
+        // SAFETY: the stream is alive.
+        succeeded(unsafe { gpu.driver.cuStreamQuery(raw) }, CUresult::CUDA_ERROR_NOT_READY)
+    }
+
+    pub fn fault_record(&self) -> Result<FaultRecord> {
+        if let Some(record) = self.fault.get() {
+            return Ok(record.addresses());
+        }
+        let mut fresh = Some(OwnedRecord::new(&self.launcher)?);
+        let addresses =
+            self.fault.get_or_init(|| fresh.take().expect("initialised at most once")).addresses();
+        // Another thread was first.
+        fresh.into_iter().for_each(|record| record.free(&self.launcher));
+        Ok(addresses)
+    }
+
+    pub fn take_fault(&self) -> Result<Option<Error>> {
+        self.fault.get().map_or(Ok(None), |record| record.take(&self.launcher))
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        if let Some(record) = self.fault.take() {
+            record.free(&self.launcher);
+        }
+        let Launcher { gpu, raw } = self.launcher;
+        // SAFETY: this is the last use of the handle; the driver lets the queued work finish.
+        gpu.release(|| unsafe { gpu.driver.cuStreamDestroy_v2(raw) });
+    }
+}

@@ -1,0 +1,137 @@
+//! The error type that every Hotloop crate returns.
+
+use std::fmt;
+use std::panic::Location;
+
+use crate::Device;
+
+/// The result of anything in Hotloop that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The broad cause of an [`Error`], for programs that react to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, shape, type or order of calls that cannot work.
+    Invalid,
+    /// Bad values in a tensor or a file, such as a label out of range.
+    Data,
+    /// A device or the host has too little memory. The worker stays usable.
+    OutOfMemory,
+    /// A device, library or feature that this machine lacks.
+    Unavailable,
+    /// The driver, a library or a kernel failed.
+    Device,
+    /// A file could not be read or written.
+    Io,
+}
+
+/// A failure, with the operation, the device and the line of user code behind it where known.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    operation: Option<String>,
+    device: Option<Device>,
+    caller: Option<&'static Location<'static>>,
+}
+
+impl Error {
+    /// An error of the given kind. The message is lower case and has no full stop.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: message.into(), operation: None, device: None, caller: None }))
+    }
+
+    /// A failure to read or write `path`.
+    pub fn io(path: &std::path::Path, cause: &std::io::Error) -> Self {
+        Self::new(ErrorKind::Io, format!("{}: {cause}", path.display()))
+    }
+
+    /// The broad cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The text without the operation, device and caller.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// Names the operation that failed, unless one is named already.
+    #[cold]
+    pub fn during(mut self, operation: &str) -> Self {
+        self.0.operation.get_or_insert_with(|| operation.to_owned());
+        self
+    }
+
+    /// Names the device, unless one is named already.
+    #[cold]
+    pub fn on(mut self, device: Device) -> Self {
+        self.0.device.get_or_insert(device);
+        self
+    }
+
+    /// Names the line of user code, unless one is named already.
+    #[cold]
+    pub fn at(mut self, caller: &'static Location<'static>) -> Self {
+        self.0.caller.get_or_insert(caller);
+        self
+    }
+
+    /// Puts `values` in place of `{0}`, `{1}` and so on, in a message that a kernel raises.
+    #[cold]
+    pub fn filled(mut self, values: &[i64]) -> Self {
+        for (index, value) in values.iter().enumerate() {
+            self.0.message = self.0.message.replace(&format!("{{{index}}}"), &value.to_string());
+        }
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { message, operation, device, caller, .. } = &*self.0;
+        if let Some(operation) = operation {
+            write!(f, "{operation}: ")?;
+        }
+        f.write_str(message)?;
+        match (device, caller) {
+            (Some(device), Some(caller)) => write!(f, " ({device}, {}:{})", caller.file(), caller.line()),
+            (Some(device), None) => write!(f, " ({device})"),
+            (None, Some(caller)) => write!(f, " ({}:{})", caller.file(), caller.line()),
+            (None, None) => Ok(()),
+        }
+    }
+}
+
+// `main` and `unwrap` print errors with `Debug`, so it is the readable text too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Makes an [`Error`] from an [`ErrorKind`] variant and a format string.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, ::std::format!($($message)+))
+    };
+}
+
+/// Returns an [`ErrorKind::Invalid`] error with the formatted message unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return ::std::result::Result::Err($crate::error!(Invalid, $($message)+));
+        }
+    };
+}

@@ -1,0 +1,134 @@
+//! Device memory that is allocated and freed in stream order.
+
+use std::alloc::Layout;
+use std::fmt;
+
+use parking_lot::Mutex;
+
+use super::ALIGNMENT;
+use super::usage::Usage;
+use crate::context::Context;
+use crate::stream::Engine;
+use crate::{Device, Result, Stream, Worker, ensure};
+
+/// Bytes on one device.
+///
+/// A buffer knows its last writer and its readers since. Using it on another stream inserts the
+/// wait, and its memory is reused only after its last use, however early it is dropped.
+pub struct Buffer {
+    address: usize,
+    len: usize,
+    context: &'static Context,
+    pub(super) usage: Mutex<Usage>,
+}
+
+impl Buffer {
+    /// `len` zero bytes on the stream's device.
+    pub fn zeroed(stream: &Stream, len: usize) -> Result<Buffer> {
+        let buffer = Self::allocate(stream, len)?;
+        stream.fill_bytes(&buffer, 0..len, 0)?;
+        Ok(buffer)
+    }
+
+    /// A copy of `bytes` on the stream's device.
+    pub fn from_bytes(stream: &Stream, bytes: &[u8]) -> Result<Buffer> {
+        let buffer = Self::allocate(stream, bytes.len())?;
+        stream.write(bytes, &buffer, 0)?;
+        Ok(buffer)
+    }
+
+    /// `len` bytes on the stream's device, with whatever was there before.
+    ///
+    /// # Safety
+    /// Each byte must be written before it is read.
+    pub unsafe fn uninit(stream: &Stream, len: usize) -> Result<Buffer> {
+        let buffer = Self::allocate(stream, len)?;
+        if Worker::poisons() {
+            stream.fill_bytes(&buffer, 0..len, 0xFF)?;
+        }
+        Ok(buffer)
+    }
+
+    fn allocate(stream: &Stream, len: usize) -> Result<Buffer> {
+        let context = stream.context();
+        let address = match stream.engine() {
+            _ if len == 0 => Some(ALIGNMENT),
+            Engine::Cpu(_) => allocate_host(len),
+            Engine::Cuda(raw) => raw.launcher().allocate(len)?,
+        };
+        let address = address.ok_or_else(|| context.out_of_memory(len))?;
+        context.account.add(len);
+        Ok(Buffer { address, len, context, usage: Mutex::new(Usage::starting_on(stream)) })
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device that holds the bytes.
+    pub fn device(&self) -> Device {
+        self.context.device
+    }
+
+    /// The address on the device. Use it only in work that names this buffer in its [`Access`](crate::Access).
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// The address of `len` bytes from `offset`, which must lie within the buffer.
+    pub fn address_of(&self, offset: usize, len: usize) -> Result<usize> {
+        ensure!(
+            offset.checked_add(len).is_some_and(|end| end <= self.len),
+            "{len} bytes from offset {offset} do not fit in a buffer of {}",
+            self.len
+        );
+        Ok(self.address + offset)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let (address, len) = (self.address, self.len);
+        if len == 0 {
+            return;
+        }
+        self.context.account.subtract(len);
+        // If the uses cannot be ordered the device has failed, and leaking is the safe choice.
+        let Ok(stream) = self.usage.get_mut().last_stream(self.context.device) else { return };
+        match stream.engine() {
+            // SAFETY: the block came from `allocate_host(len)`, and this runs after its last use.
+            Engine::Cpu(queue) => _ = queue.run_or_push(move || unsafe { free_host(address, len) }),
+            // SAFETY: the block came from this GPU's pool, and this stream comes after its last use.
+            Engine::Cuda(raw) => unsafe { raw.launcher().free(address) },
+        }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes on {}", self.len, self.device())
+    }
+}
+
+/// Ordinary aligned memory; none if the system has too little. `len` is not zero.
+pub(super) fn allocate_host(len: usize) -> Option<usize> {
+    let layout = Layout::from_size_align(len.max(1), ALIGNMENT).ok()?;
+    // SAFETY: the layout's size is not zero.
+    let block = unsafe { std::alloc::alloc(layout) };
+    (!block.is_null()).then(|| block.expose_provenance())
+}
+
+/// # Safety
+/// `address` came from `allocate_host(len)`, and is not used again.
+pub(super) unsafe fn free_host(address: usize, len: usize) {
+    // SAFETY: `allocate_host` checked this layout.
+    unsafe {
+        std::alloc::dealloc(address as *mut u8, Layout::from_size_align_unchecked(len.max(1), ALIGNMENT))
+    }
+}

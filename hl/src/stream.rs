@@ -1,0 +1,240 @@
+//! Streams: queues of work on one device, and the waits between them.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use crate::context::Context;
+use crate::cpu::{self, Queue};
+use crate::cuda::{self, Launcher, OwnedStream};
+use crate::{Access, Device, Event, Result, error};
+
+/// A queue of work on one device. Work runs in the order in which it was queued.
+///
+/// Clones refer to the same stream, and any thread may use it. Work that is queued when the last
+/// one is dropped still runs.
+#[derive(Clone)]
+pub struct Stream(Arc<Inner>);
+
+struct Inner {
+    id: u64,
+    context: &'static Context,
+    engine: Engine,
+    /// Counts the work queued so far. It is advanced after queueing and read before recording an
+    /// event, so an event covers all work up to the tick that it notes.
+    clock: AtomicU64,
+    /// The latest moment of other streams that this one has waited for; the most recent last.
+    seen: Mutex<SmallVec<[Moment; 4]>>,
+}
+
+pub(crate) enum Engine {
+    Cpu(Queue),
+    Cuda(OwnedStream),
+}
+
+/// A point in one stream's work.
+#[derive(Clone, Copy)]
+pub(crate) struct Moment {
+    pub stream: u64,
+    pub tick: u64,
+}
+
+/// A stream that an event refers to without keeping it alive.
+pub(crate) struct WeakStream(Weak<Inner>);
+
+impl WeakStream {
+    pub fn upgrade(&self) -> Option<Stream> {
+        self.0.upgrade().map(Stream)
+    }
+}
+
+/// Forgetting an older wait only costs a repeated one.
+const REMEMBERED_STREAMS: usize = 16;
+
+impl Stream {
+    /// A new stream on `device`, whatever the calling thread's own device is.
+    pub fn new(device: Device) -> Result<Stream> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let context = Context::of(device)?;
+        let engine = match context.gpu {
+            None => Engine::Cpu(Queue::new()),
+            Some(gpu) => Engine::Cuda(OwnedStream::new(gpu)?),
+        };
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Ok(Stream(Arc::new(Inner { id, context, engine, clock: AtomicU64::new(0), seen: Mutex::default() })))
+    }
+
+    /// The device that runs this stream's work.
+    pub fn device(&self) -> Device {
+        self.0.context.device
+    }
+
+    /// A number that no other stream of this process has or will have.
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// The GPU behind this stream; none on a CPU device.
+    pub fn gpu(&self) -> Option<&'static cuda::Gpu> {
+        self.0.context.gpu
+    }
+
+    /// Waits for all queued work. If a kernel met bad data, returns its error and clears it.
+    pub fn synchronize(&self) -> Result<()> {
+        match self.engine() {
+            Engine::Cpu(queue) => queue.turn().run(|_| ()),
+            Engine::Cuda(stream) => stream.synchronize().map_err(|error| error.on(self.device()))?,
+        }
+        self.take_fault()
+    }
+
+    /// Whether all queued work has finished.
+    pub fn is_idle(&self) -> Result<bool> {
+        match self.engine() {
+            Engine::Cpu(queue) => Ok(queue.is_idle()),
+            Engine::Cuda(stream) => stream.is_idle(),
+        }
+    }
+
+    /// Records `event` after the work queued so far.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        event.record_on(self)
+    }
+
+    /// A new event, without timing, recorded after the work queued so far.
+    pub fn mark(&self) -> Result<Event> {
+        let event = Event::make(self.0.context, false)?;
+        self.record(&event)?;
+        Ok(event)
+    }
+
+    /// Makes later work on this stream wait for `event`, as it was last recorded.
+    ///
+    /// The call does not block, unless one side is a CPU and the other a GPU.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        let Some(moment) = event.hold_up(self)? else { return Ok(()) };
+        let mut seen = self.0.seen.lock();
+        let known = seen.iter().position(|m| m.stream == moment.stream).map_or(0, |i| seen.remove(i).tick);
+        if seen.len() == REMEMBERED_STREAMS {
+            seen.remove(0);
+        }
+        seen.push(Moment { tick: moment.tick.max(known), ..moment });
+        Ok(())
+    }
+
+    /// Queues `task` on a CPU stream, after the work on other streams that `access` depends on.
+    ///
+    /// With `inline`, an idle stream runs it on the calling thread. An error or a panic in the task
+    /// is returned by the next wait. The task must not wait for its own stream.
+    pub fn launch_cpu(
+        &self,
+        access: Access<'_>,
+        inline: bool,
+        task: impl FnOnce(&cpu::Status) + Send + 'static,
+    ) -> Result<()> {
+        let queue = self.queue()?;
+        // The task runs, and a full queue blocks, only after the buffers are unlocked.
+        let claimed = access.ordered(self, || match inline.then(|| queue.claim_if_idle()).flatten() {
+            Some(turn) => Ok(Some((turn, task))),
+            None => queue.push(Box::new(task)).map(|()| None),
+        })?;
+        match claimed {
+            Some((turn, task)) => turn.run(|status| status.catch(|| task(status))),
+            None => queue.wait_for_room(),
+        }
+        Ok(())
+    }
+
+    /// Runs `task` on the calling thread when its turn on a CPU stream comes.
+    pub(crate) fn run_in_turn<R>(&self, access: Access<'_>, task: impl FnOnce() -> R) -> Result<R> {
+        let queue = self.queue()?;
+        Ok(access.ordered(self, || Ok(queue.turn()))?.run(|_| task()))
+    }
+
+    /// Lets `launch` queue work on a CUDA stream, after the work on other streams that `access`
+    /// depends on. The buffers are locked meanwhile, so `launch` must use only its argument.
+    pub fn launch_cuda(
+        &self,
+        access: Access<'_>,
+        launch: impl FnOnce(&Launcher) -> Result<()>,
+    ) -> Result<()> {
+        let Engine::Cuda(stream) = self.engine() else {
+            return Err(error!(Invalid, "CUDA work cannot run on {}", self.device()));
+        };
+        let _current = stream.launcher().gpu().enter()?;
+        access.ordered(self, || launch(stream.launcher()))
+    }
+
+    /// Where kernels on this CUDA stream report bad data.
+    pub fn fault_record(&self) -> Result<cuda::FaultRecord> {
+        match self.engine() {
+            Engine::Cpu(_) => Err(error!(Invalid, "a CPU stream reports through its tasks' status")),
+            Engine::Cuda(stream) => stream.fault_record(),
+        }
+    }
+
+    /// Returns and clears the error of a kernel that has already run.
+    pub(crate) fn take_fault(&self) -> Result<()> {
+        let fault = match self.engine() {
+            Engine::Cpu(queue) => queue.status().take(),
+            Engine::Cuda(stream) => stream.take_fault()?,
+        };
+        fault.map_or(Ok(()), |error| Err(error.on(self.device())))
+    }
+
+    /// Makes the stream's GPU the thread's current one for other CUDA code too.
+    pub(crate) fn make_device_current(&self) -> Result<()> {
+        self.gpu().map_or(Ok(()), cuda::Gpu::make_current)
+    }
+
+    fn queue(&self) -> Result<&Queue> {
+        match self.engine() {
+            Engine::Cpu(queue) => Ok(queue),
+            Engine::Cuda(_) => Err(error!(Invalid, "CPU work cannot run on {}", self.device())),
+        }
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
+    pub(crate) fn context(&self) -> &'static Context {
+        self.0.context
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakStream {
+        WeakStream(Arc::downgrade(&self.0))
+    }
+
+    pub(crate) fn now(&self) -> Moment {
+        Moment { stream: self.id(), tick: self.0.clock.load(Ordering::Acquire) }
+    }
+
+    /// Counts one more piece of queued work, and returns its tick.
+    pub(crate) fn advance(&self) -> u64 {
+        self.0.clock.fetch_add(1, Ordering::AcqRel) + 1
+    }
+
+    /// Whether new work on this stream already comes after `moment`.
+    pub(crate) fn is_after(&self, moment: Moment) -> bool {
+        moment.stream == self.id()
+            || self.0.seen.lock().iter().any(|m| m.stream == moment.stream && m.tick >= moment.tick)
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stream {} on {}", self.id(), self.device())
+    }
+}

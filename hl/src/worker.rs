@@ -1,0 +1,213 @@
+//! The thread-local worker: its device, streams, sync flag and generator.
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+
+use smallvec::SmallVec;
+
+use crate::{Device, Generator, Result, Stream, error};
+
+/// The settings of a worker, and access to the calling thread's.
+///
+/// A thread that never calls [`bind`](Worker::bind) becomes a worker on [`Device::best`] when it
+/// first needs a device.
+///
+/// ```
+/// use hotloop_hl::{Device, Worker};
+///
+/// let _worker = Worker::on(Device::Cpu(1)).seed(7).sync(false).bind()?;
+/// assert_eq!(Worker::device(), Device::Cpu(1));
+/// assert_eq!(Worker::generator().seed, 7);
+/// # Ok::<(), hotloop_hl::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "the settings do nothing until `bind` is called"]
+pub struct Worker {
+    device: Device,
+    seed: Option<u64>,
+    sync: bool,
+    poison: bool,
+}
+
+struct State {
+    device: Option<Device>,
+    /// The current stream of each device that this worker has used.
+    streams: SmallVec<[Stream; 2]>,
+    generator: Option<Generator>,
+    sync: bool,
+    poison: bool,
+}
+
+impl State {
+    fn unbound() -> Self {
+        Self { device: None, streams: SmallVec::new(), generator: None, sync: true, poison: false }
+    }
+}
+
+thread_local! {
+    static STATE: RefCell<State> = RefCell::new(State::unbound());
+}
+
+/// Runs `action` on the thread's state; on a blank one once the thread's own has been destroyed.
+fn with_state<R>(mut action: impl FnMut(&mut State) -> R) -> R {
+    STATE.try_with(|state| action(&mut state.borrow_mut())).unwrap_or_else(|_| action(&mut State::unbound()))
+}
+
+impl Worker {
+    /// Settings for a worker on `device`, with the sync flag on and a seed from the system.
+    pub fn on(device: Device) -> Self {
+        Self { device, seed: None, sync: true, poison: false }
+    }
+
+    /// Sets the seed of initialisation, dropout and shuffling.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// Sets the sync flag. See [`Worker::set_sync_flag`].
+    pub fn sync(mut self, on: bool) -> Self {
+        self.sync = on;
+        self
+    }
+
+    /// For debugging kernels: fills new memory with one bits (NaN in every float type), so that an
+    /// output that was never written shows.
+    pub fn poison(mut self, on: bool) -> Self {
+        self.poison = on;
+        self
+    }
+
+    /// Makes the calling thread this worker, with a stream of its own, until the guard is dropped.
+    pub fn bind(self) -> Result<WorkerGuard> {
+        let stream = Stream::new(self.device)?;
+        stream.make_device_current()?;
+        let state = State {
+            device: Some(self.device),
+            streams: SmallVec::from_elem(stream, 1),
+            generator: self.seed.map(Generator::new),
+            sync: self.sync,
+            poison: self.poison,
+        };
+        let previous = STATE
+            .try_with(|current| current.replace(state))
+            .map_err(|_| error!(Invalid, "a thread that is exiting cannot become a worker"))?;
+        Ok(WorkerGuard { previous: Some(previous), not_send: PhantomData })
+    }
+
+    /// The device on which the calling thread makes new tensors.
+    pub fn device() -> Device {
+        with_state(|state| state.device).unwrap_or_else(|| {
+            let best = Device::best();
+            with_state(|state| *state.device.insert(best))
+        })
+    }
+
+    /// Changes the calling thread's device. Its streams, sync flag and generator stay.
+    pub fn set_device(device: Device) -> Result<()> {
+        Self::stream_on(device)?.make_device_current()?;
+        with_state(|state| state.device = Some(device));
+        Ok(())
+    }
+
+    /// The calling thread's current stream on its own device.
+    pub fn stream() -> Result<Stream> {
+        Self::stream_on(Self::device())
+    }
+
+    /// The calling thread's current stream on `device`, made at first use.
+    pub fn stream_on(device: Device) -> Result<Stream> {
+        let found = with_state(|state| state.streams.iter().find(|s| s.device() == device).cloned());
+        if let Some(stream) = found {
+            return Ok(stream);
+        }
+        let stream = Stream::new(device)?;
+        with_state(|state| state.streams.push(stream.clone()));
+        Ok(stream)
+    }
+
+    /// Makes `stream` the calling thread's current stream on its device, until the scope is dropped.
+    pub fn use_stream(stream: &Stream) -> StreamScope {
+        let previous = swap_stream(stream.device(), Some(stream));
+        StreamScope { device: stream.device(), previous, not_send: PhantomData }
+    }
+
+    /// Whether each eager operation is waited for, so that its error comes from its own call.
+    pub fn sync_flag() -> bool {
+        with_state(|state| state.sync)
+    }
+
+    /// Sets the calling thread's sync flag. Asynchronous copies and replayed steps ignore it.
+    pub fn set_sync_flag(on: bool) {
+        with_state(|state| state.sync = on);
+    }
+
+    /// The calling thread's generator.
+    pub fn generator() -> Generator {
+        Self::draw(0)
+    }
+
+    /// Replaces the calling thread's generator. `Generator::new(seed)` restarts a sequence.
+    pub fn set_generator(generator: Generator) {
+        with_state(|state| state.generator = Some(generator));
+    }
+
+    /// Sets aside `count` numbers of the calling thread's generator, and returns the first position.
+    pub fn draw(count: u64) -> Generator {
+        if with_state(|state| state.generator.is_none()) {
+            Self::set_generator(Generator::from_system());
+        }
+        with_state(|state| state.generator.get_or_insert(Generator::new(0)).take(count))
+    }
+
+    /// Waits for the calling thread's current streams, and returns the first error on any of them.
+    pub fn synchronize() -> Result<()> {
+        let streams = with_state(|state| state.streams.clone());
+        streams.iter().try_for_each(Stream::synchronize)
+    }
+
+    pub(crate) fn poisons() -> bool {
+        with_state(|state| state.poison)
+    }
+}
+
+fn swap_stream(device: Device, stream: Option<&Stream>) -> Option<Stream> {
+    with_state(|state| {
+        let previous =
+            state.streams.iter().position(|s| s.device() == device).map(|i| state.streams.remove(i));
+        state.streams.extend(stream.cloned());
+        previous
+    })
+}
+
+/// Keeps the thread a worker. Dropping it puts back what the thread was before.
+#[must_use = "the thread stops being this worker when the guard is dropped"]
+pub struct WorkerGuard {
+    previous: Option<State>,
+    not_send: PhantomData<*const ()>,
+}
+
+impl Drop for WorkerGuard {
+    fn drop(&mut self) {
+        let Some(previous) = self.previous.take() else { return };
+        if let Some(stream) = previous.streams.iter().find(|s| Some(s.device()) == previous.device) {
+            // Only a courtesy to other CUDA code: our own calls name their device.
+            let _ = stream.make_device_current();
+        }
+        let _ = STATE.try_with(|state| state.replace(previous));
+    }
+}
+
+/// Keeps a stream current. See [`Worker::use_stream`].
+#[must_use = "the stream stops being current when the scope is dropped"]
+pub struct StreamScope {
+    device: Device,
+    previous: Option<Stream>,
+    not_send: PhantomData<*const ()>,
+}
+
+impl Drop for StreamScope {
+    fn drop(&mut self) {
+        swap_stream(self.device, self.previous.as_ref());
+    }
+}

@@ -1,0 +1,8 @@
+//! The test suite: one binary, so that it can be carried to a GPU machine whole.
+//!
+//! Tests that need a GPU or one of NVIDIA's libraries are ignored; `--include-ignored` runs them.
+
+#[macro_use]
+mod support;
+
+mod streams;
