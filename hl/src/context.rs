@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::RwLock;
 
+use crate::cpu::Queues;
 use crate::cuda::Gpu;
 use crate::memory::Account;
 use crate::{Device, Result};
@@ -13,6 +14,8 @@ pub(crate) struct Context {
     pub device: Device,
     pub gpu: Option<&'static Gpu>,
     pub account: Account,
+    /// Empty on a GPU.
+    pub queues: Queues,
 }
 
 impl Context {
@@ -26,7 +29,20 @@ impl Context {
             Device::Cpu(_) => None,
             Device::Cuda(index) => Some(Gpu::open(index)?),
         };
-        let make = || &*Box::leak(Box::new(Context { device, gpu, account: Account::default() }));
+        let make = || {
+            &*Box::leak(Box::new(Context {
+                device,
+                gpu,
+                account: Account::default(),
+                queues: Queues::default(),
+            }))
+        };
         Ok(CONTEXTS.write().entry(device).or_insert_with(make))
+    }
+
+    /// Waits for the work on every stream of the device.
+    pub fn synchronize(&self) -> Result<()> {
+        self.queues.drain();
+        self.gpu.map_or(Ok(()), Gpu::synchronize).map_err(|error| error.on(self.device))
     }
 }

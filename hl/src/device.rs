@@ -1,11 +1,12 @@
-//! Names of devices, and the choice of the best one.
+//! Names of devices, the choice of the best one, and what concerns a device as a whole.
 
 use std::fmt;
 use std::str::FromStr;
 use std::sync::OnceLock;
 
 use crate::context::Context;
-use crate::{Error, MemoryStats, Result, cuda, error};
+use crate::cuda::{self, Card, Gpu};
+use crate::{Error, Result, error};
 
 /// A CPU or CUDA device. This is only a name: a missing GPU is reported when it is first used.
 ///
@@ -49,15 +50,49 @@ impl Device {
         Ok(Context::of(self)?.gpu.is_some_and(|gpu| gpu.target().architecture >= 80))
     }
 
-    /// The bytes that Hotloop's buffers hold on this device.
-    pub fn memory(self) -> Result<MemoryStats> {
-        Context::of(self)?.memory_stats()
+    /// Waits for the work on every stream of this device, whichever thread queued it.
+    ///
+    /// A kernel's report of bad data is left for a wait on its own stream to return.
+    pub fn synchronize(self) -> Result<()> {
+        Context::of(self)?.synchronize()
     }
 
-    /// Restarts [`MemoryStats::peak`] from the bytes that are live now.
-    pub fn reset_peak_memory(self) -> Result<()> {
-        Context::of(self)?.account.reset_peak();
-        Ok(())
+    /// Makes threads that wait for this device sleep, where they would spin: that frees a core and
+    /// adds latency. Call it before making events. Waits for a CPU device always sleep.
+    pub fn sleep_while_waiting(self) -> Result<()> {
+        Context::of(self)?.gpu.map_or(Ok(()), Gpu::sleep_while_waiting)
+    }
+
+    /// Whether kernels on this device can be given the memory of `peer`. Copies work either way.
+    pub fn can_access_peer(self, peer: Device) -> Result<bool> {
+        match (self, peer) {
+            (Device::Cuda(own), Device::Cuda(other)) => {
+                let cards = (Card::at(own)?, Card::at(other)?);
+                Ok(own == other || cards.0.can_access(cards.1)?)
+            }
+            _ => Ok(!self.is_cuda() && !peer.is_cuda()),
+        }
+    }
+
+    /// Lets kernels on this device use the memory of `peer`, but not the reverse. Repeating it is harmless.
+    pub fn enable_peer_access(self, peer: Device) -> Result<()> {
+        if !self.can_access_peer(peer)? {
+            return Err(error!(Unavailable, "{self} cannot access the memory of {peer}"));
+        }
+        match (Context::of(self)?.gpu, Context::of(peer)?.gpu) {
+            (Some(own), Some(other)) if self != peer => own.enable_peer_access(other),
+            _ => Ok(()),
+        }
+    }
+
+    /// Begins the range that Nsight captures when it is told to wait for one. Does nothing on a CPU.
+    pub fn start_profiling(self) -> Result<()> {
+        Context::of(self)?.gpu.map_or(Ok(()), |gpu| gpu.set_profiling(true))
+    }
+
+    /// Ends the range that [`start_profiling`](Device::start_profiling) began.
+    pub fn stop_profiling(self) -> Result<()> {
+        Context::of(self)?.gpu.map_or(Ok(()), |gpu| gpu.set_profiling(false))
     }
 }
 

@@ -39,6 +39,11 @@ impl Event {
         Self::make(Context::of(device)?, true)
     }
 
+    /// An event that only orders work. A GPU records it faster than one with timing.
+    pub fn untimed(device: Device) -> Result<Event> {
+        Self::make(Context::of(device)?, false)
+    }
+
     pub(crate) fn make(context: &'static Context, timed: bool) -> Result<Event> {
         let cuda = context.gpu.map(|gpu| OwnedEvent::new(gpu, timed)).transpose()?;
         Ok(Event(Arc::new(Inner { device: context.device, timed, cuda, last: Mutex::new(None) })))
@@ -74,7 +79,7 @@ impl Event {
             self.device()
         );
         for event in [start, self] {
-            ensure!(event.0.timed, "an event from `Stream::mark` has no timing; use `Event::new`");
+            ensure!(event.0.timed, "cannot time an event that was made with no timing");
             ensure!(event.0.last.lock().is_some(), "cannot time an event that was never recorded");
             event.block()?;
         }

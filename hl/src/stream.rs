@@ -57,11 +57,21 @@ const REMEMBERED_STREAMS: usize = 16;
 impl Stream {
     /// A new stream on `device`, whatever the calling thread's own device is.
     pub fn new(device: Device) -> Result<Stream> {
+        Self::make(device, false)
+    }
+
+    /// A new stream of CUDA's blocking kind: it takes turns with the legacy default stream, as code
+    /// that calls `cudaMemcpy` or launches with no stream expects. On a CPU it is an ordinary stream.
+    pub fn blocking(device: Device) -> Result<Stream> {
+        Self::make(device, true)
+    }
+
+    fn make(device: Device, blocking: bool) -> Result<Stream> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let context = Context::of(device)?;
         let engine = match context.gpu {
-            None => Engine::Cpu(Queue::new()),
-            Some(gpu) => Engine::Cuda(OwnedStream::new(gpu)?),
+            None => Engine::Cpu(context.queues.add()),
+            Some(gpu) => Engine::Cuda(OwnedStream::new(gpu, blocking)?),
         };
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         Ok(Stream(Arc::new(Inner { id, context, engine, clock: AtomicU64::new(0), seen: Mutex::default() })))
@@ -84,11 +94,16 @@ impl Stream {
 
     /// Waits for all queued work. If a kernel met bad data, returns its error and clears it.
     pub fn synchronize(&self) -> Result<()> {
-        match self.engine() {
-            Engine::Cpu(queue) => queue.turn().run(|_| ()),
-            Engine::Cuda(stream) => stream.synchronize().map_err(|error| error.on(self.device()))?,
-        }
+        self.block()?;
         self.take_fault()
+    }
+
+    /// Waits for all queued work, and leaves a kernel's error for the next wait to find.
+    pub(crate) fn block(&self) -> Result<()> {
+        match self.engine() {
+            Engine::Cpu(queue) => queue.turn().run(|_| Ok(())),
+            Engine::Cuda(stream) => stream.synchronize().map_err(|error| error.on(self.device())),
+        }
     }
 
     /// Whether all queued work has finished.

@@ -142,6 +142,22 @@ impl Worker {
         with_state(|state| state.sync = on);
     }
 
+    /// Turns the calling thread's sync flag off until the scope ends, and then waits once.
+    ///
+    /// ```
+    /// use hotloop_hl::Worker;
+    ///
+    /// let scope = Worker::defer_sync();
+    /// assert!(!Worker::sync_flag());
+    /// scope.finish()?;
+    /// assert!(Worker::sync_flag());
+    /// # Ok::<(), hotloop_hl::Error>(())
+    /// ```
+    pub fn defer_sync() -> SyncScope {
+        let previous = with_state(|state| std::mem::replace(&mut state.sync, false));
+        SyncScope { previous, not_send: PhantomData }
+    }
+
     /// The calling thread's generator.
     pub fn generator() -> Generator {
         Self::draw(0)
@@ -209,5 +225,30 @@ pub struct StreamScope {
 impl Drop for StreamScope {
     fn drop(&mut self) {
         swap_stream(self.device, self.previous.as_ref());
+    }
+}
+
+/// Keeps the sync flag off. See [`Worker::defer_sync`].
+///
+/// Dropping it waits too, and leaves any error for the thread's next wait to return.
+#[must_use = "the sync flag is put back when the scope is dropped"]
+pub struct SyncScope {
+    previous: bool,
+    not_send: PhantomData<*const ()>,
+}
+
+impl SyncScope {
+    /// Puts the flag back, waits for the thread's current streams, and returns the first error on them.
+    pub fn finish(self) -> Result<()> {
+        Worker::set_sync_flag(std::mem::ManuallyDrop::new(self).previous);
+        Worker::synchronize()
+    }
+}
+
+impl Drop for SyncScope {
+    fn drop(&mut self) {
+        Worker::set_sync_flag(self.previous);
+        // A failed wait means a failed device, which every later call reports.
+        with_state(|state| state.streams.clone()).iter().for_each(|stream| _ = stream.block());
     }
 }

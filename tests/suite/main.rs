@@ -5,4 +5,8 @@
 #[macro_use]
 mod support;
 
+mod devices;
+mod libraries;
+mod memory;
 mod streams;
+mod workers;

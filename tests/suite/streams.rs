@@ -4,25 +4,8 @@ use std::thread;
 
 use hotloop_hl::{Access, Buffer, Device, ErrorKind, Event, Generator, HostBuffer, Stream, Worker};
 
+use crate::support::buffers::{MIB, contents, filled, holds_only};
 use crate::support::{Outcome, assert_fails, delay, fresh_cpu};
-
-const MIB: usize = 1 << 20;
-
-fn filled(stream: &Stream, len: usize, byte: u8) -> Outcome<Buffer> {
-    let buffer = Buffer::zeroed(stream, len)?;
-    stream.fill_bytes(&buffer, 0..len, byte)?;
-    Ok(buffer)
-}
-
-fn contents(stream: &Stream, buffer: &Buffer) -> Outcome<Vec<u8>> {
-    let mut bytes = vec![0; buffer.len()];
-    stream.read(buffer, 0, &mut bytes)?;
-    Ok(bytes)
-}
-
-fn holds_only(stream: &Stream, buffer: &Buffer, byte: u8) -> Outcome<bool> {
-    Ok(contents(stream, buffer)?.iter().all(|&found| found == byte))
-}
 
 on_each_device! {
     fn freed_block_waits_for_its_last_stream(device) {

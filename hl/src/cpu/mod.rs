@@ -3,7 +3,9 @@
 mod pool;
 mod queue;
 mod status;
+mod system;
 
 pub use pool::{in_pool, threads};
-pub(crate) use queue::Queue;
+pub(crate) use queue::{Queue, Queues};
 pub use status::Status;
+pub(crate) use system::{free_memory, model_name, total_memory};

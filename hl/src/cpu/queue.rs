@@ -2,7 +2,7 @@
 //! starts when there is a backlog and ends when idle, or on a caller that was given its turn.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -47,11 +47,27 @@ pub(crate) struct Turn<'a> {
     ticket: Option<u64>,
 }
 
-impl Queue {
-    pub fn new() -> Self {
-        Queue(Arc::default())
+/// The queues of one device, including those that still run the work of a dropped stream.
+#[derive(Default)]
+pub(crate) struct Queues(Mutex<Vec<Weak<Shared>>>);
+
+impl Queues {
+    pub fn add(&self) -> Queue {
+        let (queue, mut all) = (Queue(Arc::default()), self.0.lock());
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&queue.0));
+        queue
     }
 
+    /// Waits for the work that is queued now.
+    pub fn drain(&self) {
+        let all: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
+        // One place at a time: a place that waits to be used holds up the queue behind it.
+        all.iter().for_each(|shared| shared.turn().run(|_| ()));
+    }
+}
+
+impl Queue {
     pub fn status(&self) -> &Status {
         &self.0.status
     }
@@ -99,11 +115,7 @@ impl Queue {
 
     /// A place after all that is queued.
     pub fn turn(&self) -> Turn<'_> {
-        let mut state = self.0.state.lock();
-        state.tickets += 1;
-        let ticket = state.tickets;
-        state.entries.push_back(Entry::Ticket(ticket));
-        Turn { shared: &self.0, ticket: Some(ticket) }
+        self.0.turn()
     }
 }
 
@@ -127,6 +139,14 @@ impl Entry {
 }
 
 impl Shared {
+    fn turn(&self) -> Turn<'_> {
+        let mut state = self.state.lock();
+        state.tickets += 1;
+        let ticket = state.tickets;
+        state.entries.push_back(Entry::Ticket(ticket));
+        Turn { shared: self, ticket: Some(ticket) }
+    }
+
     fn serve(&self) {
         let mut state = self.state.lock();
         loop {

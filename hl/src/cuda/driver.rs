@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, *};
 use parking_lot::RwLock;
 
-use crate::library::{CallError, Loaded};
+use crate::library::{CallError, Library, Loaded, Version};
 use crate::{Result, entry_points, error};
 
 entry_points! {
@@ -16,10 +16,17 @@ entry_points! {
     fn cuDeviceGetCount(count: *mut c_int);
     fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, device: CUdevice);
+    fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
+    fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
+    fn cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice);
+    fn cuDevicePrimaryCtxSetFlags_v2(device: CUdevice, flags: c_uint);
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     fn cuCtxGetCurrent(context: *mut CUcontext);
     fn cuCtxSetCurrent(context: CUcontext);
     fn cuCtxSynchronize();
+    fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
+    fn cuProfilerStart();
+    fn cuProfilerStop();
     fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     fn cuStreamDestroy_v2(stream: CUstream);
     fn cuStreamSynchronize(stream: CUstream);
@@ -35,13 +42,18 @@ entry_points! {
     fn cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const CUmemPoolProps);
     fn cuMemPoolSetAttribute(pool: CUmemoryPool, attribute: CUmemPool_attribute, value: *mut c_void);
     fn cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: CUmemPool_attribute, value: *mut c_void);
+    fn cuMemPoolSetAccess(pool: CUmemoryPool, access: *const CUmemAccessDesc, count: usize);
     fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize);
     fn cuMemAllocFromPoolAsync(address: *mut CUdeviceptr, len: usize, pool: CUmemoryPool, stream: CUstream);
     fn cuMemFreeAsync(address: CUdeviceptr, stream: CUstream);
+    fn cuMemAlloc_v2(address: *mut CUdeviceptr, len: usize);
+    fn cuMemFree_v2(address: CUdeviceptr);
     fn cuMemHostAlloc(address: *mut *mut c_void, len: usize, flags: c_uint);
     fn cuMemFreeHost(address: *mut c_void);
     fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream);
     fn cuMemsetD8Async(to: CUdeviceptr, byte: u8, len: usize, stream: CUstream);
+    fn cuMemsetD16Async(to: CUdeviceptr, value: u16, count: usize, stream: CUstream);
+    fn cuMemsetD32Async(to: CUdeviceptr, value: u32, count: usize, stream: CUstream);
     fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
     fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
     fn cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_attribute, value: c_int);
@@ -81,9 +93,6 @@ pub(super) fn succeeded(result: Result<(), CallError>, routine: CUresult) -> Res
     }
 }
 
-/// Kernel parameters past 4 KiB, which the optimizer's table needs, came with CUDA 12.1.
-const OLDEST_DRIVER: u32 = 12010;
-
 /// The newest CUDA version that the driver supports, as 1000 x major + 10 x minor.
 pub fn driver_version() -> Result<u32> {
     let mut version = 0;
@@ -94,29 +103,45 @@ pub fn driver_version() -> Result<u32> {
 
 /// How many GPUs there are (at least one), or the reason that there is none to use.
 pub fn device_count() -> Result<u32> {
+    match started() {
+        Ok(0) => Err(error!(Unavailable, "the NVIDIA driver sees no GPU")),
+        other => other.clone(),
+    }
+}
+
+/// Whether the driver is in order and simply has no GPU to show.
+pub(crate) fn driver_sees_no_gpu() -> bool {
+    matches!(started(), Ok(0))
+}
+
+pub(crate) fn supported_driver() -> Result<()> {
+    let (version, minimum) = (Version::of_cuda(driver_version()?), Library::Driver.minimum());
+    if version >= minimum {
+        return Ok(());
+    }
+    Err(error!(
+        Unavailable,
+        "the NVIDIA driver supports CUDA {version}, older than the minimum of {minimum}; install a newer one with `{}`",
+        Library::Driver.install_command()
+    ))
+}
+
+fn started() -> &'static Result<u32> {
     static COUNT: OnceLock<Result<u32>> = OnceLock::new();
-    COUNT.get_or_init(start).clone()
+    COUNT.get_or_init(start)
 }
 
 fn start() -> Result<u32> {
-    let driver = Driver::get()?;
-    let version = driver_version()?;
-    if version < OLDEST_DRIVER {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
-        return Err(error!(
-            Unavailable,
-            "the NVIDIA driver supports CUDA {major}.{minor}; 12.1 or later is needed"
-        ));
-    }
-    let mut count = 0;
+    supported_driver()?;
+    let (driver, mut count) = (Driver::get()?, 0);
     // SAFETY: no flags, and a valid place for the result.
-    unsafe { driver.cuInit(0).and_then(|()| driver.cuDeviceGetCount(&mut count)) }.map_err(|cause| {
-        error!(Unavailable, "the NVIDIA driver did not start: {}", crate::Error::from(cause))
-    })?;
+    let result = unsafe { driver.cuInit(0).and_then(|()| driver.cuDeviceGetCount(&mut count)) };
+    succeeded(result, CUresult::CUDA_ERROR_NO_DEVICE)
+        .map_err(|cause| error!(Unavailable, "the NVIDIA driver did not start: {cause}"))?;
     // Registered after the driver's own exit handlers, so it runs before them.
     // SAFETY: the handler is a plain function that does not unwind.
     unsafe { libc::atexit(note_exit) };
-    if count > 0 { Ok(count as u32) } else { Err(error!(Unavailable, "the NVIDIA driver sees no GPU")) }
+    Ok(count as u32)
 }
 
 /// True once the process has begun to exit. Held for reading while something is being released.
@@ -130,9 +155,7 @@ extern "C" fn note_exit() {
 
 /// Runs `release` unless the process is exiting: other threads' destructors can run while the driver
 /// takes itself apart, and the system frees everything then anyway.
-pub(super) fn unless_exiting(release: impl FnOnce()) {
+pub(super) fn unless_exiting<R>(release: impl FnOnce() -> R) -> Option<R> {
     let exiting = EXITING.read_recursive();
-    if !*exiting {
-        release();
-    }
+    (!*exiting).then(release)
 }

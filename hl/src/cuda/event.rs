@@ -1,5 +1,7 @@
 //! The driver's events.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult};
 
 use super::driver::succeeded;
@@ -21,9 +23,10 @@ impl OwnedEvent {
         let _current = gpu.enter()?;
         let flags =
             if timed { CUevent_flags::CU_EVENT_DEFAULT } else { CUevent_flags::CU_EVENT_DISABLE_TIMING };
+        let sleep = if gpu.sleeps.load(Relaxed) { CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32 } else { 0 };
         let mut raw = std::ptr::null_mut();
         // SAFETY: the context is current, and the result has a valid place.
-        unsafe { gpu.driver.cuEventCreate(&mut raw, flags as u32) }?;
+        unsafe { gpu.driver.cuEventCreate(&mut raw, flags as u32 | sleep) }?;
         Ok(Self { gpu, raw })
     }
 

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute as Attribute};
+use cudarc::driver::sys::{CUcontext, CUctx_flags, CUresult};
 use parking_lot::{Mutex, RwLock};
 
-use super::driver::{Driver, device_count, unless_exiting};
+use super::Card;
+use super::driver::{Driver, succeeded, unless_exiting};
 use super::kernel::Modules;
 use super::pool::Pool;
 use crate::library::CallError;
@@ -35,7 +37,12 @@ pub struct Gpu {
     context: CUcontext,
     target: Target,
     pub(super) driver: &'static Driver,
-    pub(super) pool: Pool,
+    pub(super) card: Card,
+    pub(super) total_memory: usize,
+    /// None on a GPU that has no stream-ordered allocation.
+    pub(super) pool: Option<Pool>,
+    /// Whether a thread that waits for this GPU sleeps, where it would otherwise spin.
+    pub(super) sleeps: AtomicBool,
     pub(super) modules: Modules,
     /// Held for reading by each capture: waiting for the whole device would ruin it.
     pub(super) capturing: RwLock<()>,
@@ -53,36 +60,25 @@ impl Gpu {
         if let Some(gpu) = open.get(&index) {
             return Ok(gpu);
         }
-        let gpu =
-            Self::start(index).map_err(|cause| error!(Unavailable, "cannot use cuda:{index}: {cause}"))?;
+        let gpu = Self::start(index, Card::at(index)?)
+            .map_err(|cause| error!(Unavailable, "cannot use cuda:{index}: {cause}"))?;
         Ok(open.entry(index).or_insert(Box::leak(Box::new(gpu))))
     }
 
-    fn start(index: u32) -> Result<Gpu> {
-        let count = device_count()?;
-        if index >= count {
-            return Err(error!(Unavailable, "this machine has {count} GPU(s)"));
-        }
-        let driver = Driver::get()?;
-        let (mut handle, mut context) = (0, std::ptr::null_mut());
-        // SAFETY: the driver has started, the index is in range, and the results have valid places.
-        unsafe {
-            driver.cuDeviceGet(&mut handle, index as i32)?;
-            driver.cuDevicePrimaryCtxRetain(&mut context, handle)?;
-        }
-        let ask = |which| attribute(driver, handle, which);
-        let target = Target {
-            architecture: 10 * ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                + ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            multiprocessors: ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-        };
-        let pool = Pool::new(driver, handle)?;
+    fn start(index: u32, card: Card) -> Result<Gpu> {
+        let (driver, info, mut context) = (card.driver, card.info()?, std::ptr::null_mut());
+        // SAFETY: a valid device, and a valid place for the result.
+        unsafe { driver.cuDevicePrimaryCtxRetain(&mut context, card.handle) }?;
+        let (major, minor) = info.compute_capability.unwrap_or_default();
         Ok(Gpu {
             index,
             context,
-            target,
+            target: Target::new(10 * major + minor, info.processors as u32),
             driver,
-            pool,
+            card,
+            total_memory: info.total_memory,
+            pool: info.memory_pools.then(|| Pool::new(card)).transpose()?,
+            sleeps: AtomicBool::new(false),
             modules: Modules::default(),
             capturing: RwLock::new(()),
         })
@@ -119,12 +115,46 @@ impl Gpu {
         Ok(unsafe { self.driver.cuCtxSetCurrent(self.context) }?)
     }
 
-    /// Waits for all work on this GPU, whoever queued it.
+    /// Runs `call` in this context, and leaves the thread as it was, even if that is with no context.
+    pub(super) fn visit<R>(&self, call: impl FnOnce() -> Result<R, CallError>) -> Result<R> {
+        let mut previous = std::ptr::null_mut();
+        // SAFETY: a valid place for the result.
+        unsafe { self.driver.cuCtxGetCurrent(&mut previous) }?;
+        self.make_current()?;
+        let result = call();
+        // SAFETY: this was the thread's context a moment ago, or is null.
+        unsafe { self.driver.cuCtxSetCurrent(previous) }?;
+        Ok(result?)
+    }
+
+    /// Waits for all work on this GPU, whoever queued it. Does nothing once the process is exiting.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        let _current = self.enter()?;
         let _no_capture = self.capturing.write();
         // SAFETY: the context is current.
-        Ok(unsafe { self.driver.cuCtxSynchronize() }?)
+        unless_exiting(|| self.visit(|| unsafe { self.driver.cuCtxSynchronize() })).unwrap_or(Ok(()))
+    }
+
+    pub(crate) fn sleep_while_waiting(&self) -> Result<()> {
+        let flags = CUctx_flags::CU_CTX_SCHED_BLOCKING_SYNC as u32;
+        // SAFETY: a valid device and flag.
+        unsafe { self.driver.cuDevicePrimaryCtxSetFlags_v2(self.card.handle, flags) }?;
+        self.sleeps.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn enable_peer_access(&self, peer: &Gpu) -> Result<()> {
+        // SAFETY: both contexts are retained, and this one is current.
+        let result = self.visit(|| Ok(unsafe { self.driver.cuCtxEnablePeerAccess(peer.context, 0) }))?;
+        succeeded(result, CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)?;
+        // That covers plain allocations only; a pool has its own list.
+        peer.pool.as_ref().map_or(Ok(()), |pool| pool.open_to(self.card))
+    }
+
+    pub(crate) fn set_profiling(&self, on: bool) -> Result<()> {
+        // SAFETY: the context is current.
+        self.visit(|| unsafe {
+            if on { self.driver.cuProfilerStart() } else { self.driver.cuProfilerStop() }
+        })
     }
 
     /// For a `Drop`: runs `release` in this context, unless the process is exiting. A failure is logged.
@@ -135,13 +165,6 @@ impl Gpu {
             }
         });
     }
-}
-
-fn attribute(driver: &Driver, device: CUdevice, which: Attribute) -> Result<u32> {
-    let mut value = 0;
-    // SAFETY: a valid device, and a valid place for the result.
-    unsafe { driver.cuDeviceGetAttribute(&mut value, which, device) }?;
-    Ok(value as u32)
 }
 
 /// Keeps a GPU's context current. See [`Gpu::enter`].

@@ -48,7 +48,7 @@ impl Graph {
     /// stray into it or ruin it.
     pub fn capture(gpu: &'static Gpu, launches: impl FnOnce(&Launcher) -> Result<()>) -> Result<Graph> {
         let _current = gpu.enter()?;
-        let owned = OwnedStream::new(gpu)?;
+        let owned = OwnedStream::new(gpu, false)?;
         let stream = owned.launcher();
         let _capturing = gpu.capturing.read_recursive();
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;

@@ -3,6 +3,7 @@
 //! This is the layer for writing kernels. Programs that only train do not need it.
 
 mod cache;
+mod card;
 mod driver;
 mod event;
 mod fault;
@@ -13,7 +14,9 @@ mod nvrtc;
 mod pool;
 mod stream;
 
+pub(crate) use card::Card;
 pub use driver::{device_count, driver_version};
+pub(crate) use driver::{driver_sees_no_gpu, supported_driver};
 pub(crate) use event::OwnedEvent;
 pub use fault::{FAULT_SOURCE, FaultCode, FaultRecord};
 pub use gpu::{Current, Gpu, Target};

@@ -3,39 +3,47 @@
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute, CUresult};
 
 use super::driver::{Driver, succeeded};
-use super::{Gpu, Launcher};
+use super::{Card, Gpu, Launcher};
 use crate::Result;
 
 /// A pool of our own, so that its settings do not touch other CUDA code in the process.
 pub(super) struct Pool(sys::CUmemoryPool);
 
+fn location(card: Card) -> sys::CUmemLocation {
+    sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: card.handle }
+}
+
 impl Pool {
-    pub fn new(driver: &Driver, device: sys::CUdevice) -> Result<Pool> {
+    pub fn new(card: Card) -> Result<Pool> {
         let properties = sys::CUmemPoolProps {
             allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             handleTypes: sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
-            location: sys::CUmemLocation {
-                type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
-                id: device,
-            },
+            location: location(card),
             win32SecurityAttributes: std::ptr::null_mut(),
             maxSize: 0,
             usage: 0,
             reserved: [0; 54],
         };
-        let mut pool = std::ptr::null_mut();
+        let mut pool = Pool(std::ptr::null_mut());
+        // SAFETY: valid properties, and a valid place for the result.
+        unsafe { card.driver.cuMemPoolCreate(&mut pool.0, &properties) }?;
         // By default a pool returns its free memory at every wait, and has to map it again afterwards.
-        let mut keep = u64::MAX;
-        // SAFETY: valid properties and places; this attribute is a 64-bit integer.
-        unsafe {
-            driver.cuMemPoolCreate(&mut pool, &properties)?;
-            driver.cuMemPoolSetAttribute(
-                pool,
-                Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
-                (&raw mut keep).cast(),
-            )?;
-        }
-        Ok(Pool(pool))
+        pool.keep_at_most(card.driver, u64::MAX)?;
+        Ok(pool)
+    }
+
+    fn keep_at_most(&self, driver: &Driver, mut bytes: u64) -> Result<()> {
+        let which = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        // SAFETY: the pool is never destroyed, and this attribute is a 64-bit integer.
+        Ok(unsafe { driver.cuMemPoolSetAttribute(self.0, which, (&raw mut bytes).cast()) }?)
+    }
+
+    /// Lets kernels on `card` use the pool's memory, present and future.
+    pub fn open_to(&self, card: Card) -> Result<()> {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = sys::CUmemAccessDesc { location: location(card), flags };
+        // SAFETY: the pool is never destroyed, and the list has one entry.
+        Ok(unsafe { card.driver.cuMemPoolSetAccess(self.0, &access, 1) }?)
     }
 }
 
@@ -43,12 +51,19 @@ impl Launcher {
     /// Memory that exists from this point of the stream; none if the GPU has too little.
     pub(crate) fn allocate(&self, len: usize) -> Result<Option<usize>> {
         let gpu = self.gpu();
+        if len > gpu.total_memory {
+            return Ok(None);
+        }
         let _current = gpu.enter()?;
         let attempt = || -> Result<Option<usize>> {
             let mut address = 0;
             // SAFETY: the pool and the stream are alive, and the result has a valid place.
-            let result =
-                unsafe { gpu.driver.cuMemAllocFromPoolAsync(&mut address, len, gpu.pool.0, self.raw()) };
+            let result = unsafe {
+                match &gpu.pool {
+                    Some(pool) => gpu.driver.cuMemAllocFromPoolAsync(&mut address, len, pool.0, self.raw()),
+                    None => gpu.driver.cuMemAlloc_v2(&mut address, len),
+                }
+            };
             Ok(succeeded(result, CUresult::CUDA_ERROR_OUT_OF_MEMORY)?.then_some(address as usize))
         };
         if let Some(address) = attempt()? {
@@ -61,32 +76,47 @@ impl Launcher {
     /// # Safety
     /// `address` came from `allocate` on this GPU, and no work after this point of the stream uses it.
     pub(crate) unsafe fn free(&self, address: usize) {
-        // SAFETY: the caller's promise.
-        self.gpu().release(|| unsafe { self.gpu().driver.cuMemFreeAsync(address as u64, self.raw()) });
+        let Gpu { driver, pool, .. } = self.gpu();
+        // SAFETY: the caller's promise; without a pool, that point has been reached before the free.
+        self.gpu().release(|| unsafe {
+            match pool {
+                Some(_) => driver.cuMemFreeAsync(address as u64, self.raw()),
+                None => {
+                    driver.cuStreamSynchronize(self.raw()).and_then(|()| driver.cuMemFree_v2(address as u64))
+                }
+            }
+        });
     }
 }
 
 impl Gpu {
     /// Waits for the frees that are still queued, and returns all free memory to the system.
     pub(crate) fn release_cached(&self) -> Result<()> {
+        let Some(pool) = &self.pool else { return Ok(()) };
         self.synchronize()?;
         // SAFETY: the pool is never destroyed.
-        Ok(unsafe { self.driver.cuMemPoolTrimTo(self.pool.0, 0) }?)
+        Ok(unsafe { self.driver.cuMemPoolTrimTo(pool.0, 0) }?)
     }
 
-    pub(crate) fn reserved_bytes(&self) -> Result<usize> {
+    /// Makes each wait give back the free memory that takes the pool past `bytes`.
+    pub(crate) fn keep_at_most(&self, bytes: usize) -> Result<()> {
+        self.pool.as_ref().map_or(Ok(()), |pool| pool.keep_at_most(self.driver, bytes as u64))
+    }
+
+    /// The size of the pool, if there is one.
+    pub(crate) fn reserved_bytes(&self) -> Result<Option<usize>> {
+        let Some(pool) = &self.pool else { return Ok(None) };
         let mut bytes = 0u64;
         let which = Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
         // SAFETY: this attribute is a 64-bit integer.
-        unsafe { self.driver.cuMemPoolGetAttribute(self.pool.0, which, (&raw mut bytes).cast()) }?;
-        Ok(bytes as usize)
+        unsafe { self.driver.cuMemPoolGetAttribute(pool.0, which, (&raw mut bytes).cast()) }?;
+        Ok(Some(bytes as usize))
     }
 
     pub(crate) fn free_bytes(&self) -> Result<usize> {
-        let _current = self.enter()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: the context is current, and the results have valid places.
-        unsafe { self.driver.cuMemGetInfo_v2(&mut free, &mut total) }?;
+        self.visit(|| unsafe { self.driver.cuMemGetInfo_v2(&mut free, &mut total) })?;
         Ok(free)
     }
 

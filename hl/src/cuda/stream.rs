@@ -53,20 +53,37 @@ impl Launcher {
         // SAFETY: the caller's promise.
         Ok(unsafe { self.gpu.driver.cuMemsetD8Async(to as u64, byte, len, self.raw) }?)
     }
+
+    /// # Safety
+    /// As for `fill_bytes`, and `to` is aligned for the values.
+    pub(crate) unsafe fn fill_u16(&self, to: usize, count: usize, value: u16) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.gpu.driver.cuMemsetD16Async(to as u64, value, count, self.raw) }?)
+    }
+
+    /// # Safety
+    /// As for `fill_u16`.
+    pub(crate) unsafe fn fill_u32(&self, to: usize, count: usize, value: u32) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.gpu.driver.cuMemsetD32Async(to as u64, value, count, self.raw) }?)
+    }
 }
 
-/// A stream of our own. It is non-blocking: it does not wait for CUDA's legacy default stream.
+/// A stream of our own.
 pub(crate) struct OwnedStream {
     launcher: Launcher,
     fault: OnceLock<OwnedRecord>,
 }
 
 impl OwnedStream {
-    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+    /// Only a `blocking` stream takes turns with CUDA's legacy default stream.
+    pub fn new(gpu: &'static Gpu, blocking: bool) -> Result<Self> {
+        let flags =
+            if blocking { CUstream_flags::CU_STREAM_DEFAULT } else { CUstream_flags::CU_STREAM_NON_BLOCKING };
         let _current = gpu.enter()?;
         let mut raw = std::ptr::null_mut();
         // SAFETY: the context is current, and the result has a valid place.
-        unsafe { gpu.driver.cuStreamCreate(&mut raw, CUstream_flags::CU_STREAM_NON_BLOCKING as u32) }?;
+        unsafe { gpu.driver.cuStreamCreate(&mut raw, flags as u32) }?;
         Ok(Self { launcher: Launcher { gpu, raw }, fault: OnceLock::new() })
     }
 

@@ -26,6 +26,12 @@ pub(super) fn folders() -> Vec<PathBuf> {
     folders
 }
 
+/// The files called one of `names` in `folders`, folder by folder.
+pub(super) fn files(folders: &[PathBuf], names: &[&str]) -> impl Iterator<Item = PathBuf> {
+    let paths = folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
+    paths.filter(|path| path.is_file())
+}
+
 /// The files beside `library` that match `patterns`, with `{}` standing for its version.
 pub(super) fn siblings(library: &Path, patterns: &[&str]) -> Vec<PathBuf> {
     let version = library.extension().unwrap_or_default().to_string_lossy();

@@ -20,10 +20,13 @@ impl From<CallError> for Error {
     #[cold]
     fn from(CallError { library, symbol, status, describe }: CallError) -> Error {
         let Some(status) = status else {
-            let (name, path) = (library.library().name(), library.path().display());
+            let (which, path) = (library.library, library.path.display());
+            let version = library.version.map_or(String::new(), |version| format!(" {version}"));
             return error!(
                 Unavailable,
-                "{name} ({path}) has no function {symbol}; a newer version is needed"
+                "{}{version} ({path}) has no function {symbol}; install a newer one with `{}`",
+                which.name(),
+                which.install_command()
             );
         };
         let text = describe(library, status).unwrap_or_else(|| "an unknown error".to_owned());

@@ -1,9 +1,9 @@
-//! Counts of the bytes held on each device.
+//! Counts of the bytes held on each device, the cap on them, and giving cached memory back.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::context::Context;
-use crate::{Error, Result, error};
+use crate::{Device, Error, Result, cpu, error};
 
 /// The bytes that Hotloop holds on one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,55 +13,122 @@ pub struct MemoryStats {
     pub live: usize,
     /// The most that `live` has been.
     pub peak: usize,
-    /// Taken from the system: the live bytes, and freed ones that are kept for reuse.
+    /// Taken from the system: the live bytes, and freed ones that are still in use or kept for reuse.
     pub reserved: usize,
-    /// What the system could still give. Unknown on a CPU device.
+    /// What the system could still give, if it tells.
     pub free: Option<usize>,
+    /// The cap on `live`. See [`Device::set_memory_limit`].
+    pub limit: Option<usize>,
 }
 
-#[derive(Default)]
 pub(crate) struct Account {
     live: AtomicUsize,
     peak: AtomicUsize,
+    /// `usize::MAX` if there is none.
+    limit: AtomicUsize,
+    /// The bytes of a CPU device's dropped buffers that queued work still uses.
+    pub(super) retiring: AtomicUsize,
+}
+
+impl Default for Account {
+    fn default() -> Self {
+        Self { live: 0.into(), peak: 0.into(), limit: usize::MAX.into(), retiring: 0.into() }
+    }
 }
 
 impl Account {
-    pub fn add(&self, bytes: usize) {
+    /// Whether `bytes` more would stay within the limit.
+    pub fn allows(&self, bytes: usize) -> bool {
+        self.live.load(Relaxed).saturating_add(bytes) <= self.limit.load(Relaxed)
+    }
+
+    /// Counts `bytes`, and says whether the total is within the limit.
+    pub fn add(&self, bytes: usize) -> bool {
         let live = self.live.fetch_add(bytes, Relaxed) + bytes;
-        if live > self.peak.load(Relaxed) {
+        let within = live <= self.limit.load(Relaxed);
+        if within && live > self.peak.load(Relaxed) {
             self.peak.fetch_max(live, Relaxed);
         }
+        within
     }
 
     pub fn subtract(&self, bytes: usize) {
         self.live.fetch_sub(bytes, Relaxed);
     }
 
-    pub fn reset_peak(&self) {
-        self.peak.store(self.live.load(Relaxed), Relaxed);
+    fn limit(&self) -> Option<usize> {
+        Some(self.limit.load(Relaxed)).filter(|&limit| limit != usize::MAX)
+    }
+}
+
+impl Device {
+    /// The bytes that Hotloop's buffers hold on this device. Asking does not change the thread's device.
+    pub fn memory(self) -> Result<MemoryStats> {
+        let context = Context::of(self)?;
+        let account = &context.account;
+        let (live, peak) = (account.live.load(Relaxed), account.peak.load(Relaxed));
+        let reserved = match context.gpu {
+            Some(gpu) => gpu.reserved_bytes()?.unwrap_or(live),
+            None => live + account.retiring.load(Relaxed),
+        };
+        Ok(MemoryStats { live, peak, reserved, free: context.free_bytes()?, limit: account.limit() })
+    }
+
+    /// Restarts [`MemoryStats::peak`] from the bytes that are live now.
+    pub fn reset_peak_memory(self) -> Result<()> {
+        let account = &Context::of(self)?.account;
+        account.peak.store(account.live.load(Relaxed), Relaxed);
+        Ok(())
+    }
+
+    /// Caps the live bytes of this device, for all threads, or lifts the cap. An allocation past it
+    /// fails as if memory had run out, and a GPU gives back what it has cached past it at each wait.
+    pub fn set_memory_limit(self, bytes: Option<usize>) -> Result<()> {
+        let (context, limit) = (Context::of(self)?, bytes.unwrap_or(usize::MAX));
+        context.gpu.map_or(Ok(()), |gpu| gpu.keep_at_most(limit))?;
+        context.account.limit.store(limit, Relaxed);
+        Ok(())
+    }
+
+    /// Waits for the frees that are still queued, and returns all freed memory to the system.
+    pub fn release_cached_memory(self) -> Result<()> {
+        Context::of(self)?.release_cached()
+    }
+
+    /// Whether `bytes` more are within the cap and within the free and cached memory. Another thread
+    /// or process may take them first, and fragmentation can still defeat an allocation.
+    pub fn can_allocate(self, bytes: usize) -> Result<bool> {
+        let MemoryStats { live, reserved, free, .. } = self.memory()?;
+        let available = free.unwrap_or(usize::MAX).saturating_add(reserved.saturating_sub(live));
+        Ok(bytes == 0 || (bytes <= available && Context::of(self)?.account.allows(bytes)))
     }
 }
 
 impl Context {
-    pub fn memory_stats(&self) -> Result<MemoryStats> {
-        let (live, peak) = (self.account.live.load(Relaxed), self.account.peak.load(Relaxed));
-        Ok(match self.gpu {
-            None => MemoryStats { live, peak, reserved: live, free: None },
-            Some(gpu) => {
-                MemoryStats { live, peak, reserved: gpu.reserved_bytes()?, free: Some(gpu.free_bytes()?) }
-            }
-        })
+    pub fn release_cached(&self) -> Result<()> {
+        match self.gpu {
+            Some(gpu) => gpu.release_cached(),
+            None if self.account.retiring.load(Relaxed) > 0 => self.synchronize(),
+            None => Ok(()),
+        }
     }
 
+    fn free_bytes(&self) -> Result<Option<usize>> {
+        self.gpu.map_or_else(|| Ok(cpu::free_memory()), |gpu| gpu.free_bytes().map(Some))
+    }
+
+    #[cold]
     pub fn out_of_memory(&self, asked: usize) -> Error {
-        let free = self.gpu.and_then(|gpu| gpu.free_bytes().ok());
+        let free = self.free_bytes().ok().flatten();
         let free = free.map_or(String::new(), |free| format!("{} free, ", readable(free)));
+        let limit = self.account.limit();
         error!(
             OutOfMemory,
-            "{} is out of memory: asked for {}, {free}{} held by live tensors",
+            "{} is out of memory: asked for {}, {free}{} held by live tensors{}",
             self.device,
             readable(asked),
-            readable(self.account.live.load(Relaxed))
+            readable(self.account.live.load(Relaxed)),
+            limit.map_or(String::new(), |limit| format!(", under a limit of {}", readable(limit)))
         )
     }
 }

@@ -2,6 +2,7 @@
 
 use std::alloc::Layout;
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
@@ -18,6 +19,8 @@ use crate::{Device, Result, Stream, Worker, ensure};
 pub struct Buffer {
     address: usize,
     len: usize,
+    /// False for memory that someone else frees.
+    owned: bool,
     context: &'static Context,
     pub(super) usage: Mutex<Usage>,
 }
@@ -49,16 +52,37 @@ impl Buffer {
         Ok(buffer)
     }
 
+    /// Stands for memory that other code owns, so that streams can copy and fill it. It counts as
+    /// last written by the work on `stream` so far, is not counted as Hotloop's, and is never freed.
+    ///
+    /// # Safety
+    /// The stream's device can copy from and to the `len` bytes at `address`. They stay valid, and
+    /// free of other use, until all work that names this buffer has run. Before anything but a copy or
+    /// a fill uses the buffer, `address` is a multiple of [`ALIGNMENT`].
+    pub unsafe fn from_raw(stream: &Stream, address: usize, len: usize) -> Buffer {
+        let usage = Mutex::new(Usage::starting_on(stream));
+        Buffer { address, len, owned: false, context: stream.context(), usage }
+    }
+
     fn allocate(stream: &Stream, len: usize) -> Result<Buffer> {
         let context = stream.context();
         let address = match stream.engine() {
             _ if len == 0 => Some(ALIGNMENT),
-            Engine::Cpu(_) => allocate_host(len),
+            _ if !context.account.allows(len) => None,
+            Engine::Cpu(_) => {
+                allocate_host(len).or_else(|| context.release_cached().ok().and_then(|()| allocate_host(len)))
+            }
             Engine::Cuda(raw) => raw.launcher().allocate(len)?,
         };
         let address = address.ok_or_else(|| context.out_of_memory(len))?;
-        context.account.add(len);
-        Ok(Buffer { address, len, context, usage: Mutex::new(Usage::starting_on(stream)) })
+        let usage = Mutex::new(Usage::starting_on(stream));
+        let buffer = Buffer { address, len, owned: len > 0, context, usage };
+        if context.account.add(len) || len == 0 {
+            return Ok(buffer);
+        }
+        // Another thread took the last of the limit meanwhile.
+        drop(buffer);
+        Err(context.out_of_memory(len))
     }
 
     /// The size in bytes.
@@ -95,15 +119,24 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let (address, len) = (self.address, self.len);
-        if len == 0 {
+        if !self.owned {
             return;
         }
-        self.context.account.subtract(len);
+        let account = &self.context.account;
+        account.subtract(len);
         // If the uses cannot be ordered the device has failed, and leaking is the safe choice.
         let Ok(stream) = self.usage.get_mut().last_stream(self.context.device) else { return };
         match stream.engine() {
-            // SAFETY: the block came from `allocate_host(len)`, and this runs after its last use.
-            Engine::Cpu(queue) => _ = queue.run_or_push(move || unsafe { free_host(address, len) }),
+            // SAFETY: the block came from `allocate_host(len)`, and its last use is over.
+            Engine::Cpu(queue) if queue.is_idle() => unsafe { free_host(address, len) },
+            Engine::Cpu(queue) => {
+                account.retiring.fetch_add(len, Relaxed);
+                let _ = queue.push(Box::new(move |_| {
+                    // SAFETY: as above, by the time that this runs.
+                    unsafe { free_host(address, len) };
+                    account.retiring.fetch_sub(len, Relaxed);
+                }));
+            }
             // SAFETY: the block came from this GPU's pool, and this stream comes after its last use.
             Engine::Cuda(raw) => unsafe { raw.launcher().free(address) },
         }

@@ -1,4 +1,4 @@
-//! Copies and fills, in stream order.
+//! Copies, in stream order.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use super::host::LARGEST_SPARE;
 use crate::{Access, Buffer, HostBuffer, Result, Stream, Worker, ensure};
 
 /// A CPU stream runs smaller copies on the calling thread when it is idle.
-const INLINE_BYTES: usize = 64 << 10;
+pub(super) const INLINE_BYTES: usize = 64 << 10;
 
 impl Stream {
     /// Copies `bytes` into `buffer` from `offset` on. The slice is free again on return.
@@ -61,7 +61,7 @@ impl Stream {
         let Some(target) = self.own_address(to, offset, len)? else { return Ok(()) };
         let source = from.address_of(range.start, len)?;
         ensure!(
-            !std::ptr::eq(from, to) || source.abs_diff(target) >= len,
+            from.device() != to.device() || source.abs_diff(target) >= len,
             "the two ranges of a copy overlap"
         );
         match (from.device().is_cuda(), to.device().is_cuda()) {
@@ -83,23 +83,8 @@ impl Stream {
         }
     }
 
-    /// Queues setting each byte in `range` of `buffer` to `byte`.
-    pub fn fill_bytes(&self, buffer: &Buffer, range: Range<usize>, byte: u8) -> Result<()> {
-        let len = range.len();
-        let Some(to) = self.own_address(buffer, range.start, len)? else { return Ok(()) };
-        let access = Access { reads: &[], writes: &[buffer] };
-        if self.gpu().is_some() {
-            // SAFETY: the range is inside a buffer that the access names.
-            return self.launch_cuda(access, |launcher| unsafe { launcher.fill_bytes(to, len, byte) });
-        }
-        // SAFETY: as above.
-        self.launch_cpu(access, len <= INLINE_BYTES, move |_| unsafe {
-            (to as *mut u8).write_bytes(byte, len)
-        })
-    }
-
     /// The address of a range of a buffer on this stream's device; none if the range is empty.
-    fn own_address(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Option<usize>> {
+    pub(super) fn own_address(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Option<usize>> {
         if len == 0 {
             return Ok(None);
         }

@@ -1,6 +1,7 @@
 //! Host memory for asynchronous copies: pinned for a GPU, and safe to touch or drop at any time.
 
 use std::fmt;
+use std::sync::{LazyLock, Once};
 
 use parking_lot::Mutex;
 
@@ -13,7 +14,8 @@ use crate::{Device, Event, Result, error};
 /// Host bytes that streams copy from and to without blocking the caller.
 ///
 /// Looking at the bytes waits for the copies in flight, and the memory outlives them even if the
-/// buffer is dropped first.
+/// buffer is dropped first. Where pinning fails, or `HOTLOOP_NO_PINNED=1` turns it off, the memory is
+/// ordinary: copies are then slower, and may block.
 pub struct HostBuffer {
     /// Some until the drop.
     block: Option<Block>,
@@ -51,6 +53,10 @@ impl HostBuffer {
     }
 
     pub(crate) fn uninit(gpu: Option<&'static Gpu>, len: usize) -> Result<HostBuffer> {
+        static PINNING: LazyLock<bool> = LazyLock::new(|| {
+            std::env::var_os("HOTLOOP_NO_PINNED").is_none_or(|value| value.is_empty() || value == "0")
+        });
+        let gpu = gpu.filter(|_| *PINNING);
         let block = match gpu {
             Some(gpu) if len <= LARGEST_SPARE => {
                 let capacity = len.next_power_of_two().max(4096);
@@ -127,14 +133,23 @@ impl fmt::Debug for HostBuffer {
 
 impl Block {
     fn new(gpu: Option<&'static Gpu>, capacity: usize) -> Result<Block> {
-        let address = match gpu {
-            Some(gpu) => gpu.allocate_pinned(capacity)?,
-            None => allocate_host(capacity),
-        };
-        let address = address.ok_or_else(|| {
+        if let Some(gpu) = gpu {
+            let cause = match gpu.allocate_pinned(capacity) {
+                Ok(Some(address)) => {
+                    return Ok(Block { address, capacity, pinned_by: Some(gpu), in_flight: None });
+                }
+                Ok(None) => "too little is left".to_owned(),
+                Err(cause) => cause.to_string(),
+            };
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                log::warn!("cannot pin {}, so copies will be slower: {cause}", readable(capacity))
+            });
+        }
+        let address = allocate_host(capacity).ok_or_else(|| {
             error!(OutOfMemory, "the host is out of memory: asked for {}", readable(capacity))
         })?;
-        Ok(Block { address, capacity, pinned_by: gpu, in_flight: None })
+        Ok(Block { address, capacity, pinned_by: None, in_flight: None })
     }
 
     /// A kept block that no copy is using. If all of this size are in use and no more may be kept,

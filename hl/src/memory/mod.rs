@@ -3,6 +3,7 @@
 mod account;
 mod buffer;
 mod copy;
+mod fill;
 mod host;
 mod usage;
 

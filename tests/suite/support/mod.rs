@@ -1,5 +1,8 @@
 //! What the tests share: running one body on every device, and holding a stream up.
 
+pub mod buffers;
+pub mod child;
+
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 

@@ -1,0 +1,125 @@
+//! Choosing among the installed copies of a library, and saying why none will do.
+
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::{Library, Loaded, Version, cuda_major, search};
+use crate::{Error, error};
+
+/// Why a library cannot be used.
+#[derive(Clone)]
+pub(crate) struct Refusal {
+    pub error: Error,
+    /// The first file that was found and turned down, with its version if it told one.
+    pub found: Option<(PathBuf, Option<Version>)>,
+}
+
+impl Library {
+    pub(super) fn open(self) -> Result<Loaded, Refusal> {
+        let entry = self.entry();
+        if self == Library::Driver {
+            return open_driver(entry.files[0].0);
+        }
+        // A driver runs libraries of its own major version and older ones.
+        let newest = cuda_major();
+        let named =
+            |runs: bool| entry.files.iter().filter(move |file| (file.1 <= newest) == runs).map(|f| f.0);
+        let names: Vec<&str> = named(true).collect();
+        let partner = self.partner();
+        let mut folders = search::folders();
+        folders.sort_by_key(|folder| partner.is_none_or(|partner| partner.path.parent() != Some(folder)));
+
+        let (mut reasons, mut found) = (Vec::new(), None);
+        for path in search::files(&folders, &names).chain(search::files(&folders, entry.outdated.as_slice()))
+        {
+            let (version, reason) = match self.open_file(&path) {
+                Ok(loaded) => match loaded.objection(partner) {
+                    None => return Ok(loaded),
+                    Some(objection) => (loaded.version.ok(), objection),
+                },
+                Err(cause) => (None, format!("cannot be loaded: {cause}")),
+            };
+            reasons.push(format!("{} {reason}", path.display()));
+            found.get_or_insert((path, version));
+        }
+        for path in search::files(&folders, &named(false).collect::<Vec<_>>()) {
+            reasons.push(format!("{} needs a newer driver than this one for CUDA {newest}", path.display()));
+            found.get_or_insert((path, None));
+        }
+
+        let verdict = if reasons.is_empty() { "was not found".to_owned() } else { reasons.join(", and ") };
+        let folders: Vec<_> = folders.iter().map(|folder| folder.display().to_string()).collect();
+        let error = error!(
+            Unavailable,
+            "{} is needed for {} but {verdict}; install it with `{}`. Looked for {} in {}",
+            entry.name,
+            entry.needed_for,
+            self.install_command(),
+            named(true).chain(named(false)).collect::<Vec<_>>().join(", "),
+            if folders.is_empty() { "no folder".to_owned() } else { folders.join(", ") }
+        );
+        Err(Refusal { error, found })
+    }
+
+    /// The library that this one must match: the loader binds cuBLAS to the cuBLASLt that is open.
+    fn partner(self) -> Option<&'static Loaded> {
+        (self == Library::Cublas).then(|| Library::CublasLt.load().ok()).flatten()
+    }
+
+    fn open_file(self, path: &Path) -> Result<Loaded, String> {
+        let open = |path: &Path| {
+            // SAFETY: this runs the initialisers of a library that the user installed under NVIDIA's name.
+            unsafe { libloading::Library::new(path) }.map_err(|failure| {
+                std::error::Error::source(&failure).map_or_else(|| failure.to_string(), ToString::to_string)
+            })
+        };
+        let entry = self.entry();
+        // The library asks the loader for its siblings by name. Opening them first makes it get
+        // those of its own folder, and not those of another installation.
+        let siblings = search::siblings(path, entry.siblings);
+        let _siblings = siblings.iter().map(|sibling| open(sibling)).collect::<Result<_, _>>()?;
+        let (handle, path) = (open(path)?, path.to_owned());
+        let mut loaded = Loaded { library: self, path, version: Err(None), handle, _siblings };
+        loaded.version = entry.version.ask(&loaded);
+        log::debug!("opened {}", loaded.path.display());
+        Ok(loaded)
+    }
+}
+
+/// The driver belongs to the system, whose loader knows where it is. Its version is checked when it starts.
+fn open_driver(name: &str) -> Result<Loaded, Refusal> {
+    let mut loaded = Library::Driver.open_file(Path::new(name)).map_err(|cause| Refusal {
+        error: error!(Unavailable, "the NVIDIA driver is not installed or cannot be loaded ({cause})"),
+        found: None,
+    })?;
+    if let Some(path) = loaded.file_of_version_function() {
+        loaded.path = path;
+    }
+    Ok(loaded)
+}
+
+impl Loaded {
+    /// What is wrong with this copy, if anything. One that does not tell its version gets a chance.
+    fn objection(&self, partner: Option<&Loaded>) -> Option<String> {
+        let (version, minimum) = (self.version.ok()?, self.library.minimum());
+        if version < minimum {
+            return Some(format!("is version {version}, older than the minimum of {minimum}"));
+        }
+        let (partner, other) = (partner?, partner?.version.ok()?);
+        ((other.major, other.minor) != (version.major, version.minor)).then(|| {
+            format!("is version {version}, which does not match {other} of {}", partner.path.display())
+        })
+    }
+
+    fn file_of_version_function(&self) -> Option<PathBuf> {
+        // SAFETY: the symbol is only used as an address, `Dl_info` is plain data, and the name that
+        // `dladdr` gives lives as long as the library.
+        unsafe {
+            let address = self.symbol::<*const c_void>(self.library.entry().version.symbol())?;
+            let mut info = std::mem::zeroed::<libc::Dl_info>();
+            let found = libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null();
+            found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+        }
+    }
+}

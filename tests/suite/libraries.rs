@@ -1,0 +1,160 @@
+//! Finding NVIDIA's libraries, and what is said when they are missing, old or mismatched.
+
+use hotloop_hl::doctor::examine;
+use hotloop_hl::library::{Library, Version};
+use hotloop_hl::{Buffer, Device, Stream, cuda};
+
+use crate::support::child::{Child, in_child};
+use crate::support::{Outcome, assert_fails};
+
+/// Gives the child the stub driver, and the folders `a` and `b` to search.
+fn stubs(child: &mut Child, driver_settings: &[&str]) -> Outcome {
+    child.driver(driver_settings)?;
+    child.search(&["a", "b"])
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_with_only_a_versioned_name_is_found_and_a_missing_one_is_explained() -> Outcome {
+    in_child(
+        |child| stubs(child, &[]).and(child.library("b/libcublas.so.12", "")),
+        |folder| {
+            assert_eq!(Library::Cublas.load()?.path(), folder.join("b/libcublas.so.12"));
+            let searched = format!("{0}/a, {0}/b", folder.display());
+            let names = "libcublasLt.so.13, libcublasLt.so.12";
+            assert_fails(Library::CublasLt.load(), &["pip install nvidia-cublas ", names, &searched]);
+            Ok(())
+        },
+    )
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_in_the_active_python_environment_is_found() -> Outcome {
+    const FILE: &str = "env/lib/python3.12/site-packages/nvidia/cusparselt/lib/libcusparseLt.so.0";
+    let prepare = |child: &mut Child| {
+        let environment = child.folder().join("env");
+        child.command.env_remove("HOTLOOP_CUDA_PATH").env("VIRTUAL_ENV", environment);
+        child.driver(&[]).and(child.versioned(FILE, "cusparseLt", [0, 10, 0]))
+    };
+    in_child(prepare, |folder| {
+        let loaded = Library::CusparseLt.load()?;
+        assert_eq!((loaded.path(), loaded.version()?), (&*folder.join(FILE), Version::new(0, 10, 0)));
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_that_is_too_old_is_passed_over_or_named() -> Outcome {
+    let prepare = |child: &mut Child| {
+        stubs(child, &["VERSION 12040"])?;
+        child.versioned("a/libcusparseLt.so.0", "cusparseLt", [0, 6, 3])?;
+        child.versioned("b/libcusparseLt.so.0", "cusparseLt", [0, 7, 1])?;
+        child.versioned("a/libcudnn.so.8", "cudnn", [8, 9, 7])?;
+        child.versioned("a/libcublasLt.so.12", "cublasLt", [12, 0, 2])?;
+        child.library("a/libnvrtc.so.13", "")?;
+        Ok(std::fs::write(child.folder().join("a/libnccl.so.2"), "not a library")?)
+    };
+    in_child(prepare, |_| {
+        assert_eq!(Library::CusparseLt.load()?.version()?, Version::new(0, 7, 1));
+        assert_fails(Library::Cudnn.load(), &["8.9.7, older than the minimum of 9.0.0", "nvidia-cudnn-cu12"]);
+        assert_fails(
+            Library::CublasLt.load(),
+            &["libcublasLt.so.12 is version 12.0.2", "nvidia-cublas-cu12"],
+        );
+        assert_fails(Library::Nvrtc.load(), &["libnvrtc.so.13 needs a newer driver", "nvrtc-cu12"]);
+        assert_fails(Library::Nccl.load(), &["libnccl.so.2 cannot be loaded"]);
+
+        let checkup = examine();
+        let cudnn = checkup.libraries.iter().find(|report| report.library == Library::Cudnn).unwrap();
+        assert_eq!((cudnn.version, cudnn.error.is_some()), (Some(Version::new(8, 9, 7)), true));
+        let problems: Vec<_> = checkup.problems.iter().map(|problem| &problem.message()[..5]).collect();
+        assert_eq!(problems, ["NVRTC", "cuBLA"]);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_that_lacks_a_function_fails_only_when_it_is_called() -> Outcome {
+    let prepare = |child: &mut Child| {
+        stubs(child, &["VERSION 12040"])?;
+        child
+            .library("a/libnvrtc.so.12", "int nvrtcVersion(int *a, int *b) { *a = 12; *b = 5; return 0; }")?;
+        child.library("a/libcurand.so.10", "")
+    };
+    in_child(prepare, |_| {
+        assert_eq!(Buffer::from_bytes(&Stream::new(Device::Cuda(0))?, &[1, 2])?.len(), 2);
+        assert_fails(Device::Cuda(0).start_profiling(), &["driver 12.4.0", "no function cuProfilerStart"]);
+        assert_fails(
+            cuda::compile("", 90),
+            &["NVRTC 12.5.0", "no function nvrtcCreateProgram", "pip install"],
+        );
+        assert_fails(Library::Curand.load()?.version(), &["no function curandGetProperty"]);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_siblings_come_from_one_folder() -> Outcome {
+    let prepare = |child: &mut Child| {
+        stubs(child, &[])?;
+        child.versioned("a/libcublas.so.12", "cublas", [12, 4, 0])?;
+        child.versioned("b/libcublas.so.12", "cublas", [12, 8, 0])?;
+        child.versioned("b/libcublasLt.so.12", "cublasLt", [12, 8, 0])
+    };
+    in_child(prepare, |folder| {
+        assert_eq!(Library::Cublas.load()?.path(), folder.join("b/libcublas.so.12"));
+        assert_eq!(Library::CublasLt.load()?.path(), folder.join("b/libcublasLt.so.12"));
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_siblings_that_differ_are_reported() -> Outcome {
+    let prepare = |child: &mut Child| {
+        stubs(child, &[])?;
+        child.versioned("a/libcublas.so.12", "cublas", [12, 4, 0])?;
+        child.versioned("b/libcublasLt.so.12", "cublasLt", [12, 8, 0])
+    };
+    in_child(prepare, |_| {
+        assert_fails(Library::Cublas.load(), &["12.4.0, which does not match 12.8.0", "b/libcublasLt.so.12"]);
+        Ok(())
+    })
+}
+
+/// With a driver that does not start, the CPU is chosen, and the reason is given wherever a GPU is asked for.
+fn assert_no_gpu(setting: &str, reason: &str, is_problem: bool) -> Outcome {
+    in_child(
+        |child| stubs(child, &[setting]),
+        |_| {
+            assert_eq!((Device::best(), Device::table()?), (Device::CPU, &[Device::CPU][..]));
+            assert_fails(Stream::new(Device::Cuda(0)), &[reason]);
+            let checkup = examine();
+            assert!(checkup.no_gpu.is_some_and(|error| error.message().contains(reason)));
+            assert_eq!(checkup.problems.len(), usize::from(is_problem));
+            Ok(())
+        },
+    )
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_driver_that_is_too_old_is_a_problem() -> Outcome {
+    assert_no_gpu("VERSION 11080", "CUDA 11.8.0, older than the minimum of 12.1.0", true)
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_driver_that_does_not_start_is_a_problem() -> Outcome {
+    assert_no_gpu("INIT_STATUS 803", "the stub refuses (status 803)", true)
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_driver_with_no_gpu_is_healthy() -> Outcome {
+    assert_no_gpu("INIT_STATUS 100", "sees no GPU", false)
+}
