@@ -1,0 +1,112 @@
+//! The boundary: status codes, the thread's error text, and the checks of pointer arguments.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::ffi::{CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use hotloop_hl::{ErrorKind, Result, error};
+use parking_lot::Mutex;
+
+/// How a call ended. After a failure, hotloop_last_error gives the details.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// Success.
+    Ok = 0,
+    /// An argument, or an order of calls, that cannot work.
+    Invalid = 1,
+    /// Bad values in a tensor or a file.
+    Data = 2,
+    /// Too little memory. The worker stays usable.
+    OutOfMemory = 3,
+    /// A device, library or feature that this machine lacks.
+    Unavailable = 4,
+    /// The driver, a library or a kernel failed.
+    Device = 5,
+    /// A file could not be read or written.
+    Io = 6,
+    /// A bug in Hotloop.
+    Internal = 7,
+}
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+/// The text of the calling thread's latest failure, or "". It is valid until the thread's next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn hotloop_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|text| text.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// Runs the body of an exported function.
+pub fn call(body: impl FnOnce() -> Result<()>) -> Status {
+    crate::logging::install();
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => Status::Ok,
+        Ok(Err(error)) => fail(status_of(error.kind()), &error.to_string()),
+        Err(panic) => {
+            let text = panic.downcast_ref::<&str>().copied();
+            let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+            fail(Status::Internal, &format!("Hotloop has a bug: {}", text.unwrap_or("it panicked")))
+        }
+    }
+}
+
+/// As [`call`], for a function with one result. Its place is checked before anything is done.
+pub fn answer<T>(place: Option<&mut std::mem::MaybeUninit<T>>, body: impl FnOnce() -> Result<T>) -> Status {
+    call(|| {
+        place_for(place)?.write(body()?);
+        Ok(())
+    })
+}
+
+pub fn place_for<T>(place: Option<T>) -> Result<T> {
+    place.ok_or_else(|| error!(Invalid, "the place for the result is null"))
+}
+
+#[cold]
+fn fail(status: Status, text: &str) -> Status {
+    // A thread that is exiting may have lost its place for the text already.
+    let _ = LAST_ERROR.try_with(|last| last.replace(c_text(text)));
+    status
+}
+
+fn status_of(kind: ErrorKind) -> Status {
+    match kind {
+        ErrorKind::Invalid => Status::Invalid,
+        ErrorKind::Data => Status::Data,
+        ErrorKind::OutOfMemory => Status::OutOfMemory,
+        ErrorKind::Unavailable => Status::Unavailable,
+        ErrorKind::Device => Status::Device,
+        ErrorKind::Io => Status::Io,
+        _ => Status::Internal,
+    }
+}
+
+pub fn c_text(text: &str) -> CString {
+    CString::new(text.replace('\0', "\\0")).unwrap_or_default()
+}
+
+/// A copy of `text` that lives as long as the process. Equal texts share one.
+pub fn lasting(text: &str) -> *const c_char {
+    static TEXTS: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
+    let (text, mut texts) = (c_text(text), TEXTS.lock());
+    texts.insert(text.clone());
+    texts.get(&text).map_or(c"".as_ptr(), |kept| kept.as_ptr())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_a_status_with_its_text() {
+        assert_eq!(call(|| panic!("on purpose {}", 1)), Status::Internal);
+        // SAFETY: the text is valid until this thread's next failure.
+        assert_eq!(unsafe { CStr::from_ptr(hotloop_last_error()) }, c"Hotloop has a bug: on purpose 1");
+    }
+}
