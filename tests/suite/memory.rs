@@ -109,6 +109,7 @@ fn memory_that_is_still_being_freed_is_reclaimed_for_a_new_allocation() {
         let most = device.memory()?.free.unwrap() / 5 * 3;
         let buffer = Buffer::zeroed(&first, most)?;
         assert_fails(Buffer::zeroed(&second, most), &["out of memory", "GiB free"]);
+        assert!(device.memory()?.free > Some(most / 2), "the failed attempt kept its memory");
         delay(&first, 100)?;
         drop(buffer);
         assert_eq!(Buffer::zeroed(&second, most + 64 * MIB)?.len(), most + 64 * MIB);

@@ -70,7 +70,12 @@ impl Launcher {
             return Ok(Some(address));
         }
         gpu.release_cached()?;
-        attempt()
+        let address = attempt()?;
+        if address.is_none() {
+            // A failed attempt leaves all the memory that it could get in the pool, starving other CUDA code.
+            gpu.release_cached()?;
+        }
+        Ok(address)
     }
 
     /// # Safety
