@@ -1,0 +1,248 @@
+//! An operation bound to its inputs' views, and launching it by itself.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use hotloop_hl::cpu::{Status, in_pool};
+use hotloop_hl::cuda::Target;
+use hotloop_hl::{Access, Buffer, Error, Result, Stream, Worker, ensure};
+use smallvec::SmallVec;
+
+use crate::cuda::Compiler;
+use crate::{Cost, CpuFrame, CpuPlan, CudaPlan, Frame, Op, View, Views};
+
+/// Below this many operations and bytes, waking other threads costs more than it saves.
+const SMALL_WORK: u64 = 1 << 17;
+
+/// An operation whose shape rule has accepted these inputs.
+#[derive(Clone, Debug)]
+pub struct Call {
+    op: Arc<dyn Op>,
+    inputs: Views,
+    outputs: Views,
+    caller: &'static Location<'static>,
+}
+
+pub(crate) enum Plan {
+    /// There is no element to write.
+    Nothing,
+    Cpu(Arc<CpuPlan>),
+    Cuda(CudaPlan),
+}
+
+/// A call and its plan for one stream.
+pub struct Prepared {
+    pub(crate) call: Call,
+    pub(crate) plan: Plan,
+    pub(crate) stream: u64,
+}
+
+impl Call {
+    /// Applies the shape rule. `caller` is the line of user code that errors name.
+    #[inline]
+    pub fn new(op: Arc<dyn Op>, inputs: Views, caller: &'static Location<'static>) -> Result<Call> {
+        let checked = || {
+            let outputs = op.outputs(&inputs)?;
+            let kept = inputs.len().checked_sub(op.updates());
+            ensure!(
+                kept.is_some_and(|kept| inputs[kept..].iter().all(View::is_packed)),
+                "what is changed in place must have no gaps"
+            );
+            Ok(outputs)
+        };
+        let outputs = checked().map_err(|error: Error| error.during(op.name()).at(caller))?;
+        Ok(Call { op, inputs, outputs, caller })
+    }
+
+    /// The operation.
+    pub fn op(&self) -> &Arc<dyn Op> {
+        &self.op
+    }
+
+    /// The operation, if it is a `T`.
+    pub fn op_as<T: Op>(&self) -> Option<&T> {
+        (&*self.op as &dyn std::any::Any).downcast_ref()
+    }
+
+    /// The views of the inputs.
+    pub fn inputs(&self) -> &[View] {
+        &self.inputs
+    }
+
+    /// The views of the outputs.
+    pub fn outputs(&self) -> &[View] {
+        &self.outputs
+    }
+
+    /// The position of the first input that is changed in place; the number of inputs if none is.
+    pub fn first_updated(&self) -> usize {
+        self.inputs.len() - self.op.updates()
+    }
+
+    /// The line of user code behind the call.
+    pub fn caller(&self) -> &'static Location<'static> {
+        self.caller
+    }
+
+    /// The least work that the call can be done with.
+    pub fn cost(&self) -> Cost {
+        let views = self.inputs.iter().chain(&self.inputs[self.first_updated()..]).chain(&self.outputs);
+        Cost { flops: self.op.flops(self), bytes: views.map(|view| view.distinct_bytes() as u64).sum() }
+    }
+
+    /// Adds the operation's name and the caller to `error`.
+    pub fn blame(&self, error: Error) -> Error {
+        error.during(self.op.name()).at(self.caller)
+    }
+
+    fn writes_nothing(&self) -> bool {
+        self.outputs.iter().chain(&self.inputs[self.first_updated()..]).all(View::is_empty)
+    }
+
+    fn plan(&self, stream: &Stream) -> Result<Plan> {
+        match Compiler::for_stream(stream) {
+            _ if self.writes_nothing() => Ok(Plan::Nothing),
+            Some(compiler) => self.op.prepare_cuda(self, &compiler).map(Plan::Cuda),
+            None => self.op.prepare_cpu(self).map(|plan| Plan::Cpu(Arc::new(plan))),
+        }
+    }
+
+    /// Makes the plan for `stream`, for a [`Program`](crate::program::Program).
+    pub fn prepare(self, stream: &Stream) -> Result<Prepared> {
+        let plan = self.plan(stream).map_err(|error| self.blame(error).on(stream.device()))?;
+        Ok(Prepared { call: self, plan, stream: stream.id() })
+    }
+
+    /// Compiles the call's own CUDA kernels for a GPU that need not be present.
+    pub fn compile_for(&self, target: Target) -> Result<()> {
+        if !self.writes_nothing() {
+            self.op
+                .prepare_cuda(self, &Compiler::ahead_of_time(target))
+                .map_err(|error| self.blame(error))?;
+        }
+        Ok(())
+    }
+
+    /// Queues the call on `stream`, with one buffer for each input, and returns the outputs' buffers.
+    /// With the worker's sync flag on, it waits and returns the kernel's own error.
+    pub fn launch(&self, stream: &Stream, inputs: &[&Buffer]) -> Result<SmallVec<[Buffer; 1]>> {
+        self.try_launch(stream, inputs).map_err(|error| self.blame(error).on(stream.device()))
+    }
+
+    fn try_launch(&self, stream: &Stream, inputs: &[&Buffer]) -> Result<SmallVec<[Buffer; 1]>> {
+        ensure!(
+            inputs.len() == self.inputs.len(),
+            "{} buffers for {} inputs",
+            inputs.len(),
+            self.inputs.len()
+        );
+        let (kept, updated) = inputs.split_at(self.first_updated());
+        for buffer in updated {
+            let uses = inputs.iter().filter(|other| std::ptr::eq(**other, *buffer)).count();
+            ensure!(uses == 1, "what is changed in place cannot be another operand too");
+        }
+        let mut addresses = SmallVec::<[usize; 8]>::new();
+        for (view, buffer) in self.inputs.iter().zip(inputs) {
+            ensure!(buffer.device() == stream.device(), "an operand is on {}", buffer.device());
+            addresses.push(buffer.address_of(0, view.byte_end())? + view.byte_offset());
+        }
+        let plan = self.plan(stream)?;
+        let mut outputs = SmallVec::<[Buffer; 1]>::new();
+        for view in &self.outputs {
+            // SAFETY: a plan writes every element of its outputs, which have no gaps.
+            outputs.push(unsafe { Buffer::uninit(stream, view.byte_end()) }?);
+        }
+        // SAFETY: a plan reads only what it has written to its workspace.
+        let scratch = |len| unsafe { Buffer::uninit(stream, len) };
+        let scratch = (plan.workspace() > 0).then(|| scratch(plan.workspace())).transpose()?;
+        addresses.extend(outputs.iter().map(Buffer::address));
+        let workspace = scratch.as_ref().map_or(0, Buffer::address);
+
+        let writes: SmallVec<[&Buffer; 4]> =
+            updated.iter().copied().chain(&outputs).chain(&scratch).collect();
+        let access = Access { reads: kept, writes: &writes };
+        let sync = Worker::sync_flag();
+        match plan {
+            Plan::Nothing => {}
+            Plan::Cuda(plan) => {
+                let frame = self.frame(&addresses, workspace);
+                // SAFETY: each view was checked against its buffer, and the access names them all.
+                stream.launch_cuda(access, |launcher| unsafe { plan.run(launcher, &frame) })?;
+            }
+            Plan::Cpu(plan) => {
+                let (call, small) = (self.clone(), is_small(self.cost()));
+                stream.launch_cpu(access, sync || small, move |status| {
+                    // SAFETY: as above.
+                    let run =
+                        |in_pool| unsafe { call.run_on_cpu(&plan, &addresses, workspace, in_pool, status) };
+                    on_threads(small, status, run);
+                })?;
+            }
+        }
+        drop(writes);
+        if sync {
+            stream.synchronize()?;
+        }
+        Ok(outputs)
+    }
+
+    /// `addresses` holds the inputs' and then the outputs'.
+    pub(crate) fn frame<'a>(&self, addresses: &'a [usize], workspace: usize) -> Frame<'a> {
+        let (inputs, outputs) = addresses.split_at(self.inputs.len());
+        Frame { inputs, outputs, workspace }
+    }
+
+    /// # Safety
+    /// As for [`CpuPlan::run`].
+    pub(crate) unsafe fn run_on_cpu(
+        &self,
+        plan: &CpuPlan,
+        addresses: &[usize],
+        workspace: usize,
+        in_pool: bool,
+        status: &Status,
+    ) {
+        let frame =
+            CpuFrame { frame: self.frame(addresses, workspace), in_pool, faulted: status.is_faulted() };
+        // SAFETY: the caller's promise.
+        if let Err(error) = unsafe { plan.run(&frame) } {
+            status.report(self.blame(error));
+        }
+    }
+}
+
+pub(crate) fn is_small(cost: Cost) -> bool {
+    cost.flops + cost.bytes < SMALL_WORK
+}
+
+/// Runs `work` in the pool unless it is small, and tells it which.
+pub(crate) fn on_threads(small: bool, status: &Status, work: impl Fn(bool) + Sync) {
+    if small {
+        work(false);
+    } else if let Err(error) = in_pool(|| work(true)) {
+        status.report(error);
+        work(false);
+    }
+}
+
+impl Plan {
+    fn workspace(&self) -> usize {
+        match self {
+            Plan::Nothing => 0,
+            Plan::Cpu(plan) => plan.workspace,
+            Plan::Cuda(plan) => plan.workspace,
+        }
+    }
+}
+
+impl Prepared {
+    /// The call.
+    pub fn call(&self) -> &Call {
+        &self.call
+    }
+
+    /// The bytes of scratch memory that a launch needs.
+    pub fn workspace(&self) -> usize {
+        self.plan.workspace()
+    }
+}

@@ -1,0 +1,72 @@
+//! What the CPU forms of operations share.
+//!
+//! Kernels are plain loops over slices, compiled for each instruction set by [`simd!`] and chosen at
+//! run time. They use no fused multiply-add, so their results do not depend on that choice.
+
+pub(crate) mod convert;
+pub(crate) mod math;
+
+/// The elements that one task of a memory-bound kernel takes.
+pub(crate) const TASK: usize = 1 << 15;
+
+/// Runs a block with the widest vector instructions of this CPU. What it calls must be `#[inline(always)]`.
+macro_rules! simd {
+    ($body:expr) => {
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use simd;
+
+/// # Safety
+/// `address` holds `len` aligned elements that nothing writes during `'a`.
+#[inline(always)]
+pub(crate) unsafe fn slice<'a, T>(address: usize, len: usize) -> &'a [T] {
+    // SAFETY: the caller's promise.
+    if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address as *const T, len) } }
+}
+
+/// # Safety
+/// `address` holds `len` aligned elements that nothing else uses during `'a`.
+#[inline(always)]
+pub(crate) unsafe fn slice_mut<'a, T>(address: usize, len: usize) -> &'a mut [T] {
+    // SAFETY: the caller's promise.
+    if len == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(address as *mut T, len) } }
+}
+
+/// Folds `values` in 32 interleaved lanes and then across them: a fixed order that vectorises.
+#[inline(always)]
+pub(crate) fn fold<T: Copy>(values: &[T], start: T, map: impl Fn(T) -> T, combine: impl Fn(T, T) -> T) -> T {
+    let (chunks, rest) = values.as_chunks::<32>();
+    let mut total = start;
+    if !chunks.is_empty() {
+        let mut lanes = [start; 32];
+        for chunk in chunks {
+            for lane in 0..32 {
+                lanes[lane] = combine(lanes[lane], map(chunk[lane]));
+            }
+        }
+        for width in [16, 8, 4, 2, 1] {
+            for lane in 0..width {
+                lanes[lane] = combine(lanes[lane], lanes[lane + width]);
+            }
+        }
+        total = lanes[0];
+    }
+    for &value in rest {
+        total = combine(total, map(value));
+    }
+    total
+}
+
+/// The sum of `map` over `values`, in blocks, so that a long row loses no precision.
+#[inline(always)]
+pub(crate) fn sum(values: &[f32], map: impl Fn(f32) -> f32) -> f32 {
+    let mut total = 0.0;
+    for block in values.chunks(2048) {
+        total += f64::from(fold(block, 0.0, &map, |a, b| a + b));
+    }
+    total as f32
+}

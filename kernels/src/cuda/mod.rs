@@ -1,0 +1,137 @@
+//! What the CUDA forms of operations share: putting source together, and choosing launch shapes.
+
+use std::fmt::{Display, Write};
+
+use hotloop_hl::cuda::{FAULT_SOURCE, FaultCode, Gpu, Kernel, Target, compile};
+use hotloop_hl::{Result, Stream, error};
+
+use crate::{Call, DType, View};
+
+/// The threads of a block, unless a kernel has a reason for another number.
+pub(crate) const THREADS: usize = 256;
+
+/// Compiles kernels for a stream's GPU, or ahead of time for one that is absent.
+pub struct Compiler<'a> {
+    target: Target,
+    stream: Option<&'a Stream>,
+}
+
+impl<'a> Compiler<'a> {
+    pub(crate) fn for_stream(stream: &'a Stream) -> Option<Self> {
+        stream.gpu().map(|gpu| Compiler { target: gpu.target(), stream: Some(stream) })
+    }
+
+    pub(crate) fn ahead_of_time(target: Target) -> Self {
+        Compiler { target, stream: None }
+    }
+
+    /// What the kernels are compiled and sized for.
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    /// The GPU; none when compiling ahead of time, where a plan is made but never launched.
+    pub fn gpu(&self) -> Option<&'static Gpu> {
+        self.stream?.gpu()
+    }
+
+    /// The stream that the plan is for; none when compiling ahead of time.
+    pub fn stream(&self) -> Option<&'a Stream> {
+        self.stream
+    }
+
+    /// The kernel called `name` in `source`.
+    pub fn kernel(&self, source: &Source, name: &str) -> Result<Kernel> {
+        match self.gpu() {
+            Some(gpu) => gpu.kernel(&source.0, name),
+            None => compile(&source.0, self.target.architecture).map(|_| Kernel::UNLOADED),
+        }
+    }
+
+    /// The words of a kernel's `Fault` argument. In `message`, `{0}` to `{2}` stand for its values.
+    pub fn fault(&self, call: &Call, message: &str) -> Result<[u64; 3]> {
+        let Some(stream) = self.stream else { return Ok([0; 3]) };
+        Ok(stream.fault_record()?.argument(FaultCode::of(call.blame(error!(Data, "{message}")))))
+    }
+}
+
+/// CUDA source that begins with the element types and helpers of `prelude.cu`.
+#[derive(Clone, Debug)]
+pub struct Source(String);
+
+impl Source {
+    /// The prelude alone.
+    pub fn new() -> Self {
+        Source([include_str!("prelude.cu"), FAULT_SOURCE].concat())
+    }
+
+    /// Adds an integer or boolean constant.
+    pub fn constant(mut self, name: &str, value: impl Display) -> Self {
+        let _ = writeln!(self.0, "constexpr auto {name} = {value};");
+        self
+    }
+
+    /// Adds a name for an element type.
+    pub fn element(self, name: &str, dtype: DType) -> Self {
+        self.text(&format!("typedef {} {name};", c_type(dtype)))
+    }
+
+    /// Adds any text.
+    pub fn text(mut self, text: &str) -> Self {
+        self.0.push_str(text);
+        self.0.push('\n');
+        self
+    }
+}
+
+impl Default for Source {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// The prelude's name for an element type.
+pub(crate) fn c_type(dtype: DType) -> &'static str {
+    if dtype == DType::Bool { "flag" } else { dtype.name() }
+}
+
+/// The most elements, up to 16 bytes' worth, that can be read as one aligned piece from each row of
+/// each view, where rows are `width` long and lie along the last axis.
+pub(crate) fn row_vector(width: usize, views: &[&View]) -> usize {
+    let mut all_bits = width;
+    let mut widest = 1;
+    for view in views {
+        let outer = view.shape().iter().zip(view.strides()).take(view.rank().saturating_sub(1));
+        all_bits |=
+            outer.filter(|(size, _)| **size > 1).fold(view.offset(), |bits, (_, stride)| bits | stride);
+        widest = widest.max(view.dtype().size());
+    }
+    1 << (all_bits | (16 / widest)).trailing_zeros()
+}
+
+/// How a kernel that works row by row shares its threads out.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows {
+    /// Threads that work on one row: part of a warp, or a whole block.
+    pub lanes: usize,
+    pub threads: usize,
+}
+
+impl Rows {
+    /// For rows of `pieces` loads.
+    pub fn new(pieces: usize) -> Rows {
+        let lanes = match pieces {
+            0..=256 => pieces.next_power_of_two().min(32),
+            _ => (pieces / 8).next_power_of_two().clamp(64, 512),
+        };
+        Rows { lanes, threads: if lanes > 32 { lanes } else { 128 } }
+    }
+
+    pub fn define(self, source: Source) -> Source {
+        source.constant("LANES", self.lanes).constant("THREADS", self.threads).text(include_str!("rows.cu"))
+    }
+
+    pub fn grid(self, rows: usize) -> Result<hotloop_hl::cuda::Grid> {
+        hotloop_hl::cuda::Grid::linear(rows.div_ceil(self.threads / self.lanes), self.threads as u32)
+    }
+}

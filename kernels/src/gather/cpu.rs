@@ -1,0 +1,74 @@
+//! Gathering and scattering rows on the CPU.
+
+use hotloop_hl::{Result, error};
+
+use super::BAD_INDEX;
+use crate::cpu::convert::Floats;
+use crate::cpu::{TASK, simd, slice, slice_mut};
+use crate::{Call, CpuPlan};
+
+fn check(indices: &[i64], rows: usize) -> Result<()> {
+    match indices.iter().position(|&index| index as usize >= rows) {
+        Some(at) => Err(error!(Data, "{BAD_INDEX}").filled(&[at as i64, indices[at], rows as i64])),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn gather(call: &Call) -> CpuPlan {
+    let (table, count) = (&call.inputs()[0], call.inputs()[1].len());
+    let size = table.dtype().size();
+    let (rows, bytes, stride) = (table.shape()[0], table.shape()[1] * size, table.strides()[0] * size);
+    CpuPlan::new(0, move |frame| {
+        // SAFETY: the input holds `count` indices.
+        let indices = unsafe { slice::<i64>(frame.inputs[1], count) };
+        frame.for_ranges(count, 4 * TASK / bytes, |range| {
+            // SAFETY: each task has its own output rows.
+            let out = unsafe { slice_mut::<u8>(frame.outputs[0] + range.start * bytes, range.len() * bytes) };
+            for (row, &index) in out.chunks_exact_mut(bytes).zip(&indices[range]) {
+                if (index as usize) < rows {
+                    // SAFETY: the index is that of a row of the table.
+                    row.copy_from_slice(unsafe { slice(frame.inputs[0] + index as usize * stride, bytes) });
+                } else {
+                    row.fill(0);
+                }
+            }
+        });
+        check(indices, rows)
+    })
+}
+
+pub(super) fn scatter_add(call: &Call) -> CpuPlan {
+    let (output, count) = (&call.outputs()[0], call.inputs()[1].len());
+    let (dtype, rows, width) = (output.dtype(), output.shape()[0], output.shape()[1]);
+    CpuPlan::new(count * size_of::<[usize; 2]>(), move |frame| {
+        // SAFETY: the input holds `count` indices, and the workspace as many pairs.
+        let (indices, pairs) =
+            unsafe { (slice::<i64>(frame.inputs[1], count), slice_mut(frame.workspace, count)) };
+        for (position, pair) in pairs.iter_mut().enumerate() {
+            *pair = [indices[position] as usize, position];
+        }
+        pairs.sort_unstable();
+
+        let (values, out) = (Floats::new(dtype, frame.inputs[0]), Floats::new(dtype, frame.outputs[0]));
+        frame.for_ranges(rows, TASK / width, |range| {
+            let [first, end] =
+                [range.start, range.end].map(|row| pairs.partition_point(|pair| pair[0] < row));
+            let (mut total, mut spare) = (vec![0.0; width], vec![0.0; width]);
+            let bytes = width * dtype.size();
+            // SAFETY: each task has its own output rows, and each position is that of an input row.
+            simd!(unsafe {
+                slice_mut::<u8>(out.address + range.start * bytes, range.len() * bytes).fill(0);
+                for group in pairs[first..end].chunk_by(|a, b| a[0] == b[0]) {
+                    total.fill(0.0);
+                    for pair in group {
+                        for (total, value) in total.iter_mut().zip(values.read(pair[1] * width, &mut spare)) {
+                            *total += value;
+                        }
+                    }
+                    out.write(group[0][0] * width, &total);
+                }
+            });
+        });
+        check(indices, rows)
+    })
+}

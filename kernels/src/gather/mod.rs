@@ -1,0 +1,84 @@
+//! Picking rows by index, and its reverse: adding rows up by index.
+
+mod cpu;
+mod cuda;
+
+use hotloop_hl::{Result, ensure};
+
+use crate::cuda::Compiler;
+use crate::op::exactly;
+use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
+
+/// The values are the index's position, the index, and the number of rows.
+const BAD_INDEX: &str = "index {1} at position {0} is outside 0..{2}";
+
+/// From a `[rows, width]` table and `[n]` indices, the `[n, width]` rows at those indices.
+///
+/// An index out of range is reported, and gives a row of zeros.
+#[derive(Clone, Debug)]
+pub struct GatherRows;
+
+/// From `[n, width]` floats and `[n]` indices, the `[rows, width]` sums of the rows with each index.
+///
+/// Rows are added in f32 and in a fixed order. An index out of range is reported, and its row left out.
+#[derive(Clone, Debug)]
+pub struct ScatterAddRows {
+    /// The rows of the output.
+    pub rows: usize,
+}
+
+fn check_indices(indices: &View) -> Result<usize> {
+    ensure!(
+        indices.dtype() == DType::I64 && indices.is_dense(),
+        "indices must be dense i64, not {indices:?}"
+    );
+    Ok(indices.dims::<1>()?[0])
+}
+
+// SAFETY: the plans check each index before they read its row, and write every output row.
+unsafe impl Op for GatherRows {
+    fn name(&self) -> &str {
+        "gather"
+    }
+
+    fn outputs(&self, inputs: &[View]) -> Result<Views> {
+        let [table, indices] = exactly(inputs)?;
+        let [_, width] = table.dims()?;
+        ensure!(width <= 1 || table.is_empty() || table.strides()[1] == 1, "the rows of {table:?} have gaps");
+        Ok(Views::from_elem(View::dense(table.dtype(), &[check_indices(indices)?, width])?, 1))
+    }
+
+    fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
+        Ok(cpu::gather(call))
+    }
+
+    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        cuda::gather(call, compiler)
+    }
+}
+
+// SAFETY: the plans zero the output, and check each index before they write its row.
+unsafe impl Op for ScatterAddRows {
+    fn name(&self) -> &str {
+        "scatter_add"
+    }
+
+    fn outputs(&self, inputs: &[View]) -> Result<Views> {
+        let [values, indices] = exactly(inputs)?;
+        let [count, width] = values.dims()?;
+        ensure!(
+            values.dtype().is_float() && values.is_dense(),
+            "values must be dense floats, not {values:?}"
+        );
+        ensure!(count == check_indices(indices)?, "{count} rows have {} indices", indices.len());
+        Ok(Views::from_elem(View::dense(values.dtype(), &[self.rows, width])?, 1))
+    }
+
+    fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
+        Ok(cpu::scatter_add(call))
+    }
+
+    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        cuda::scatter_add(call, compiler)
+    }
+}

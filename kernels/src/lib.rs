@@ -1,0 +1,30 @@
+//! Hotloop's operations on strided views of memory.
+//!
+//! An operation is a value that implements [`Op`]. Each family has a folder, with its shape rule, its
+//! CPU form and its CUDA form side by side. A [`Call`] binds an operation to the [`View`]s of its
+//! inputs; it is launched at once, or with many others as a [`Program`](program::Program).
+//!
+//! This crate knows nothing of gradients. Programs use it through `hotloop`.
+
+mod call;
+pub mod copy;
+pub mod cpu;
+pub mod cuda;
+pub mod cudnn;
+mod dtype;
+pub mod elementwise;
+pub mod gather;
+pub mod matmul;
+mod op;
+pub mod program;
+mod random;
+pub mod softmax;
+mod sort;
+pub mod update;
+mod view;
+
+pub use call::{Call, Prepared};
+pub use dtype::{DType, Element};
+pub use half::{bf16, f16};
+pub use op::{Cost, CpuFrame, CpuPlan, CudaPlan, Frame, Op, Views};
+pub use view::{Dims, View};

@@ -1,0 +1,308 @@
+//! Calls to cuBLASLt. It is column-major, so it is asked for the transposed product: b' a'.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, LazyLock};
+
+use cudarc::cublaslt::sys::{self, *};
+use hotloop_hl::cuda::{Gpu, Launcher};
+use hotloop_hl::library::Loaded;
+use hotloop_hl::{Device, Result, entry_points};
+use parking_lot::Mutex;
+
+use super::{Activation, Matmul, Storage};
+use crate::DType;
+
+type Description = cublasLtMatmulDesc_t;
+type Layout = cublasLtMatrixLayout_t;
+type Preference = cublasLtMatmulPreference_t;
+
+entry_points! {
+    struct CublasLt for CublasLt like sys, describe describe;
+    fn cublasLtCreate(handle: *mut cublasLtHandle_t);
+    fn cublasLtMatmulDescCreate(description: *mut Description, compute: cublasComputeType_t, scale: cudaDataType_t);
+    fn cublasLtMatmulDescDestroy(description: Description);
+    fn cublasLtMatmulDescSetAttribute(description: Description, which: cublasLtMatmulDescAttributes_t, value: *const c_void, size: usize);
+    fn cublasLtMatrixLayoutCreate(layout: *mut Layout, element: cudaDataType_t, rows: u64, columns: u64, leading: i64);
+    fn cublasLtMatrixLayoutDestroy(layout: Layout);
+    fn cublasLtMatrixLayoutSetAttribute(layout: Layout, which: cublasLtMatrixLayoutAttribute_t, value: *const c_void, size: usize);
+    fn cublasLtMatmulPreferenceCreate(preference: *mut Preference);
+    fn cublasLtMatmulPreferenceDestroy(preference: Preference);
+    fn cublasLtMatmulPreferenceSetAttribute(preference: Preference, which: cublasLtMatmulPreferenceAttributes_t, value: *const c_void, size: usize);
+    fn cublasLtMatmulAlgoGetHeuristic(
+        handle: cublasLtHandle_t, description: Description, a: Layout, b: Layout, c: Layout, d: Layout,
+        preference: Preference, wanted: c_int, results: *mut cublasLtMatmulHeuristicResult_t, found: *mut c_int,
+    );
+    fn cublasLtMatmul(
+        handle: cublasLtHandle_t, description: Description, alpha: *const c_void,
+        a: *const c_void, a_layout: Layout, b: *const c_void, b_layout: Layout, beta: *const c_void,
+        c: *const c_void, c_layout: Layout, d: *mut c_void, d_layout: Layout,
+        algorithm: *const cublasLtMatmulAlgo_t, workspace: *mut c_void, workspace_size: usize, stream: cudaStream_t,
+    );
+}
+
+fn describe(library: &Loaded, status: i32) -> Option<String> {
+    // SAFETY: the function maps a status to a static string.
+    unsafe { library.status_text("cublasLtGetStatusName", status) }
+}
+
+/// What NVIDIA recommends for Hopper. An algorithm states how much of it it needs.
+const LARGEST_WORKSPACE: u64 = 32 << 20;
+/// Past this many, the kept products are forgotten; those in use live on in their plans.
+const KEPT_PRODUCTS: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Operand {
+    pub storage: Storage,
+    pub batch_stride: usize,
+    /// Of the first element, in bytes.
+    pub alignment: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Problem {
+    pub op: Matmul,
+    pub dtype: DType,
+    /// The batch, m, n and k.
+    pub sizes: [usize; 4],
+    pub a: Operand,
+    pub b: Operand,
+}
+
+/// A problem's descriptors and algorithm.
+pub(super) struct Product {
+    library: &'static CublasLt,
+    gpu: &'static Gpu,
+    handle: cublasLtHandle_t,
+    /// Locked for each launch, because the bias's address is one of its attributes.
+    description: Mutex<Description>,
+    preference: Preference,
+    /// Of b, a and the result.
+    layouts: [Layout; 3],
+    algorithm: cublasLtMatmulAlgo_t,
+    workspace: usize,
+}
+
+// SAFETY: a cuBLASLt handle may be shared between threads, and the one descriptor that changes is locked.
+unsafe impl Send for Product {}
+// SAFETY: as above.
+unsafe impl Sync for Product {}
+
+/// The pointer and size of an attribute's value.
+fn attribute<T>(value: &T) -> (*const c_void, usize) {
+    (std::ptr::from_ref(value).cast(), size_of::<T>())
+}
+
+/// One handle for each GPU. It holds no stream or other state of a call, and is never destroyed.
+fn handle(library: &CublasLt, gpu: &Gpu) -> Result<cublasLtHandle_t> {
+    static HANDLES: LazyLock<Mutex<HashMap<Device, usize>>> = LazyLock::new(Mutex::default);
+    let mut handles = HANDLES.lock();
+    let mut handle = handles.get(&gpu.device()).map_or(null_mut(), |&known| known as cublasLtHandle_t);
+    if handle.is_null() {
+        // SAFETY: the GPU's context is current, and the result has a valid place.
+        unsafe { library.cublasLtCreate(&mut handle) }?;
+        handles.insert(gpu.device(), handle.expose_provenance());
+    }
+    Ok(handle)
+}
+
+impl Product {
+    /// The product for `problem`; none if cuBLASLt has no algorithm for it.
+    pub fn find(gpu: &'static Gpu, problem: Problem) -> Result<Option<Arc<Product>>> {
+        type Products = HashMap<(Device, Problem), Option<Arc<Product>>>;
+        static KEPT: LazyLock<Mutex<Products>> = LazyLock::new(Mutex::default);
+        if let Some(known) = KEPT.lock().get(&(gpu.device(), problem)) {
+            return Ok(known.clone());
+        }
+        let library = CublasLt::get()?;
+        let _current = gpu.enter()?;
+        let mut product = Product {
+            library,
+            gpu,
+            handle: handle(library, gpu)?,
+            description: Mutex::new(null_mut()),
+            preference: null_mut(),
+            layouts: [null_mut(); 3],
+            algorithm: cublasLtMatmulAlgo_t { data: [0; 8] },
+            workspace: 0,
+        };
+        product.describe(&problem)?;
+        let product = product.choose_algorithm(&problem)?.then(|| Arc::new(product));
+        let mut kept = KEPT.lock();
+        if kept.len() >= KEPT_PRODUCTS {
+            kept.clear();
+        }
+        kept.insert((gpu.device(), problem), product.clone());
+        Ok(product)
+    }
+
+    fn describe(&mut self, problem: &Problem) -> Result<()> {
+        use cublasLtEpilogue_t::*;
+        use cublasLtMatmulDescAttributes_t::*;
+        use cublasLtMatrixLayoutAttribute_t::*;
+        let Problem { op, dtype, sizes: [batch, m, n, k], a, b } = *problem;
+        let element = match dtype {
+            DType::BF16 => cudaDataType_t::CUDA_R_16BF,
+            DType::F16 => cudaDataType_t::CUDA_R_16F,
+            _ => cudaDataType_t::CUDA_R_32F,
+        };
+        let compute = match dtype {
+            DType::F32 if op.tf32 => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
+            _ => cublasComputeType_t::CUBLAS_COMPUTE_32F,
+        };
+        let epilogue = match (op.activation, op.bias) {
+            (None, false) => CUBLASLT_EPILOGUE_DEFAULT,
+            (None, true) => CUBLASLT_EPILOGUE_BIAS,
+            (Some(Activation::Relu), false) => CUBLASLT_EPILOGUE_RELU,
+            (Some(Activation::Relu), true) => CUBLASLT_EPILOGUE_RELU_BIAS,
+            (Some(Activation::GeluTanh), false) => CUBLASLT_EPILOGUE_GELU,
+            (Some(Activation::GeluTanh), true) => CUBLASLT_EPILOGUE_GELU_BIAS,
+        };
+        let result = Operand { storage: Storage { transposed: false, leading: n }, batch_stride: m * n, ..a };
+        let (library, description) = (self.library, self.description.get_mut());
+
+        // SAFETY: each descriptor has a valid place, and each attribute the type that NVIDIA documents.
+        unsafe {
+            library.cublasLtMatmulDescCreate(description, compute, cudaDataType_t::CUDA_R_32F)?;
+            for (which, value) in [
+                (CUBLASLT_MATMUL_DESC_TRANSA, u32::from(b.storage.transposed)),
+                (CUBLASLT_MATMUL_DESC_TRANSB, u32::from(a.storage.transposed)),
+                (CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32),
+            ] {
+                let (value, size) = attribute(&value);
+                library.cublasLtMatmulDescSetAttribute(*description, which, value, size)?;
+            }
+            for (layout, (operand, rows, columns)) in
+                self.layouts.iter_mut().zip([(b, k, n), (a, m, k), (result, m, n)])
+            {
+                let Storage { transposed, leading } = operand.storage;
+                let (inner, outer) = if transposed { (rows, columns) } else { (columns, rows) };
+                library.cublasLtMatrixLayoutCreate(
+                    layout,
+                    element,
+                    inner as u64,
+                    outer as u64,
+                    leading as i64,
+                )?;
+                if batch > 1 {
+                    let (count, stride) = (batch as i32, operand.batch_stride as i64);
+                    for (which, (value, size)) in [
+                        (CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, attribute(&count)),
+                        (CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, attribute(&stride)),
+                    ] {
+                        library.cublasLtMatrixLayoutSetAttribute(*layout, which, value, size)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the library's first choice, so that the same problem always gets the same algorithm.
+    fn choose_algorithm(&mut self, problem: &Problem) -> Result<bool> {
+        use cublasLtMatmulPreferenceAttributes_t::*;
+        let Problem { dtype, sizes: [batch, m, n, _], a, b, .. } = *problem;
+        // Every matrix of a batch must be aligned, and every line of each.
+        let aligned = |first: usize, leading: usize, batch_stride: usize| {
+            let steps = (leading | if batch > 1 { batch_stride } else { 0 }) * dtype.size();
+            1u32 << (first | steps).trailing_zeros()
+        };
+        let [a, b] =
+            [a, b].map(|operand| aligned(operand.alignment, operand.storage.leading, operand.batch_stride));
+        let result = aligned(hotloop_hl::ALIGNMENT, n, m * n);
+        // Split sums are joined in f32 and in a fixed order; the other schemes round or race.
+        let schemes = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+        let (library, [first, second, out]) = (self.library, self.layouts);
+
+        // SAFETY: as in `describe`; a result of zero bytes is valid, and one is asked for.
+        unsafe {
+            library.cublasLtMatmulPreferenceCreate(&mut self.preference)?;
+            for (which, (value, size)) in [
+                (CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, attribute(&LARGEST_WORKSPACE)),
+                (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, attribute(&schemes)),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, attribute(&b)),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, attribute(&a)),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, attribute(&result)),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, attribute(&result)),
+            ] {
+                library.cublasLtMatmulPreferenceSetAttribute(self.preference, which, value, size)?;
+            }
+            let (mut best, mut found) = (std::mem::zeroed::<cublasLtMatmulHeuristicResult_t>(), 0);
+            let (handle, description) = (self.handle, *self.description.get_mut());
+            let asked = library.cublasLtMatmulAlgoGetHeuristic(
+                handle,
+                description,
+                first,
+                second,
+                out,
+                out,
+                self.preference,
+                1,
+                &mut best,
+                &mut found,
+            );
+            match asked {
+                Err(failure)
+                    if failure.status == Some(cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED as i32) =>
+                {
+                    found = 0
+                }
+                other => other?,
+            }
+            (self.algorithm, self.workspace) = (best.algo, best.workspaceSize);
+            Ok(found > 0)
+        }
+    }
+
+    pub fn workspace(&self) -> usize {
+        self.workspace
+    }
+
+    /// # Safety
+    /// The addresses hold the problem's matrices, and the workspace, until the work has run.
+    pub unsafe fn run(
+        &self,
+        stream: &Launcher,
+        [a, b]: [usize; 2],
+        bias: Option<usize>,
+        addend: Option<usize>,
+        out: usize,
+        workspace: usize,
+    ) -> Result<()> {
+        let description = self.description.lock();
+        let (one, beta) = (1.0f32, f32::from(addend.is_some()));
+        let [b_layout, a_layout, out_layout] = self.layouts;
+        #[rustfmt::skip]
+        // SAFETY: the descriptors are alive; the rest is the caller's promise.
+        unsafe {
+            if let Some(bias) = &bias {
+                let (which, (value, size)) = (cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_BIAS_POINTER, attribute(bias));
+                self.library.cublasLtMatmulDescSetAttribute(*description, which, value, size)?;
+            }
+            self.library.cublasLtMatmul(
+                self.handle, *description, attribute(&one).0,
+                b as _, b_layout, a as _, a_layout, attribute(&beta).0,
+                addend.unwrap_or(out) as _, out_layout, out as _, out_layout,
+                &self.algorithm, workspace as _, self.workspace, stream.handle().cast(),
+            )?;
+        };
+        Ok(())
+    }
+}
+
+impl Drop for Product {
+    fn drop(&mut self) {
+        let (library, description) = (self.library, *self.description.get_mut());
+        // SAFETY: these are host objects that queued work does not refer to; those never made are null.
+        self.gpu.release(|| unsafe {
+            for layout in self.layouts.into_iter().filter(|layout| !layout.is_null()) {
+                library.cublasLtMatrixLayoutDestroy(layout)?;
+            }
+            if !self.preference.is_null() {
+                library.cublasLtMatmulPreferenceDestroy(self.preference)?;
+            }
+            if description.is_null() { Ok(()) } else { library.cublasLtMatmulDescDestroy(description) }
+        });
+    }
+}

@@ -1,0 +1,305 @@
+//! A list of prepared calls at fixed addresses, replayed as a whole: as one CUDA graph on a GPU, and as
+//! one task on a CPU.
+
+mod transfer;
+
+use std::sync::Arc;
+
+use hotloop_hl::cuda::{Graph, Launcher};
+use hotloop_hl::{ALIGNMENT, Access, Buffer, Result, Stream, ensure};
+use transfer::{Source, Transfer, Transfers};
+
+use crate::call::{Plan, is_small, on_threads};
+use crate::{Cost, Prepared};
+
+/// Where the buffer that a view counts from begins.
+#[derive(Clone, Debug)]
+pub enum Place {
+    /// At this offset in the arena that the program is run with.
+    Arena(usize),
+    /// A buffer of its own.
+    Buffer(Arc<Buffer>),
+}
+
+/// One call of a program.
+pub struct Instruction {
+    /// The call and its plan.
+    pub prepared: Prepared,
+    /// A place for each input, and then for each output.
+    pub places: Vec<Place>,
+    /// The offset of the workspace in the arena.
+    pub workspace: usize,
+}
+
+/// What is copied into the arena before a run.
+#[derive(Clone, Copy, Debug)]
+pub enum Feed<'a> {
+    /// `len` bytes of a buffer from `offset` on.
+    Bytes {
+        /// The source.
+        buffer: &'a Buffer,
+        /// Where the bytes begin in it.
+        offset: usize,
+        /// How many there are.
+        len: usize,
+    },
+    /// One word from the host.
+    Word(u64),
+}
+
+/// An instruction with its addresses worked out.
+struct Bound {
+    addresses: Vec<usize>,
+    workspace: usize,
+}
+
+/// The program at one address of the arena.
+struct Binding {
+    arena: usize,
+    bound: Arc<[Bound]>,
+    graph: Option<Graph>,
+}
+
+/// Calls that run in order on one stream.
+pub struct Program {
+    stream: Stream,
+    instructions: Arc<[Instruction]>,
+    reads: Vec<Arc<Buffer>>,
+    writes: Vec<Arc<Buffer>>,
+    arena_len: usize,
+    cost: Cost,
+    transfers: Transfers,
+    binding: Option<Binding>,
+}
+
+impl Instruction {
+    fn views(&self) -> impl Iterator<Item = &crate::View> {
+        self.prepared.call.inputs().iter().chain(self.prepared.call.outputs())
+    }
+
+    /// Checks the places, and returns how much of the arena they reach.
+    fn check(&self, stream: &Stream) -> Result<usize> {
+        ensure!(self.prepared.stream == stream.id(), "the call was prepared for another stream");
+        ensure!(self.places.len() == self.views().count(), "the places do not match the operands");
+        // For each operand, its buffer (0 for the arena) and the range of its bytes.
+        let mut spans = Vec::new();
+        let workspace = (&Place::Arena(self.workspace), self.prepared.workspace());
+        for (place, len) in
+            self.places.iter().zip(self.views().map(|view| view.byte_end())).chain([workspace])
+        {
+            spans.push(match place {
+                Place::Arena(offset) => {
+                    ensure!(offset.is_multiple_of(ALIGNMENT), "offset {offset} in the arena is not aligned");
+                    (0, *offset, offset.saturating_add(len))
+                }
+                Place::Buffer(buffer) => {
+                    ensure!(buffer.device() == stream.device(), "an operand is on {}", buffer.device());
+                    (buffer.address_of(0, len)?, 0, len)
+                }
+            });
+        }
+        for (index, written) in spans.iter().enumerate().skip(self.prepared.call.first_updated()) {
+            let overlaps = |other: &(usize, usize, usize)| {
+                other.0 == written.0 && other.1.max(written.1) < other.2.min(written.2)
+            };
+            ensure!(
+                !spans[..index].iter().any(overlaps),
+                "what a call writes overlaps another of its operands"
+            );
+        }
+        Ok(spans.iter().filter(|span| span.0 == 0).map(|span| span.2).max().unwrap_or(0))
+    }
+
+    fn bind(&self, arena: usize) -> Bound {
+        let start = |place: &Place| match place {
+            Place::Arena(offset) => arena + offset,
+            Place::Buffer(buffer) => buffer.address(),
+        };
+        let addresses =
+            self.places.iter().zip(self.views()).map(|(place, view)| start(place) + view.byte_offset());
+        Bound { addresses: addresses.collect(), workspace: arena + self.workspace }
+    }
+
+    /// # Safety
+    /// `bound` came from `bind` with a large enough arena, and the stream's work has use of all places.
+    unsafe fn launch(&self, stream: &Launcher, bound: &Bound) -> Result<()> {
+        let Prepared { call, plan: Plan::Cuda(plan), .. } = &self.prepared else { return Ok(()) };
+        // SAFETY: the caller's promise, and `check`.
+        unsafe { plan.run(stream, &call.frame(&bound.addresses, bound.workspace)) }
+            .map_err(|error| call.blame(error))
+    }
+}
+
+impl Program {
+    /// Checks that every operand lies within its place, and that no call overwrites its own operands.
+    pub fn new(stream: &Stream, instructions: Vec<Instruction>) -> Result<Program> {
+        let (mut reads, mut writes, mut arena_len, mut cost) = (Vec::new(), Vec::new(), 0, Cost::default());
+        for instruction in &instructions {
+            let call = &instruction.prepared.call;
+            arena_len = arena_len.max(instruction.check(stream).map_err(|error| call.blame(error))?);
+            let own = call.cost();
+            cost = Cost { flops: cost.flops.saturating_add(own.flops), bytes: cost.bytes + own.bytes };
+            for (index, place) in instruction.places.iter().enumerate() {
+                if let Place::Buffer(buffer) = place {
+                    if index < call.first_updated() { &mut reads } else { &mut writes }.push(buffer.clone());
+                }
+            }
+        }
+        for buffers in [&mut reads, &mut writes] {
+            buffers.sort_by_key(Arc::as_ptr);
+            buffers.dedup_by_key(|buffer| Arc::as_ptr(buffer));
+        }
+        let (transfers, instructions) = (Transfers::new(stream)?, instructions.into());
+        Ok(Program {
+            stream: stream.clone(),
+            instructions,
+            reads,
+            writes,
+            arena_len,
+            cost,
+            transfers,
+            binding: None,
+        })
+    }
+
+    /// Compiles the kernel that moves a program's inputs and outputs, for a GPU that need not be present.
+    pub fn compile_for(target: hotloop_hl::cuda::Target) -> Result<()> {
+        transfer::kernel(&crate::cuda::Compiler::ahead_of_time(target)).map(drop)
+    }
+
+    /// Does now what the first run with `arena` would: works out the addresses, and captures the graph.
+    pub fn bind(&mut self, arena: &Buffer) -> Result<()> {
+        ensure!(arena.device() == self.stream.device(), "the arena is on {}", arena.device());
+        let address = arena.address_of(0, self.arena_len)?;
+        if self.binding.as_ref().is_some_and(|binding| binding.arena == address) {
+            return Ok(());
+        }
+        self.binding = None;
+        let bound: Arc<[Bound]> =
+            self.instructions.iter().map(|instruction| instruction.bind(address)).collect();
+        let launch_all = |stream: &Launcher| {
+            // SAFETY: nothing runs during a capture, and `run` takes care of each replay.
+            self.instructions
+                .iter()
+                .zip(&*bound)
+                .try_for_each(|(own, bound)| unsafe { own.launch(stream, bound) })
+        };
+        let graph = self.stream.gpu().map(|gpu| Graph::capture(gpu, launch_all)).transpose()?;
+        self.binding = Some(Binding { arena: address, bound, graph });
+        Ok(())
+    }
+
+    /// Queues the feeds, each to its offset in `arena`; then the calls; then copies of the `(offset, len)`
+    /// ranges of the arena in `results`, which it returns.
+    ///
+    /// With `stepwise`, each call is launched and waited for by itself, so that a fault has a name.
+    pub fn run(
+        &mut self,
+        arena: &Buffer,
+        feeds: &[(Feed<'_>, usize)],
+        results: &[(usize, usize)],
+        stepwise: bool,
+    ) -> Result<Vec<Buffer>> {
+        self.bind(arena)?;
+        let mut reads: Vec<&Buffer> = self.reads.iter().map(|buffer| &**buffer).collect();
+        let (mut before, mut after, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
+        for &(feed, offset) in feeds {
+            let (from, len) = match feed {
+                Feed::Word(word) => (Source::Word(word), size_of::<u64>()),
+                Feed::Bytes { buffer, offset, len } => {
+                    ensure!(buffer.device() == arena.device(), "an input is on {}", buffer.device());
+                    ensure!(!std::ptr::eq(buffer, arena), "the arena cannot be its own input");
+                    reads.push(buffer);
+                    (Source::Address(buffer.address_of(offset, len)?), len)
+                }
+            };
+            ensure!(offset.is_multiple_of(ALIGNMENT), "offset {offset} in the arena is not aligned");
+            before.push(Transfer { from, to: arena.address_of(offset, len)?, len });
+        }
+        for &(offset, len) in results {
+            // SAFETY: the transfer fills it.
+            let output = unsafe { Buffer::uninit(&self.stream, len) }?;
+            after.push(Transfer {
+                from: Source::Address(arena.address_of(offset, len)?),
+                to: output.address(),
+                len,
+            });
+            outputs.push(output);
+        }
+        let writes: Vec<&Buffer> =
+            self.writes.iter().map(|buffer| &**buffer).chain([arena]).chain(&outputs).collect();
+        let access = Access { reads: &reads, writes: &writes };
+
+        let Some(binding) = &mut self.binding else { unreachable!("bound above") };
+        let run =
+            Run { stream: &self.stream, instructions: &self.instructions, transfers: self.transfers, access };
+        let count = self.instructions.len();
+        // SAFETY: every range was checked against its buffer, and the access names them all.
+        unsafe {
+            if !stepwise {
+                run.queue(binding, before, 0..count, after, is_small(self.cost))?;
+                return Ok(outputs);
+            }
+            run.queue(binding, before, 0..0, Vec::new(), true)?;
+            self.stream.synchronize()?;
+            for (index, instruction) in self.instructions.iter().enumerate() {
+                let done = run.queue(binding, Vec::new(), index..index + 1, Vec::new(), false);
+                done.and_then(|()| self.stream.synchronize())
+                    .map_err(|error| instruction.prepared.call.blame(error))?;
+            }
+            run.queue(binding, Vec::new(), 0..0, after, true)?;
+        }
+        Ok(outputs)
+    }
+}
+
+/// What the parts of one run share.
+struct Run<'a> {
+    stream: &'a Stream,
+    instructions: &'a Arc<[Instruction]>,
+    transfers: Transfers,
+    access: Access<'a>,
+}
+
+impl Run<'_> {
+    /// # Safety
+    /// The access names every buffer that the transfers and the bound instructions use.
+    unsafe fn queue(
+        &self,
+        binding: &mut Binding,
+        before: Vec<Transfer>,
+        range: std::ops::Range<usize>,
+        after: Vec<Transfer>,
+        small: bool,
+    ) -> Result<()> {
+        if let Some(graph) = &mut binding.graph {
+            // SAFETY: the caller's promise.
+            return self.stream.launch_cuda(self.access, |stream| unsafe {
+                self.transfers.launch(stream, &before)?;
+                if range.len() == self.instructions.len() {
+                    graph.launch(stream)?;
+                } else {
+                    range.into_iter().try_for_each(|index| {
+                        self.instructions[index].launch(stream, &binding.bound[index])
+                    })?;
+                }
+                self.transfers.launch(stream, &after)
+            });
+        }
+        let (instructions, bound) = (self.instructions.clone(), binding.bound.clone());
+        self.stream.launch_cpu(self.access, small, move |status| {
+            // SAFETY: the caller's promise.
+            on_threads(small, status, |in_pool| unsafe {
+                before.iter().for_each(|transfer| transfer.run_on_cpu());
+                for index in range.clone() {
+                    let (Prepared { call, plan, .. }, Bound { addresses, workspace }) =
+                        (&instructions[index].prepared, &bound[index]);
+                    if let Plan::Cpu(plan) = plan {
+                        call.run_on_cpu(plan, addresses, *workspace, in_pool, status);
+                    }
+                }
+                after.iter().for_each(|transfer| transfer.run_on_cpu());
+            });
+        })
+    }
+}

@@ -1,0 +1,58 @@
+//! Philox on the CPU, a vector of counters at a time.
+
+const LANES: usize = 16;
+
+/// The four words of each of `N` consecutive blocks, from block `first`.
+#[inline(always)]
+fn blocks<const N: usize>(seed: u64, first: u64) -> [[u32; N]; 4] {
+    let mut words = [[0; N]; 4];
+    let [a, b, c, d] = &mut words;
+    for lane in 0..N {
+        let block = (first + lane as u64) & (u64::MAX >> 2);
+        (a[lane], b[lane], c[lane]) = ((block >> 16) as u32, (block >> 48) as u32, block as u32 & 0xFFFF);
+    }
+    let mut key = [seed as u32, (seed >> 32) as u32];
+    for _round in 0..10 {
+        for lane in 0..N {
+            let (low, high) = (0xD251_1F53 * u64::from(a[lane]), 0xCD9E_8D57 * u64::from(c[lane]));
+            (a[lane], b[lane]) = ((high >> 32) as u32 ^ b[lane] ^ key[0], high as u32);
+            (c[lane], d[lane]) = ((low >> 32) as u32 ^ d[lane] ^ key[1], low as u32);
+        }
+        key = [key[0].wrapping_add(0x9E37_79B9), key[1].wrapping_add(0xBB67_AE85)];
+    }
+    words
+}
+
+/// In (0, 1].
+#[inline(always)]
+fn to_uniform(bits: u32) -> f32 {
+    const SCALE: f32 = 1.0 / (1u64 << 32) as f32;
+    bits as f32 * SCALE + SCALE / 2.0
+}
+
+/// Writes the number at each position of each seed's sequence.
+#[inline(always)]
+pub(crate) fn uniform(seeds: &[i64], positions: &[i64], out: &mut [f32]) {
+    let (Some(&seed), Some(&first)) = (seeds.first(), positions.first()) else { return };
+    let mut is_run = true;
+    for (index, (&own_seed, &position)) in seeds.iter().zip(positions).enumerate() {
+        is_run &= (own_seed == seed) & (position == first.wrapping_add(index as i64));
+    }
+    if !is_run {
+        for ((out, &seed), &position) in out.iter_mut().zip(seeds).zip(positions) {
+            *out = to_uniform(blocks::<1>(seed as u64, position as u64 / 4)[position as usize % 4][0]);
+        }
+        return;
+    }
+    let (mut block, mut skip, mut out) = (first as u64 / 4, first as usize % 4, out);
+    while !out.is_empty() {
+        let words = blocks::<LANES>(seed as u64, block);
+        let mut numbers = [0.0; 4 * LANES];
+        for (index, number) in numbers.iter_mut().enumerate() {
+            *number = to_uniform(words[index % 4][index / 4]);
+        }
+        let (now, later) = out.split_at_mut(out.len().min(numbers.len() - skip));
+        now.copy_from_slice(&numbers[skip..skip + now.len()]);
+        (block, skip, out) = (block + LANES as u64, 0, later);
+    }
+}

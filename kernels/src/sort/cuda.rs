@@ -1,0 +1,51 @@
+//! A bitonic sort of 64-bit keys on a GPU.
+
+use hotloop_hl::Result;
+use hotloop_hl::cuda::{Args, Grid, Kernel, Launcher};
+
+use crate::cuda::{Compiler, Source, THREADS};
+
+/// The keys that one block sorts in shared memory.
+const TILE: usize = 2048;
+
+/// Sorts each of several rows of keys, whose length is a power of two, into rising order.
+pub(crate) struct KeySort {
+    in_tiles: (Kernel, Grid),
+    across_tiles: (Kernel, Grid),
+    total: usize,
+    row_len: usize,
+}
+
+impl KeySort {
+    pub fn new(rows: usize, row_len: usize, compiler: &Compiler) -> Result<KeySort> {
+        let source = Source::new().constant("TILE", TILE).text(include_str!("sort.cu"));
+        let total = rows * row_len;
+        let tiles = Grid::linear(total.div_ceil(TILE), TILE as u32 / 2)?;
+        let pairs = Grid::linear((total / 2).div_ceil(THREADS), THREADS as u32)?;
+        Ok(KeySort {
+            in_tiles: (compiler.kernel(&source, "sort_in_tiles")?, tiles),
+            across_tiles: (compiler.kernel(&source, "sort_across_tiles")?, pairs),
+            total,
+            row_len,
+        })
+    }
+
+    /// # Safety
+    /// `keys` holds the rows, and nothing else uses them until the work has run.
+    pub unsafe fn run(&self, stream: &Launcher, keys: usize) -> Result<()> {
+        let launch = |(kernel, grid): (Kernel, Grid), first: usize, second: usize| {
+            let mut args = Args::new();
+            args.address(keys).size(self.total).size(self.row_len).size(first).size(second);
+            // SAFETY: the arguments match both kernels; the rest is the caller's promise.
+            unsafe { stream.launch(kernel, grid, &args) }
+        };
+        launch(self.in_tiles, 2, self.row_len.min(TILE))?;
+        for stage in TILE.ilog2() + 1..=self.row_len.ilog2() {
+            for gap in (TILE.ilog2()..stage).rev() {
+                launch(self.across_tiles, 1 << stage, 1 << gap)?;
+            }
+            launch(self.in_tiles, 1 << stage, 1 << stage)?;
+        }
+        Ok(())
+    }
+}

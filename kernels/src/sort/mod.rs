@@ -1,0 +1,3 @@
+//! Sorting.
+
+pub(crate) mod cuda;
