@@ -1,0 +1,223 @@
+//! Gradients. Each tracked result points to a node, which holds the rule that carries its gradient
+//! back to its inputs.
+
+mod backward;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use backward::Gradients;
+use hotloop_hl::{Result, error};
+
+use crate::site::{Caller, Site, caller};
+use crate::tensor::require;
+use crate::{Modes, Tensor};
+
+/// What a gradient rule is given. None of these tensors is tracked.
+#[non_exhaustive]
+pub struct Backward<'a> {
+    /// The gradient of the loss with respect to the output.
+    pub gradient: &'a Tensor,
+    /// The operation's inputs.
+    pub inputs: &'a [Tensor],
+    /// The operation's output.
+    pub output: &'a Tensor,
+}
+
+/// What the rule of an operation with several outputs is given, to find all its inputs' gradients at once.
+pub(crate) struct JointBackward<'a> {
+    /// For each output; none where the loss does not depend on it.
+    pub gradients: &'a [Option<Tensor>],
+    pub inputs: &'a [Tensor],
+    pub outputs: &'a [Tensor],
+    /// For each input, whether its gradient is wanted.
+    pub needed: &'a [bool],
+}
+
+type Rule = dyn Fn(&JointBackward) -> Result<Vec<Option<Tensor>>> + Send + Sync;
+
+/// How many things a loss averages over.
+#[derive(Clone)]
+pub(crate) enum Count {
+    Fixed(usize),
+    /// An f32 scalar.
+    OnDevice(Tensor),
+}
+
+/// One output of a node.
+#[derive(Clone)]
+pub(crate) struct Edge {
+    node: Arc<Node>,
+    output: usize,
+}
+
+struct Node {
+    /// Later nodes have larger ids, so falling order visits each before its inputs.
+    id: u64,
+    /// For each input.
+    parents: Vec<Option<Edge>>,
+    inputs: Vec<Tensor>,
+    outputs: Vec<Tensor>,
+    /// None for a leaf.
+    rule: Option<Box<Rule>>,
+    count: Option<Count>,
+    site: Site,
+    caller: Caller,
+}
+
+impl Node {
+    #[track_caller]
+    fn leaf() -> Node {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let (id, site) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Site::current());
+        Node {
+            id,
+            parents: Vec::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            rule: None,
+            count: None,
+            site,
+            caller: caller(),
+        }
+    }
+}
+
+// In a loop, because dropping a long chain by recursion overflows the stack.
+impl Drop for Node {
+    fn drop(&mut self) {
+        let mut edges = std::mem::take(&mut self.parents);
+        while let Some(edge) = edges.pop() {
+            if let Some(mut node) = edge.and_then(|edge| Arc::into_inner(edge.node)) {
+                edges.append(&mut node.parents);
+            }
+        }
+    }
+}
+
+/// Something that gradients are wanted for, across many tensors: all the reads of one parameter.
+#[derive(Clone)]
+pub struct Leaf(Arc<Node>);
+
+impl Leaf {
+    /// A leaf that no tensor stands for yet.
+    pub fn new() -> Leaf {
+        Leaf(Arc::new(Node::leaf()))
+    }
+
+    /// `value`, with its gradient going to this leaf. All values of one leaf have one shape.
+    pub fn track(&self, value: &Tensor) -> Tensor {
+        Tensor { edge: Some(Edge { node: self.0.clone(), output: 0 }), ..value.detach() }
+    }
+}
+
+impl Default for Leaf {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+#[inline]
+fn is_tracking(inputs: &[&Tensor]) -> bool {
+    inputs.iter().any(|input| input.edge.is_some()) && Modes::current().gradients
+}
+
+/// Gives `outputs` the rule for their inputs' gradients, if any input is tracked.
+///
+/// A gradient that the rule returns is summed over broadcast axes, and converted to its input's type.
+#[track_caller]
+pub(crate) fn attach(
+    outputs: &mut [Tensor],
+    inputs: &[&Tensor],
+    count: Option<Count>,
+    rule: impl Fn(&JointBackward) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+) {
+    if !is_tracking(inputs) {
+        return;
+    }
+    let mut node = Node::leaf();
+    node.parents = inputs.iter().map(|input| input.edge.clone()).collect();
+    node.inputs = inputs.iter().map(|input| input.detach()).collect();
+    node.outputs = outputs.iter().map(Tensor::detach).collect();
+    node.rule = Some(Box::new(rule));
+    // A loss that is scaled, or has a penalty added, still averages over what its first mean did.
+    let inherited = || node.parents.iter().flatten().find_map(|edge| edge.node.count.clone());
+    node.count = count.or_else(inherited).filter(|_| outputs.iter().all(|output| output.len() == 1));
+    let node = Arc::new(node);
+    for (output, tensor) in outputs.iter_mut().enumerate().filter(|(_, tensor)| tensor.dtype().is_float()) {
+        tensor.edge = Some(Edge { node: node.clone(), output });
+    }
+}
+
+impl Tensor {
+    /// The same values, as something that [`backward`](Tensor::backward) finds the gradient for.
+    #[track_caller]
+    pub fn tracked(&self) -> Result<Tensor> {
+        require!(
+            self,
+            "tracked",
+            self.dtype().is_float(),
+            "only floats have gradients, not {}",
+            self.dtype()
+        );
+        Ok(Leaf::new().track(self))
+    }
+
+    /// The same values, with no gradient flowing through them.
+    #[inline]
+    pub fn detach(&self) -> Tensor {
+        self.with_view(self.view.clone())
+    }
+
+    /// Whether a gradient would flow through this tensor.
+    pub fn is_tracked(&self) -> bool {
+        self.edge.is_some()
+    }
+
+    /// Declares this tensor a function of `inputs`, with `rule` giving the gradient of the input at an index.
+    ///
+    /// The rule is called only for inputs that need it. What it returns is summed over broadcast axes
+    /// and converted to the input's type. This replaces any gradient that the tensor had.
+    #[track_caller]
+    #[inline]
+    pub fn with_gradient(
+        self,
+        inputs: &[&Tensor],
+        rule: impl Fn(&Backward, usize) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Tensor {
+        self.with_counted_gradient(inputs, None, rule)
+    }
+
+    #[track_caller]
+    #[inline]
+    pub(crate) fn with_counted_gradient(
+        mut self,
+        inputs: &[&Tensor],
+        count: Option<Count>,
+        rule: impl Fn(&Backward, usize) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Tensor {
+        self.edge = None;
+        attach(std::slice::from_mut(&mut self), inputs, count, move |joint| {
+            let Some(gradient) = &joint.gradients[0] else { return Ok(Vec::new()) };
+            let back = Backward { gradient, inputs: joint.inputs, output: &joint.outputs[0] };
+            joint
+                .needed
+                .iter()
+                .enumerate()
+                .map(|(index, needed)| needed.then(|| rule(&back, index)).transpose())
+                .collect()
+        });
+        self
+    }
+
+    /// Makes `backward` fail if a gradient has to pass from this tensor to `inputs`.
+    #[track_caller]
+    pub(crate) fn without_gradient(self, name: &'static str, inputs: &[&Tensor]) -> Tensor {
+        self.with_gradient(inputs, move |_, _| {
+            Err(error!(
+                Invalid,
+                "{name} has no gradient; give it one with `with_gradient`, or `detach` its result"
+            ))
+        })
+    }
+}

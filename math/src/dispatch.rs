@@ -1,0 +1,119 @@
+//! The one place that every operation passes through: it is launched now, or appended to a recording.
+
+use std::sync::Arc;
+
+use hotloop_hl::{Buffer, Device, Result, Stream, Worker, error};
+use hotloop_kernels::{Call, Op, Views};
+use smallvec::SmallVec;
+
+use crate::site::caller;
+use crate::step::recorder;
+use crate::tensor::Data;
+use crate::{State, Tensor};
+
+pub(crate) type Tensors = SmallVec<[Tensor; 1]>;
+
+/// Runs `op`, and returns new values for the inputs that it updates, and then its outputs. They have no gradient.
+#[track_caller]
+pub(crate) fn apply(op: impl Op, inputs: &[&Tensor]) -> Result<Tensors> {
+    let views = inputs.iter().map(|input| input.view.clone()).collect();
+    let data: SmallVec<[&Data; 4]> = inputs.iter().map(|input| &input.data).collect();
+    let device = inputs.first().map_or_else(Worker::device, |input| input.device());
+    dispatch(Arc::new(op), views, &data, &[], device)
+}
+
+/// As [`apply`], for an operation with `N` results.
+#[track_caller]
+pub(crate) fn apply_n<const N: usize>(op: impl Op, inputs: &[&Tensor]) -> Result<[Tensor; N]> {
+    let results = apply(op, inputs)?.into_vec();
+    results.try_into().map_err(|found: Vec<_>| error!(Invalid, "expected {N} results, found {}", found.len()))
+}
+
+/// Runs an operation whose last inputs, which it changes in place, are `states`. Returns its outputs.
+#[track_caller]
+pub(crate) fn apply_to_states(op: impl Op, inputs: &[&Tensor], states: &[&State]) -> Result<Tensors> {
+    let views = inputs
+        .iter()
+        .map(|input| &input.view)
+        .chain(states.iter().map(|state| state.view()))
+        .cloned()
+        .collect();
+    let data: Vec<&Data> = inputs.iter().map(|input| &input.data).collect();
+    let device = states.first().map_or_else(Worker::device, |state| state.device());
+    dispatch(Arc::new(op), views, &data, states, device)
+}
+
+/// `views` are those of `data` and then those of `states`.
+#[track_caller]
+pub(crate) fn dispatch(
+    op: Arc<dyn Op>,
+    views: Views,
+    data: &[&Data],
+    states: &[&State],
+    device: Device,
+) -> Result<Tensors> {
+    let call = Call::new(op, views, caller()).map_err(|error| error.on(device))?;
+    let mut devices = data.iter().map(|data| data.device()).chain(states.iter().map(|state| state.device()));
+    if let Some(other) = devices.find(|&other| other != device) {
+        return Err(
+            call.blame(error!(Invalid, "the operands are on different devices, {device} and {other}"))
+        );
+    }
+    let results = if recorder::is_recording() {
+        recorder::record(&call, data, states, device)
+    } else {
+        launch(&call, data, states, device)
+    };
+    results.map_err(|error| call.blame(error).on(device))
+}
+
+#[inline]
+fn launch(call: &Call, data: &[&Data], states: &[&State], device: Device) -> Result<Tensors> {
+    let stream = Worker::stream_on(device)?;
+    let _writing = State::begin_writing(states, &stream)?;
+    let (kept, updated) = data.split_at(call.first_updated().min(data.len()));
+    // A tensor is a value, so it is a copy that gets changed.
+    let views = &call.inputs()[kept.len()..];
+    let copies = updated.iter().zip(views).map(|(data, view)| copy_of(data, view.byte_end(), &stream));
+    let copies = copies.collect::<Result<Vec<Buffer>>>()?;
+
+    let outputs = with_buffers(kept, |buffers| {
+        let changed = copies.iter().chain(states.iter().map(|state| &**state.buffer()));
+        call.launch(&stream, &buffers.iter().copied().chain(changed).collect::<SmallVec<[_; 4]>>())
+    })?;
+    let results = copies.into_iter().zip(views).chain(outputs.into_iter().zip(call.outputs()));
+    Ok(results
+        .map(|(buffer, view)| Tensor::from_parts(view.clone(), Data::Owned(Arc::new(buffer))))
+        .collect())
+}
+
+/// A new buffer with the first `len` bytes of `data`.
+pub(crate) fn copy_of(data: &Data, len: usize, stream: &Stream) -> Result<Buffer> {
+    with_buffers(&[data], |buffers| copy_buffer(buffers[0], len, stream))
+}
+
+pub(crate) fn copy_buffer(buffer: &Buffer, len: usize, stream: &Stream) -> Result<Buffer> {
+    let copy = Buffer::zeroed(stream, len)?;
+    stream.copy(buffer, 0..len, &copy, 0)?;
+    Ok(copy)
+}
+
+/// Calls `action` with the buffer of each of `data`. No state can take one of them back meanwhile.
+#[inline]
+pub(crate) fn with_buffers<R>(data: &[&Data], action: impl FnOnce(&[&Buffer]) -> Result<R>) -> Result<R> {
+    let mut guards = SmallVec::<[_; 4]>::new();
+    for data in data {
+        if let Data::Snapshot(snapshot) = data {
+            guards.push(snapshot.buffer.read_recursive());
+        }
+    }
+    let (mut guards, mut buffers) = (guards.iter(), SmallVec::<[&Buffer; 4]>::new());
+    for data in data {
+        match data {
+            Data::Owned(buffer) => buffers.push(buffer),
+            Data::Snapshot(_) => buffers.extend(guards.next().map(|guard| &***guard)),
+            Data::Recorded { .. } => return Err(recorder::escaped()),
+        }
+    }
+    action(&buffers)
+}

@@ -1,0 +1,176 @@
+//! Writing one elementwise operation over tensors, positions and random numbers.
+
+use std::sync::Arc;
+
+use hotloop_hl::{Device, Generator, Result, Worker, error};
+use hotloop_kernels::elementwise::{Builder, Combine, Elementwise, Term};
+use hotloop_kernels::{DType, Dims, View, Views};
+use smallvec::SmallVec;
+
+use crate::Tensor;
+use crate::dispatch::dispatch;
+use crate::site::blame;
+use crate::step::recorder;
+use crate::tensor::Data;
+
+/// An elementwise operation under construction.
+pub(crate) struct Formula<'a> {
+    name: &'static str,
+    builder: &'a Builder,
+    shape: &'a [usize],
+    device: Device,
+    views: Views,
+    data: SmallVec<[&'a Data; 4]>,
+    ramps: Vec<View>,
+    order: Option<Dims>,
+}
+
+/// Random numbers that are set aside. Using one draw twice gives the same numbers.
+#[derive(Clone)]
+pub(crate) enum Draw {
+    Now(Generator),
+    /// The seed and position that each replay is given, and this draw's distance from there.
+    Recorded(Box<[Tensor; 2]>, u64),
+}
+
+impl Draw {
+    pub fn new(count: usize) -> Draw {
+        recorder::draw(count as u64).unwrap_or_else(|| Draw::Now(Worker::draw(count as u64)))
+    }
+}
+
+impl<'a> Formula<'a> {
+    #[inline]
+    pub fn new(name: &'static str, builder: &'a Builder, shape: &'a [usize], device: Device) -> Self {
+        Formula {
+            name,
+            builder,
+            shape,
+            device,
+            views: Views::new(),
+            data: SmallVec::new(),
+            ramps: Vec::new(),
+            order: None,
+        }
+    }
+
+    /// The element of `tensor`, broadcast. The result is laid out as the first input that repeats nothing.
+    #[track_caller]
+    #[inline]
+    pub fn input(&mut self, tensor: &'a Tensor) -> Result<Term<'a>> {
+        let view = tensor.view.broadcast_to(self.shape).map_err(blame(self.name, self.device))?;
+        if self.order.is_none()
+            && view.shape().iter().zip(view.strides()).all(|(&size, &stride)| size == 1 || stride > 0)
+        {
+            self.order = Some(view.order());
+        }
+        self.views.push(view);
+        self.data.push(&tensor.data);
+        Ok(self.builder.input(self.views.len() - 1, tensor.dtype()))
+    }
+
+    /// Lays the result's axes out in `order`, outermost first.
+    pub fn in_order(&mut self, order: Dims) {
+        self.order = Some(order);
+    }
+
+    /// The element's position along `axis`.
+    pub fn position(&mut self, axis: usize) -> Result<Term<'a>> {
+        let strides: Dims = (0..self.shape.len()).map(|own| usize::from(own == axis)).collect();
+        Ok(self.ramp(View::strided(DType::U8, self.shape, &strides, 0)?))
+    }
+
+    /// The element's offset in `view`, which has the formula's shape.
+    pub fn ramp(&mut self, view: View) -> Term<'a> {
+        self.ramps.push(view);
+        self.builder.ramp(self.ramps.len() - 1)
+    }
+
+    /// A number in (0, 1] for each element, in row-major order from `draw`.
+    #[track_caller]
+    pub fn uniform(&mut self, draw: &'a Draw) -> Result<Term<'a>> {
+        let (seed, start) = match draw {
+            Draw::Now(generator) => {
+                (self.builder.number(generator.seed as i64), self.builder.number(generator.offset as i64))
+            }
+            Draw::Recorded(generator, distance) => {
+                let [seed, start] = &**generator;
+                let order = self.order.clone();
+                let terms = (self.input(seed)?, self.input(start)? + *distance as i64);
+                self.order = order;
+                terms
+            }
+        };
+        let index = self.ramp(View::dense(DType::U8, self.shape).map_err(blame(self.name, self.device))?);
+        Ok(seed.uniform_at(start + index))
+    }
+
+    /// Runs the operation that stores `result` as `dtype`.
+    #[track_caller]
+    #[inline]
+    pub fn run(self, result: Term<'a>, dtype: DType) -> Result<Tensor> {
+        self.finish(result, dtype, |op| op)
+    }
+
+    /// Runs the operation that combines `result` over `axes`, which keep size 1.
+    #[track_caller]
+    pub fn reduce(self, result: Term<'a>, dtype: DType, combine: Combine, axes: &[usize]) -> Result<Tensor> {
+        self.finish(result, dtype, |op| op.reduced(combine, axes))
+    }
+
+    #[track_caller]
+    #[inline]
+    fn finish(
+        self,
+        result: Term<'a>,
+        dtype: DType,
+        close: impl FnOnce(Elementwise) -> Elementwise,
+    ) -> Result<Tensor> {
+        let op = Elementwise::new(self.name, self.shape, self.builder, &[(result, dtype)]);
+        let op = close(op.with_ramps(self.ramps).in_order(self.order.unwrap_or_default()));
+        let mut results = dispatch(Arc::new(op), self.views, &self.data, &[], self.device)?;
+        results.pop().ok_or_else(|| error!(Invalid, "an expression gave no result"))
+    }
+}
+
+/// The shape that all of `tensors` broadcast to.
+#[inline]
+pub(crate) fn common_shape(tensors: &[&Tensor]) -> Result<Dims> {
+    let mut shape = Dims::new();
+    for tensor in tensors {
+        if shape.is_empty() || shape[..] == *tensor.shape() {
+            shape = Dims::from_slice(tensor.shape());
+            continue;
+        }
+        let so_far = shape.clone();
+        shape.insert_many(0, std::iter::repeat_n(1, tensor.rank().saturating_sub(so_far.len())));
+        for (size, &own) in shape.iter_mut().rev().zip(tensor.shape().iter().rev()) {
+            if *size == 1 {
+                *size = own;
+            } else if own != 1 && own != *size {
+                return Err(error!(Invalid, "cannot broadcast {:?} with {:?}", &so_far[..], tensor.shape()));
+            }
+        }
+    }
+    Ok(shape)
+}
+
+/// Runs `expression` over `inputs`, broadcast together. The result has no gradient.
+#[track_caller]
+#[inline]
+pub(crate) fn map<const N: usize>(
+    name: &'static str,
+    inputs: [&Tensor; N],
+    dtype: DType,
+    expression: impl for<'a> FnOnce([Term<'a>; N]) -> Term<'a>,
+) -> Result<Tensor> {
+    const { assert!(N > 0, "an expression needs at least one input") };
+    let shape = common_shape(&inputs).map_err(inputs[0].blame(name))?;
+    let builder = Builder::new();
+    let mut formula = Formula::new(name, &builder, &shape, inputs[0].device());
+    let mut terms = [formula.input(inputs[0])?; N];
+    for index in 1..N {
+        terms[index] = formula.input(inputs[index])?;
+    }
+    formula.run(expression(terms), dtype)
+}

@@ -1,0 +1,47 @@
+//! Hotloop's tensors, gradients and recorded steps.
+//!
+//! A [`Tensor`] is a value, and only a [`State`] changes. Every method hands an operation to one
+//! function, which launches it now or, inside a [`Step`], appends it to a recording.
+//!
+//! ```
+//! use hotloop_math::{State, Step, Tensor};
+//!
+//! let weight = State::new(&Tensor::from_slice(&[1.0f32, 2.0], [2])?)?;
+//! let mut step = Step::new(|[x]| {
+//!     let w = weight.get()?.tracked()?;
+//!     let loss = w.mul(x)?.sum()?;
+//!     let gradients = loss.backward()?;
+//!     weight.assign(&w.sub(gradients.of(&w)?)?)?;
+//!     Ok(loss)
+//! });
+//! let x = Tensor::from_slice(&[0.5f32, 0.5], [2])?;
+//! assert_eq!(step.run([&x])?.item::<f32>()?, 1.5);
+//! assert_eq!(step.run([&x])?.item::<f32>()?, 1.0);
+//! # Ok::<(), hotloop_hl::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod autograd;
+mod axis;
+mod dispatch;
+mod formula;
+mod host;
+mod modes;
+mod ops;
+mod site;
+mod state;
+mod step;
+mod tensor;
+
+pub use autograd::{Backward, Gradients, Leaf};
+pub use axis::{Axes, Axis};
+pub use hotloop_kernels::elementwise::{IntoTerm, Term};
+pub use hotloop_kernels::{DType, Element, bf16, f16};
+pub use modes::{Modes, ModesGuard, eval_mode, no_grad};
+pub use ops::loss::CrossEntropy;
+pub use ops::{Operand, Scalar, update};
+pub use site::{Phase, Scope};
+pub use state::State;
+pub use step::{Execution, Outputs, Step, Switch};
+pub use tensor::Tensor;

@@ -1,0 +1,116 @@
+//! Functions of one element: activations, elementary functions and dropout.
+
+use std::convert::identity;
+
+use hotloop_hl::Result;
+use hotloop_kernels::elementwise::Builder;
+use hotloop_kernels::matmul::Activation;
+
+use super::arithmetic::float_of;
+use super::operand::{Scalar, Side, map_sides};
+use crate::formula::{Draw, Formula, map};
+use crate::tensor::require;
+use crate::{Backward, Tensor};
+
+fn input<'a>(back: &'a Backward) -> &'a Tensor {
+    &back.inputs[0]
+}
+
+fn output<'a>(back: &'a Backward) -> &'a Tensor {
+    back.output
+}
+
+/// Each entry is a method: its result's type, its value, and its gradient from either its input or its output.
+macro_rules! functions {
+    ($($(#[$doc:meta])* $name:ident -> $dtype:ident: |$x:ident| $value:expr, from $saved:ident |$g:ident, $s:ident| $slope:expr;)+) => {
+        impl Tensor {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $name(&self) -> Result<Tensor> {
+                let result = map(stringify!($name), [self], $dtype(self.dtype()), |[$x]| $value)?;
+                Ok(result.with_gradient(&[self], |back, _| {
+                    map(stringify!($name), [back.gradient, $saved(back)], back.gradient.dtype(), |[$g, $s]| $slope)
+                }))
+            }
+        )+}
+    };
+}
+
+functions! {
+    /// The absolute value.
+    abs -> identity: |x| x.abs(), from input |g, x| g * (x.gt(0.0) - x.lt(0.0));
+    /// The square.
+    square -> identity: |x| x * x, from input |g, x| g * x * 2.0;
+    /// The square root.
+    sqrt -> float_of: |x| x.sqrt(), from output |g, y| g / (y * 2.0);
+    /// One over the square root.
+    rsqrt -> float_of: |x| 1.0 / x.sqrt(), from output |g, y| g * y * y * y * -0.5;
+    /// One over the value.
+    recip -> float_of: |x| 1.0 / x, from output |g, y| -(g * y * y);
+    /// e to the power of the value.
+    exp -> float_of: |x| x.exp(), from output |g, y| g * y;
+    /// The natural logarithm.
+    ln -> float_of: |x| x.ln(), from input |g, x| g / x;
+    /// The sine.
+    sin -> float_of: |x| x.sin(), from input |g, x| g * x.cos();
+    /// The cosine.
+    cos -> float_of: |x| x.cos(), from input |g, x| -(g * x.sin());
+    /// The hyperbolic tangent.
+    tanh -> float_of: |x| x.tanh(), from output |g, y| g * (1.0 - y * y);
+    /// 1 / (1 + e^-x).
+    sigmoid -> float_of: |x| x.sigmoid(), from output |g, y| g * y * (1.0 - y);
+    /// max(x, 0).
+    // From the output, so that the input need not be kept and a product can apply it as its epilogue.
+    relu -> identity: |x| Activation::Relu.of(x), from output |g, y| y.gt(0.0).select(g, 0.0);
+}
+
+impl Tensor {
+    /// The value with its sign changed.
+    #[track_caller]
+    pub fn neg(&self) -> Result<Tensor> {
+        Ok(map("neg", [self], self.dtype(), |[x]| -x)?.with_gradient(&[self], |back, _| back.gradient.neg()))
+    }
+
+    /// Each element moved into the range from `low` to `high`. Those inside it get the gradient.
+    #[track_caller]
+    pub fn clamp(&self, low: impl Into<Scalar>, high: impl Into<Scalar>) -> Result<Tensor> {
+        let (low, high) = (Side::Scalar(low.into()), Side::Scalar(high.into()));
+        let dtype = high.promote(low.promote(self.dtype()));
+        let result = map_sides("clamp", self, [low, high], dtype, |x, [low, high]| x.max(low).min(high))?;
+        Ok(result.with_gradient(&[self], |back, _| {
+            map("clamp", [back.gradient, input(back), back.output], back.gradient.dtype(), |[g, x, y]| {
+                x.eq(y).select(g, 0.0)
+            })
+        }))
+    }
+
+    /// Zeroes each element with the given probability, and scales the others to keep the mean.
+    ///
+    /// This ignores the training mode, which the `Dropout` layer follows.
+    #[track_caller]
+    pub fn dropout(&self, probability: f64) -> Result<Tensor> {
+        require!(
+            self,
+            "dropout",
+            (0.0..=1.0).contains(&probability),
+            "the probability is {probability}, outside 0 to 1"
+        );
+        if probability == 0.0 {
+            return Ok(self.clone());
+        }
+        // The mask is never stored: the gradient draws the same numbers again.
+        let draw = Draw::new(self.len());
+        Ok(self
+            .masked(&draw, probability)?
+            .with_gradient(&[self], move |back, _| back.gradient.masked(&draw, probability)))
+    }
+
+    #[track_caller]
+    fn masked(&self, draw: &Draw, probability: f64) -> Result<Tensor> {
+        let builder = Builder::new();
+        let mut formula = Formula::new("dropout", &builder, self.shape(), self.device());
+        let scaled = formula.input(self)? * (1.0 / (1.0 - probability));
+        let kept = formula.uniform(draw)?.gt(probability);
+        formula.run(kept.select(scaled, 0.0), float_of(self.dtype()))
+    }
+}

@@ -1,0 +1,218 @@
+//! Arithmetic, comparisons and selection. Operands broadcast as in NumPy, and types follow `DType::promote`.
+
+use hotloop_hl::Result;
+use hotloop_kernels::DType;
+use hotloop_kernels::elementwise::Term;
+
+use super::operand::{Operand, Side, map_sides};
+use crate::formula::map;
+use crate::{Backward, Tensor};
+
+/// The type of a result that is a float whatever its operands are.
+pub(super) fn float_of(dtype: DType) -> DType {
+    if dtype.is_float() { dtype } else { DType::F32 }
+}
+
+/// The gradient of one input, from the output's gradient and the two operands.
+type Slope = for<'a> fn(Term<'a>, Term<'a>, Term<'a>) -> Term<'a>;
+
+impl Tensor {
+    /// One kernel that computes `expression` over `inputs`, broadcast together, and stores it as `dtype`.
+    ///
+    /// It has no gradient until [`with_gradient`](Tensor::with_gradient) gives it one.
+    ///
+    /// ```
+    /// # use hotloop_math::{DType, Tensor};
+    /// let x = Tensor::from_slice(&[3.0f32, 5.0], [2])?;
+    /// let y = Tensor::from_slice(&[4.0f32, 12.0], [2])?;
+    /// let length = Tensor::map([&x, &y], DType::F32, |[x, y]| (x * x + y * y).sqrt())?;
+    /// assert_eq!(length.to_vec::<f32>()?, [5.0, 13.0]);
+    /// # Ok::<(), hotloop_hl::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn map<const N: usize>(
+        inputs: [&Tensor; N],
+        dtype: DType,
+        expression: impl for<'a> FnOnce([Term<'a>; N]) -> Term<'a>,
+    ) -> Result<Tensor> {
+        Ok(map("map", inputs, dtype, expression)?.without_gradient("map", &inputs))
+    }
+
+    /// The elements converted to `dtype`. A float becomes an integer by rounding toward zero.
+    #[track_caller]
+    pub fn cast(&self, dtype: DType) -> Result<Tensor> {
+        if dtype == self.dtype() {
+            return Ok(self.clone());
+        }
+        Ok(map("cast", [self], dtype, |[x]| x)?.with_gradient(&[self], |back, _| Ok(back.gradient.clone())))
+    }
+
+    /// `rule` is given the second operand too, whether that is a tensor or a number.
+    #[track_caller]
+    #[inline]
+    fn binary(
+        &self,
+        name: &'static str,
+        other: Side<'_>,
+        dtype: DType,
+        expression: impl for<'a> FnOnce(Term<'a>, Term<'a>) -> Term<'a>,
+        rule: impl Fn(&Backward, usize, Side<'_>) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        let result = map_sides(name, self, [other], dtype, |a, [b]| expression(a, b))?;
+        let (inputs, scalar) = ([self, other.tensor().unwrap_or(self)], other.scalar());
+        Ok(result.with_gradient(&inputs[..2 - usize::from(scalar.is_some())], move |back, index| {
+            rule(back, index, scalar.map_or_else(|| Side::Tensor(&back.inputs[1]), Side::Scalar))
+        }))
+    }
+
+    /// The sum.
+    #[track_caller]
+    pub fn add(&self, other: impl Operand) -> Result<Tensor> {
+        let other = other.side();
+        self.binary(
+            "add",
+            other,
+            other.promote(self.dtype()),
+            |a, b| a + b,
+            |back, _, _| Ok(back.gradient.clone()),
+        )
+    }
+
+    /// The difference.
+    #[track_caller]
+    pub fn sub(&self, other: impl Operand) -> Result<Tensor> {
+        let other = other.side();
+        let rule = |back: &Backward, index, _: Side| {
+            if index == 0 { Ok(back.gradient.clone()) } else { back.gradient.neg() }
+        };
+        self.binary("sub", other, other.promote(self.dtype()), |a, b| a - b, rule)
+    }
+
+    /// The product, element by element.
+    #[track_caller]
+    pub fn mul(&self, other: impl Operand) -> Result<Tensor> {
+        let other = other.side();
+        self.binary(
+            "mul",
+            other,
+            other.promote(self.dtype()),
+            |a, b| a * b,
+            |back, index, second| {
+                let factor = if index == 0 { second } else { Side::Tensor(&back.inputs[0]) };
+                map_sides("mul", back.gradient, [factor], back.gradient.dtype(), |g, [factor]| g * factor)
+            },
+        )
+    }
+
+    /// The quotient, as a float.
+    #[track_caller]
+    pub fn div(&self, other: impl Operand) -> Result<Tensor> {
+        let other = other.side();
+        self.binary(
+            "div",
+            other,
+            float_of(other.promote(self.dtype())),
+            |a, b| a / b,
+            |back, index, second| match index {
+                0 => map_sides("div", back.gradient, [second], back.gradient.dtype(), |g, [b]| g / b),
+                _ => slope("div", back, second, |g, a, b| -(g * (a / b / b))),
+            },
+        )
+    }
+
+    /// Each element to the power of `exponent`, as a float.
+    #[track_caller]
+    pub fn pow(&self, exponent: impl Operand) -> Result<Tensor> {
+        let other = exponent.side();
+        self.binary(
+            "pow",
+            other,
+            float_of(other.promote(self.dtype())),
+            |a, b| a.pow(b),
+            |back, index, second| match index {
+                0 => slope("pow", back, second, |g, a, b| b.eq(0.0).select(0.0, g * b * a.pow(b - 1.0))),
+                _ => slope("pow", back, second, |g, a, b| a.eq(0.0).select(0.0, g * a.pow(b) * a.ln())),
+            },
+        )
+    }
+
+    /// The larger of the two, or NaN if either is. At a tie they share the gradient.
+    #[track_caller]
+    pub fn maximum(&self, other: impl Operand) -> Result<Tensor> {
+        let other = other.side();
+        self.binary(
+            "maximum",
+            other,
+            other.promote(self.dtype()),
+            |a, b| a.max(b),
+            |back, index, second| {
+                slope("maximum", back, second, if index == 0 { to_larger } else { to_smaller })
+            },
+        )
+    }
+
+    /// The smaller of the two, or NaN if either is. At a tie they share the gradient.
+    #[track_caller]
+    pub fn minimum(&self, other: impl Operand) -> Result<Tensor> {
+        let other = other.side();
+        self.binary(
+            "minimum",
+            other,
+            other.promote(self.dtype()),
+            |a, b| a.min(b),
+            |back, index, second| {
+                slope("minimum", back, second, if index == 0 { to_smaller } else { to_larger })
+            },
+        )
+    }
+
+    /// With this tensor as the condition: `then` where it is not zero, and `otherwise` elsewhere.
+    #[track_caller]
+    pub fn select(&self, then: impl Operand, otherwise: impl Operand) -> Result<Tensor> {
+        let sides = [then.side(), otherwise.side()];
+        let tensors: Vec<&Tensor> = sides.iter().filter_map(|side| side.tensor()).collect();
+        let dtype =
+            sides[1].promote(sides[0].promote(tensors.first().map_or(DType::Bool, |tensor| tensor.dtype())));
+        let result = map_sides("select", self, sides, dtype, |test, [a, b]| test.select(a, b))?;
+        let (condition, first_is_then) = (self.detach(), sides[0].tensor().is_some());
+        Ok(result.with_gradient(&tensors, move |back, index| {
+            map("select", [back.gradient, &condition], back.gradient.dtype(), |[g, test]| {
+                if index == 0 && first_is_then { test.select(g, 0.0) } else { test.select(0.0, g) }
+            })
+        }))
+    }
+}
+
+fn slope(name: &'static str, back: &Backward, second: Side<'_>, slope: Slope) -> Result<Tensor> {
+    let operands = [Side::Tensor(&back.inputs[0]), second];
+    map_sides(name, back.gradient, operands, back.gradient.dtype(), |g, [a, b]| slope(g, a, b))
+}
+
+fn to_larger<'a>(g: Term<'a>, a: Term<'a>, b: Term<'a>) -> Term<'a> {
+    a.eq(b).select(g * 0.5, a.lt(b).select(0.0, g))
+}
+
+fn to_smaller<'a>(g: Term<'a>, a: Term<'a>, b: Term<'a>) -> Term<'a> {
+    to_larger(g, b, a)
+}
+
+macro_rules! comparisons {
+    ($($name:ident $meaning:literal,)+) => {
+        impl Tensor {$(
+            #[doc = concat!("Whether each element is ", $meaning, " the other operand's.")]
+            #[track_caller]
+            pub fn $name(&self, other: impl Operand) -> Result<Tensor> {
+                map_sides(stringify!($name), self, [other.side()], DType::Bool, |a, [b]| a.$name(b))
+            }
+        )+}
+    };
+}
+
+comparisons! {
+    eq "equal to",
+    ne "different from",
+    lt "less than",
+    le "at most",
+    gt "greater than",
+    ge "at least",
+}

@@ -1,0 +1,122 @@
+//! Losses. Each mean tells the gradients how many things it averaged over.
+
+use hotloop_hl::Result;
+use hotloop_kernels::elementwise::Builder;
+use hotloop_kernels::{DType, softmax};
+
+use crate::Tensor;
+use crate::autograd::Count;
+use crate::dispatch::apply_n;
+use crate::formula::{Formula, map};
+use crate::tensor::require;
+
+/// Cross-entropy with options. [`Tensor::cross_entropy`] is its plain mean.
+///
+/// Logits have the classes on their last axis, and integer labels have the shape before it. A label
+/// out of range is an error at the next host read or wait, and the update is skipped.
+///
+/// ```
+/// # use hotloop_math::{CrossEntropy, DType, Tensor};
+/// let logits = Tensor::zeros([2, 4], DType::F32)?;
+/// let labels = Tensor::from_slice(&[1i64, -100], [2])?;
+/// let loss = CrossEntropy::new().ignore(-100).mean(&logits, &labels)?;
+/// assert!((loss.item::<f32>()? - 4f32.ln()).abs() < 1e-6);
+/// # Ok::<(), hotloop_hl::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct CrossEntropy(softmax::CrossEntropy);
+
+impl CrossEntropy {
+    /// With no ignored label and no smoothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives rows with this label no loss and no gradient, and leaves them out of the mean.
+    pub fn ignore(mut self, label: i64) -> Self {
+        self.0.ignore = Some(label);
+        self
+    }
+
+    /// Spreads this share of each target, from 0 to 1, evenly over all classes.
+    pub fn smoothing(mut self, share: f64) -> Self {
+        self.0.smoothing = share as f32;
+        self
+    }
+
+    /// The f32 mean over the labels that are not ignored; 0 if all are.
+    #[track_caller]
+    pub fn mean(self, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        let (rows, labels) = Self::as_rows(logits, labels)?;
+        let [_, statistics, mean, count] = apply_n(self.0, &[&rows, &labels])?;
+        Ok(mean.with_counted_gradient(&[&rows], Some(Count::OnDevice(count.clone())), move |back, _| {
+            let share =
+                map("cross_entropy", [back.gradient, &count], DType::F32, |[g, count]| g / count.max(1.0))?;
+            self.gradient(&back.inputs[0], &labels, &statistics, &share)
+        }))
+    }
+
+    /// The f32 loss of each label.
+    #[track_caller]
+    pub fn each(self, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        let (rows, flat_labels) = Self::as_rows(logits, labels)?;
+        let [losses, statistics, _, _] = apply_n(self.0, &[&rows, &flat_labels])?;
+        let losses = losses.with_gradient(&[&rows], move |back, _| {
+            self.gradient(&back.inputs[0], &flat_labels, &statistics, &back.gradient.unsqueeze(1)?)
+        });
+        losses.reshape(labels.shape())
+    }
+
+    #[track_caller]
+    fn as_rows(logits: &Tensor, labels: &Tensor) -> Result<(Tensor, Tensor)> {
+        let fits = logits.shape().split_last().is_some_and(|(_, rows)| rows == labels.shape());
+        require!(
+            logits,
+            "cross_entropy",
+            fits,
+            "logits of shape {:?} do not fit labels of shape {:?}",
+            logits.shape(),
+            labels.shape()
+        );
+        require!(
+            logits,
+            "cross_entropy",
+            labels.dtype().is_integer(),
+            "labels are integers, not {}",
+            labels.dtype()
+        );
+        Ok((logits.as_rows()?, labels.as_indices()?))
+    }
+
+    /// (softmax - target) x `share`, for the rows that count.
+    fn gradient(
+        self,
+        logits: &Tensor,
+        labels: &Tensor,
+        statistics: &Tensor,
+        share: &Tensor,
+    ) -> Result<Tensor> {
+        let (labels, shift, log_total) =
+            (labels.unsqueeze(1)?, statistics.slice(1, ..1)?, statistics.slice(1, 1..)?);
+        let builder = Builder::new();
+        let mut formula = Formula::new("cross_entropy", &builder, logits.shape(), logits.device());
+        let probability =
+            (formula.input(logits)? - formula.input(&shift)? - formula.input(&log_total)?).exp();
+        let (label, smoothing) = (formula.input(&labels)?, f64::from(self.0.smoothing));
+        let other = smoothing / logits.shape()[1] as f64;
+        let target = formula.position(1)?.eq(label).select(1.0 - smoothing + other, other);
+        let slope = (probability - target) * formula.input(share)?;
+        formula
+            .run(self.0.ignore.map_or(slope, |ignored| label.eq(ignored).select(0.0, slope)), logits.dtype())
+    }
+}
+
+impl Tensor {
+    /// With this tensor as logits over its last axis: the mean cross-entropy of integer `labels`, as an f32
+    /// scalar. [`CrossEntropy`] has the options.
+    #[track_caller]
+    pub fn cross_entropy(&self, labels: &Tensor) -> Result<Tensor> {
+        CrossEntropy::new().mean(self, labels)
+    }
+}

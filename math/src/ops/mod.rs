@@ -1,0 +1,15 @@
+//! The tensor's operations, one file a family, each with its gradient right below it.
+
+pub(crate) mod activation;
+mod arithmetic;
+mod create;
+mod gather;
+pub(crate) mod loss;
+mod matmul;
+mod operand;
+mod reduce;
+mod softmax;
+pub mod update;
+mod view;
+
+pub use operand::{Operand, Scalar};

@@ -1,0 +1,123 @@
+//! Reductions. Sums and means of floats are f32 whatever the input is, and sums of integers are i64.
+
+use hotloop_hl::Result;
+use hotloop_kernels::DType;
+use hotloop_kernels::elementwise::{Builder, Combine};
+
+use crate::autograd::Count;
+use crate::formula::{Formula, map};
+use crate::{Axes, Axis, Tensor};
+
+impl Tensor {
+    #[track_caller]
+    fn reduced(&self, name: &'static str, combine: Combine, axes: &[usize], dtype: DType) -> Result<Tensor> {
+        let builder = Builder::new();
+        let mut formula = Formula::new(name, &builder, self.shape(), self.device());
+        let value = formula.input(self)?;
+        formula.reduce(value, dtype, combine, axes)
+    }
+
+    /// The sum over `axes`, which keep size 1, stored as `dtype`.
+    #[track_caller]
+    pub(crate) fn sum_as(&self, axes: &[usize], dtype: DType) -> Result<Tensor> {
+        Ok(self.reduced("sum", Combine::Sum, axes, dtype)?.with_gradient(&[self], |back, _| {
+            back.gradient.cast(back.inputs[0].dtype())?.broadcast_to(back.inputs[0].shape())
+        }))
+    }
+
+    /// The sum over `axes`, which keep size 1.
+    #[track_caller]
+    pub fn sum_keepdim(&self, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.resolve_all(self.shape()).map_err(self.blame("sum"))?;
+        self.sum_as(&axes, if self.dtype().is_float() { DType::F32 } else { DType::I64 })
+    }
+
+    /// The mean over `axes`, which keep size 1.
+    #[track_caller]
+    pub fn mean_keepdim(&self, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.resolve_all(self.shape()).map_err(self.blame("mean"))?;
+        let count: usize = axes.iter().map(|&axis| self.shape()[axis]).product();
+        let mean = self.reduced("mean", Combine::Mean, &axes, DType::F32)?;
+        Ok(mean.with_counted_gradient(
+            &[self],
+            (self.len() != 1).then_some(Count::Fixed(count)),
+            move |back, _| {
+                let share = map("mean", [back.gradient], back.inputs[0].dtype(), |[g]| g / count as f64)?;
+                share.broadcast_to(back.inputs[0].shape())
+            },
+        ))
+    }
+
+    /// The largest element over `axes`, which keep size 1; NaN if there is one. Ties share the gradient.
+    #[track_caller]
+    pub fn max_keepdim(&self, axes: impl Axes) -> Result<Tensor> {
+        self.extreme("max", Combine::Max, axes)
+    }
+
+    /// The smallest element over `axes`, which keep size 1; NaN if there is one. Ties share the gradient.
+    #[track_caller]
+    pub fn min_keepdim(&self, axes: impl Axes) -> Result<Tensor> {
+        self.extreme("min", Combine::Min, axes)
+    }
+
+    #[track_caller]
+    fn extreme(&self, name: &'static str, combine: Combine, axes: impl Axes) -> Result<Tensor> {
+        let axes = axes.resolve_all(self.shape()).map_err(self.blame(name))?;
+        Ok(self.reduced(name, combine, &axes, self.dtype())?.with_gradient(&[self], move |back, _| {
+            let input = &back.inputs[0];
+            let ties = input.eq(back.output)?.sum_as(&axes, DType::F32)?;
+            map(name, [input, back.output, back.gradient, &ties], input.dtype(), |[x, y, g, ties]| {
+                x.eq(y).select(g / ties, 0.0)
+            })
+        }))
+    }
+
+    /// The i64 position of the first largest element along `axis`, or of the first NaN. The axis is removed.
+    #[track_caller]
+    pub fn argmax(&self, axis: impl Axis) -> Result<Tensor> {
+        self.first_extreme("argmax", Combine::Max, axis)
+    }
+
+    /// The i64 position of the first smallest element along `axis`, or of the first NaN. The axis is removed.
+    #[track_caller]
+    pub fn argmin(&self, axis: impl Axis) -> Result<Tensor> {
+        self.first_extreme("argmin", Combine::Min, axis)
+    }
+
+    #[track_caller]
+    fn first_extreme(&self, name: &'static str, combine: Combine, axis: impl Axis) -> Result<Tensor> {
+        let axis = axis.resolve(self.shape()).map_err(self.blame(name))?;
+        let (builder, best) = (Builder::new(), self.reduced(name, combine, &[axis], self.dtype())?);
+        let mut formula = Formula::new(name, &builder, self.shape(), self.device());
+        let (value, best, position) = (formula.input(self)?, formula.input(&best)?, formula.position(axis)?);
+        let candidate = value.eq(best).max(value.ne(value)).select(position, i64::MAX);
+        formula.reduce(candidate, DType::I64, Combine::Min, &[axis])?.squeeze(axis)
+    }
+}
+
+/// The forms of a reduction that remove its axes.
+macro_rules! removing_axes {
+    ($($what:literal: $all:ident, $over:ident from $keepdim:ident;)+) => {
+        impl Tensor {$(
+            #[doc = concat!("The ", $what, " of all elements, as a scalar.")]
+            #[track_caller]
+            pub fn $all(&self) -> Result<Tensor> {
+                self.$over(..)
+            }
+
+            #[doc = concat!("The ", $what, " over `axes`, which are removed.")]
+            #[track_caller]
+            pub fn $over(&self, axes: impl Axes) -> Result<Tensor> {
+                let axes = axes.resolve_all(self.shape()).map_err(self.blame(stringify!($all)))?;
+                self.$keepdim(&axes[..])?.squeeze(&axes[..])
+            }
+        )+}
+    };
+}
+
+removing_axes! {
+    "sum": sum, sum_over from sum_keepdim;
+    "mean": mean, mean_over from mean_keepdim;
+    "largest": max, max_over from max_keepdim;
+    "smallest": min, min_over from min_keepdim;
+}

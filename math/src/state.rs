@@ -1,0 +1,174 @@
+//! State: the only thing that changes. It keeps its address, so that a replayed step can find it.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use hotloop_hl::{Buffer, Device, Result, Stream, Worker, ensure, error};
+use hotloop_kernels::copy::Paste;
+use hotloop_kernels::{DType, View};
+use parking_lot::{Mutex, MutexGuard, RwLock};
+
+use crate::dispatch::{apply_to_states, copy_buffer, dispatch};
+use crate::site::blame;
+use crate::step::recorder;
+use crate::tensor::Data;
+use crate::{Tensor, no_grad};
+
+/// A tensor that can be assigned to: a parameter, a moment, a counter, a learning rate.
+///
+/// Clones refer to the same state. A tensor read from it keeps its value through later assignments.
+/// Inside a [`Step`](crate::Step), reads and assignments happen again at each replay.
+#[derive(Clone)]
+pub struct State(Arc<Inner>);
+
+struct Inner {
+    view: View,
+    buffer: Arc<Buffer>,
+    /// What the tensors read since the last write share. Locked for the length of a write.
+    snapshot: Mutex<Weak<Snapshot>>,
+}
+
+/// The state's own buffer, until a write gives the snapshot a copy instead.
+pub(crate) struct Snapshot {
+    pub device: Device,
+    pub buffer: RwLock<Arc<Buffer>>,
+}
+
+impl State {
+    /// A state that starts as a copy of `value`, with its type, device and order of axes in memory.
+    #[track_caller]
+    pub fn new(value: &Tensor) -> Result<State> {
+        if matches!(value.data, Data::Recorded { .. }) {
+            let reason = "a state made inside a step gets its first value outside it; use `State::init`";
+            return Err(value.blame("State::new")(error!(Invalid, "{reason}")));
+        }
+        let _eager = recorder::pause();
+        let state = Self::blank(value.view.packed_as(value.dtype())?, value.device())?;
+        state.assign(value)?;
+        Ok(state)
+    }
+
+    /// A state that starts as what `make` returns. Inside a step too, `make` runs now and only once.
+    #[track_caller]
+    pub fn init(make: impl FnOnce() -> Result<Tensor>) -> Result<State> {
+        let _eager = recorder::pause();
+        Self::new(&make()?)
+    }
+
+    /// A state of zeros on the worker's device.
+    #[track_caller]
+    pub fn zeros(shape: impl AsRef<[usize]>, dtype: DType) -> Result<State> {
+        let device = Worker::device();
+        View::dense(dtype, shape.as_ref())
+            .and_then(|view| Self::blank(view, device))
+            .map_err(blame("State::zeros", device))
+    }
+
+    /// A state of zeros with this one's shape, device and order of axes in memory.
+    pub fn zeros_like(&self, dtype: DType) -> Result<State> {
+        Self::blank(self.view().packed_as(dtype)?, self.device())
+    }
+
+    fn blank(view: View, device: Device) -> Result<State> {
+        let buffer = Arc::new(Buffer::zeroed(&Worker::stream_on(device)?, view.byte_end())?);
+        Ok(State(Arc::new(Inner { view, buffer, snapshot: Mutex::default() })))
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.view().shape()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.view().dtype()
+    }
+
+    /// The device that holds the elements.
+    pub fn device(&self) -> Device {
+        self.0.buffer.device()
+    }
+
+    /// The present value. This copies nothing, unless the tensor is still alive at the next assignment.
+    #[track_caller]
+    pub fn get(&self) -> Result<Tensor> {
+        if recorder::is_recording() {
+            let data = recorder::read_state(self).map_err(blame("State::get", self.device()))?;
+            return Ok(Tensor::from_parts(self.view().clone(), data));
+        }
+        let mut shared = self.0.snapshot.lock();
+        let snapshot = shared.upgrade().unwrap_or_else(|| {
+            Arc::new(Snapshot { device: self.device(), buffer: RwLock::new(self.0.buffer.clone()) })
+        });
+        *shared = Arc::downgrade(&snapshot);
+        Ok(Tensor::from_parts(self.view().clone(), Data::Snapshot(snapshot)))
+    }
+
+    /// Replaces the value. `value` has the state's shape and device, and is converted to its type.
+    #[track_caller]
+    pub fn assign(&self, value: &Tensor) -> Result<()> {
+        let blame = blame("assign", self.device());
+        if value.shape() != self.shape() || value.device() != self.device() {
+            return Err(blame(error!(Invalid, "cannot assign {value:?} to a state of {self:?}")));
+        }
+        let _untracked = no_grad();
+        if recorder::is_recording() {
+            return recorder::write_state(self, &value.laid_out_as(self.view())?.data).map_err(blame);
+        }
+        let whole = Paste { axis: 0, start: 0, step: 1 };
+        if value.rank() > 0 {
+            return apply_to_states(whole, &[value], &[self]).map(drop);
+        }
+        let views = [value.view.broadcast_to(&[1])?, self.view().broadcast_to(&[1])?];
+        dispatch(Arc::new(whole), views.into(), &[&value.data], &[self], self.device()).map(drop)
+    }
+
+    /// Whether both refer to the same state.
+    pub fn is(&self, other: &State) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(crate) fn view(&self) -> &View {
+        &self.0.view
+    }
+
+    pub(crate) fn buffer(&self) -> &Arc<Buffer> {
+        &self.0.buffer
+    }
+
+    /// Gives each state's living snapshot a copy of its own, and keeps new ones from being taken until
+    /// the guards are dropped, by when the write must be queued.
+    #[inline]
+    pub(crate) fn begin_writing<'a>(
+        states: &[&'a State],
+        stream: &Stream,
+    ) -> Result<Vec<MutexGuard<'a, Weak<Snapshot>>>> {
+        if states.is_empty() {
+            return Ok(Vec::new());
+        }
+        // One order of locking for all threads.
+        let mut states = states.to_vec();
+        states.sort_unstable_by_key(|state| state.id());
+        ensure!(states.is_sorted_by(|a, b| !a.is(b)), "one operation cannot change the same state twice");
+        let detach = |state: &'a State| {
+            let mut shared = state.0.snapshot.lock();
+            if let Some(snapshot) = shared.upgrade() {
+                *snapshot.buffer.write() =
+                    Arc::new(copy_buffer(state.buffer(), state.buffer().len(), stream)?);
+            }
+            *shared = Weak::new();
+            Ok(shared)
+        };
+        states.into_iter().map(detach).collect()
+    }
+}
+
+impl fmt::Debug for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?} on {}", self.dtype(), self.shape(), self.device())
+    }
+}

@@ -1,0 +1,219 @@
+//! The recorded step: its closure is run once without executing anything, the list is rewritten by the
+//! passes, laid out in one arena, and replayed.
+
+mod arena;
+mod check;
+mod list;
+mod lower;
+mod outputs;
+mod passes;
+pub(crate) mod recorder;
+mod replay;
+mod switch;
+
+use hotloop_hl::cuda::Target;
+use hotloop_hl::{Buffer, Result, Stream, Worker, ensure, error};
+use hotloop_kernels::View;
+pub(crate) use list::ValueId;
+pub use outputs::Outputs;
+use recorder::Recording;
+use replay::Replay;
+pub use switch::Switch;
+
+use crate::site::caller;
+use crate::{Modes, Tensor};
+
+/// How a [`Step`] runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Execution {
+    /// The recording is replayed as a whole, without waiting for it.
+    #[default]
+    Replay,
+    /// For debugging: the recording runs one operation at a time and waits for each, so that a fault has a name.
+    Stepwise,
+    /// Nothing is recorded: the closure runs each time, and its tensors can be read.
+    Eager,
+}
+
+type Body<'a, const N: usize, O> = dyn FnMut([&Tensor; N]) -> Result<O> + Send + 'a;
+
+/// A function of `N` tensors that is recorded once and then replayed: as one CUDA graph on a GPU.
+///
+/// A recording is made for each set of input shapes and types, [`Modes`], [`Switch`] values and stream.
+/// Everything else that the closure reads on the host is frozen then, so what varies between runs must be
+/// an input or a [`State`](crate::State). Random operations draw new numbers in each run. Results are
+/// untracked, and later runs do not overwrite them.
+pub struct Step<'a, const N: usize, O = Tensor> {
+    body: Box<Body<'a, N, O>>,
+    execution: Execution,
+    capacity: usize,
+    check_every: u64,
+    runs: u64,
+    /// The most recently used last.
+    replays: Vec<(Key, Replay)>,
+    /// Shared by all recordings, and as large as the largest needs.
+    arena: Option<Buffer>,
+}
+
+struct Key {
+    stream: u64,
+    modes: Modes,
+    inputs: Vec<View>,
+}
+
+impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
+    /// A step that does what `body` does.
+    pub fn new(body: impl FnMut([&Tensor; N]) -> Result<O> + Send + 'a) -> Self {
+        let (body, replays) = (Box::new(body), Vec::new());
+        Step {
+            body,
+            execution: Execution::Replay,
+            capacity: 32,
+            check_every: 0,
+            runs: 0,
+            replays,
+            arena: None,
+        }
+    }
+
+    /// Sets how the step runs.
+    #[must_use]
+    pub fn execution(mut self, execution: Execution) -> Self {
+        self.execution = execution;
+        self
+    }
+
+    /// Sets how many recordings are kept: 32 at first, and at least 1. The least recently used goes first.
+    #[must_use]
+    pub fn capacity(mut self, recordings: usize) -> Self {
+        self.capacity = recordings.max(1);
+        self
+    }
+
+    /// For debugging: records again every so many runs, and fails with what differs. That finds a host
+    /// value that the closure reads and that has changed. 0, as at first, turns it off.
+    #[must_use]
+    pub fn check_every(mut self, runs: u64) -> Self {
+        self.check_every = runs;
+        self
+    }
+
+    /// Runs the step, and records it first if it has not seen such inputs.
+    #[track_caller]
+    pub fn run(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<O> {
+        let inputs = inputs.each_ref().map(AsRef::as_ref);
+        // Inside another step's recording, this one simply becomes a part of it.
+        let outputs = if self.execution == Execution::Eager || recorder::is_recording() {
+            let inputs = inputs.map(Tensor::detach);
+            (self.body)(inputs.each_ref())?.into_tensors().iter().map(Tensor::detach).collect()
+        } else {
+            let caller = caller();
+            self.replay(inputs).map_err(|error| error.at(caller))?
+        };
+        O::from_tensors(outputs).ok_or_else(|| error!(Invalid, "the step's outputs do not fit their type"))
+    }
+
+    /// Records the step for such inputs ahead of time. Nothing runs, and no state changes.
+    pub fn prepare(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<()> {
+        let inputs = inputs.each_ref().map(AsRef::as_ref);
+        let (replay, arena) = self.ready(inputs, &stream_for(&inputs)?)?;
+        replay.bind(arena)
+    }
+
+    /// How many recordings the step holds.
+    pub fn recordings(&self) -> usize {
+        self.replays.len()
+    }
+
+    /// The operations that such inputs would run, one to a line, for reading. The format may change.
+    pub fn listing(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<String> {
+        let recording = self.record(inputs.each_ref().map(AsRef::as_ref))?;
+        Ok(passes::run(recording.list)?.to_string())
+    }
+
+    /// Compiles the CUDA kernels that such inputs need, eagerly and replayed, for a GPU that need not be
+    /// present: `architecture` is 90 for sm_90. The project's tests use this where there is no GPU.
+    #[doc(hidden)]
+    pub fn compile_for(&mut self, inputs: [impl AsRef<Tensor>; N], architecture: u32) -> Result<()> {
+        let (list, target) =
+            (self.record(inputs.each_ref().map(AsRef::as_ref))?.list, Target::new(architecture, 132));
+        let lowered = lower::lower(passes::run(list.clone())?)?;
+        list.nodes.iter().chain(&lowered.list.nodes).try_for_each(|node| node.call.compile_for(target))?;
+        hotloop_kernels::program::Program::compile_for(target)
+    }
+
+    fn record(&mut self, inputs: [&Tensor; N]) -> Result<Recording> {
+        let stand_ins = |tensors: &[Tensor]| {
+            Ok((self.body)(std::array::from_fn(|index| &tensors[index]))?.into_tensors())
+        };
+        recorder::record_body(stream_for(&inputs)?.device(), &dense_views(&inputs)?, stand_ins)
+    }
+
+    fn replay(&mut self, inputs: [&Tensor; N]) -> Result<Vec<Tensor>> {
+        let stream = stream_for(&inputs)?;
+        self.runs += 1;
+        let again = (self.check_every > 0 && self.runs.is_multiple_of(self.check_every))
+            .then(|| self.record(inputs))
+            .transpose()?;
+        let stepwise = self.execution == Execution::Stepwise;
+        let (replay, arena) = self.ready(inputs, &stream)?;
+        if let Some(again) = again {
+            check::compare(&replay.recording, &again, &stream)?;
+        }
+        replay.run(&inputs, arena, &stream, stepwise)
+    }
+
+    /// The replay for these inputs, and an arena that is large enough for it.
+    fn ready(&mut self, inputs: [&Tensor; N], stream: &Stream) -> Result<(&mut Replay, &Buffer)> {
+        let modes = Modes::current();
+        let fits = |(key, replay): &(Key, Replay)| {
+            let alike = |(view, input): (&View, &&Tensor)| {
+                view.dtype() == input.dtype() && view.shape() == input.shape()
+            };
+            (key.stream, key.modes) == (stream.id(), modes)
+                && key.inputs.iter().zip(&inputs).all(alike)
+                && replay.recording.switches.iter().all(|(switch, value)| switch.peek() == *value)
+        };
+        let found = match self.replays.iter().rposition(fits) {
+            Some(position) => position,
+            None => {
+                let key = Key { stream: stream.id(), modes, inputs: dense_views(&inputs)? };
+                log::debug!("recording a step for inputs {:?}", key.inputs);
+                let replay = Replay::new(self.record(inputs)?, stream)?;
+                self.replays.drain(..(self.replays.len() + 1).saturating_sub(self.capacity));
+                self.replays.push((key, replay));
+                self.replays.len() - 1
+            }
+        };
+        self.replays[found..].rotate_left(1);
+        let last = self.replays.len() - 1;
+        let replay = &mut self.replays[last].1;
+        // The old arena goes first, so that the two never exist together.
+        let kept = self
+            .arena
+            .take()
+            .filter(|arena| arena.device() == stream.device() && arena.len() >= replay.arena_len);
+        let arena = kept
+            .map_or_else(|| Buffer::zeroed(stream, replay.arena_len), Ok)
+            .map_err(|error| error.during("step"))?;
+        Ok((replay, self.arena.insert(arena)))
+    }
+}
+
+fn dense_views(inputs: &[&Tensor]) -> Result<Vec<View>> {
+    inputs.iter().map(|input| View::dense(input.dtype(), input.shape())).collect()
+}
+
+/// A step runs on its inputs' device; with no inputs, on the worker's.
+fn stream_for(inputs: &[&Tensor]) -> Result<Stream> {
+    let device = inputs.first().map_or_else(Worker::device, |input| input.device());
+    for input in inputs {
+        ensure!(
+            input.device() == device,
+            "a step's inputs are on different devices, {device} and {}",
+            input.device()
+        );
+    }
+    Worker::stream_on(device)
+}

@@ -1,0 +1,15 @@
+//! The passes: each is a function from a list of operations to a list that computes the same.
+
+mod dead;
+mod epilogue;
+mod fuse;
+
+use hotloop_hl::Result;
+
+use super::list::List;
+
+pub(super) fn run(list: List) -> Result<List> {
+    // Epilogues go before fusing, which would hide the expressions that they look for.
+    let list = dead::run(epilogue::run(dead::run(list))?);
+    Ok(dead::run(fuse::run(list)?))
+}

@@ -1,0 +1,153 @@
+//! One recording made ready to run: its kernels prepared, and its values given places.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use hotloop_hl::{Buffer, Result, Stream, Worker};
+use hotloop_kernels::program::{Feed, Instruction, Place, Program};
+use hotloop_kernels::{Prepared, View};
+
+use super::arena::{Block, lay_out};
+use super::list::{Node, Origin};
+use super::lower::{Home, Lowered, lower};
+use super::passes;
+use super::recorder::Recording;
+use crate::dispatch::with_buffers;
+use crate::tensor::Data;
+use crate::{State, Tensor};
+
+pub(super) struct Replay {
+    /// As it was before the passes.
+    pub recording: Recording,
+    pub arena_len: usize,
+    program: Program,
+    /// The values that come from the host or the caller, with their offsets.
+    feeds: Vec<(Origin, usize)>,
+    /// The offset and size of each output, and the view of its copy.
+    results: Vec<(usize, usize)>,
+    result_views: Vec<View>,
+}
+
+/// Prepares each node. For a GPU that means compiling, which several threads do at once.
+fn prepare_all(nodes: &[Node], stream: &Stream) -> Result<Vec<Prepared>> {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|&index| index < nodes.len());
+        indices.map(|index| (index, nodes[index].call.clone().prepare(stream))).collect::<Vec<_>>()
+    };
+    let helpers = if stream.gpu().is_some() {
+        hotloop_hl::cpu::threads().min(nodes.len() / 2).saturating_sub(1)
+    } else {
+        0
+    };
+    let mut prepared = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            (0..helpers).filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        let own = work();
+        let others = threads
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        own.into_iter().chain(others).collect::<Vec<_>>()
+    });
+    prepared.sort_by_key(|(index, _)| *index);
+    prepared.into_iter().map(|(_, prepared)| prepared).collect()
+}
+
+/// A block for each value, empty unless it is the first in a place of the arena; then one for each workspace.
+fn blocks(Lowered { list, homes }: &Lowered, prepared: &[Prepared]) -> Vec<Block> {
+    let mut blocks = vec![Block { len: 0, first: 0, last: 0 }; list.values.len()];
+    for (value, (readers, writer)) in list.readers().iter().zip(list.writers()).enumerate() {
+        let (Home::Arena(owner), Some(last)) = (&homes[value], readers.last().copied().or(writer)) else {
+            continue;
+        };
+        if *owner == value {
+            (blocks[value].len, blocks[value].first) = (list.values[value].len, writer.unwrap_or(0));
+        }
+        blocks[*owner].last = blocks[*owner].last.max(last);
+    }
+    blocks.extend(prepared.iter().enumerate().map(|(index, own)| Block {
+        len: own.workspace(),
+        first: index,
+        last: index,
+    }));
+    blocks
+}
+
+impl Replay {
+    pub fn new(recording: Recording, stream: &Stream) -> Result<Replay> {
+        let lowered = lower(passes::run(recording.list.clone())?)?;
+        let Lowered { list, homes } = &lowered;
+        let prepared = prepare_all(&list.nodes, stream)?;
+        let blocks = blocks(&lowered, &prepared);
+        let (offsets, arena_len) = lay_out(&blocks)?;
+
+        let place = |&value: &usize| match &homes[value] {
+            Home::Arena(owner) => Place::Arena(offsets[*owner]),
+            Home::Fixed(buffer) => Place::Buffer(buffer.clone()),
+        };
+        let instruction = |(index, (node, prepared)): (usize, (&Node, Prepared))| {
+            let outputs = &node.results[node.call.op().updates()..];
+            let places = node.inputs.iter().chain(outputs).map(place).collect();
+            Instruction { prepared, places, workspace: offsets[list.values.len() + index] }
+        };
+        let program =
+            Program::new(stream, list.nodes.iter().zip(prepared).enumerate().map(instruction).collect())?;
+
+        let is_fed =
+            |&value: &usize| blocks[value].len > 0 && !matches!(list.values[value].origin, Origin::Node);
+        let feeds = (0..list.values.len())
+            .filter(is_fed)
+            .map(|value| (list.values[value].origin.clone(), offsets[value]))
+            .collect();
+        let (mut results, mut result_views) = (Vec::new(), Vec::new());
+        for (value, view) in &list.outputs {
+            let own = View::dense(view.dtype(), view.shape())?;
+            results.push(match place(value) {
+                Place::Arena(offset) if !own.is_empty() => (offset + view.byte_offset(), own.byte_end()),
+                _ => (0, 0),
+            });
+            result_views.push(own);
+        }
+        Ok(Replay { recording, arena_len, program, feeds, results, result_views })
+    }
+
+    pub fn bind(&mut self, arena: &Buffer) -> Result<()> {
+        self.program.bind(arena)
+    }
+
+    pub fn run(
+        &mut self,
+        inputs: &[&Tensor],
+        arena: &Buffer,
+        stream: &Stream,
+        stepwise: bool,
+    ) -> Result<Vec<Tensor>> {
+        let inputs = inputs.iter().map(|input| input.detach().contiguous()).collect::<Result<Vec<_>>>()?;
+        let written: Vec<&State> = self.recording.list.writes.iter().map(|(state, _)| state).collect();
+        let _writing = State::begin_writing(&written, stream)?;
+        let generator = (self.recording.draws > 0).then(|| Worker::draw(self.recording.draws));
+
+        let buffers = with_buffers(&Vec::from_iter(inputs.iter().map(|input| &input.data)), |buffers| {
+            let feed = |(origin, offset): &(Origin, usize)| {
+                let feed = match *origin {
+                    Origin::Input(position) => {
+                        let view = &inputs[position].view;
+                        Feed::Bytes {
+                            buffer: buffers[position],
+                            offset: view.byte_offset(),
+                            len: view.len() * view.dtype().size(),
+                        }
+                    }
+                    Origin::Seed => Feed::Word(generator.map_or(0, |generator| generator.seed)),
+                    _ => Feed::Word(generator.map_or(0, |generator| generator.offset)),
+                };
+                (feed, *offset)
+            };
+            self.program.run(arena, &Vec::from_iter(self.feeds.iter().map(feed)), &self.results, stepwise)
+        })?;
+        let tensor =
+            |(buffer, view): (Buffer, &View)| Tensor::from_parts(view.clone(), Data::Owned(Arc::new(buffer)));
+        Ok(buffers.into_iter().zip(&self.result_views).map(tensor).collect())
+    }
+}
