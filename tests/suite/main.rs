@@ -8,5 +8,6 @@ mod support;
 mod devices;
 mod libraries;
 mod memory;
+mod ops;
 mod streams;
 mod workers;

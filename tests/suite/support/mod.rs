@@ -1,7 +1,10 @@
 //! What the tests share: running one body on every device, and holding a stream up.
 
+#[macro_use]
+pub mod check;
 pub mod buffers;
 pub mod child;
+pub mod reference;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;

@@ -1,0 +1,102 @@
+//! `hotloop bench`.
+
+use std::time::Instant;
+
+use clap::ValueEnum;
+use hotloop::{AdamW, DType, Params, Result, Step, Tensor, Worker};
+use serde_json::json;
+
+use crate::options::Options;
+use crate::output::{median, print};
+use crate::train::{Forward, Model};
+
+const ROUNDS: usize = 5;
+/// A round has at least ten steps, and enough to last this long; fewer only if a step takes seconds.
+const ROUND_SECONDS: f64 = 0.1;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The workloads to time
+    #[arg(required = true, value_name = "WORKLOAD")]
+    workloads: Vec<Workload>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Workload {
+    /// 784-1024-1024-10 with ReLU, on a batch of 256
+    Mlp,
+}
+
+/// Random integers below `end`.
+fn random_labels(shape: &[usize], end: usize) -> Result<Tensor> {
+    Tensor::uniform(shape, 0.0, end as f64)?.cast(DType::I64)?.minimum(end as i64 - 1)
+}
+
+impl Workload {
+    /// The model, and one batch of inputs and labels.
+    fn build(self, params: &Params) -> Result<(Forward, [Tensor; 2])> {
+        match self {
+            Workload::Mlp => {
+                let batch = [Tensor::normal([256, 784], 0.0, 1.0)?, random_labels(&[256], 10)?];
+                Ok((Model::Mlp.build(params, &[784], 10)?, batch))
+            }
+        }
+    }
+}
+
+fn measure(workload: Workload, options: &Options, started: Instant) -> Result<()> {
+    let (device, precision) = (options.device, options.precision()?);
+    device.reset_peak_memory()?;
+    let params = Params::new(precision);
+    let (forward, batch) = workload.build(&params)?;
+    let adamw = AdamW::new(&params);
+    let mut step = Step::new(|[inputs, labels]| {
+        let loss = forward(inputs)?.cross_entropy(labels)?;
+        adamw.update(loss.backward()?)?;
+        Ok(loss)
+    });
+    let mut seconds_each = |steps: usize| -> Result<f64> {
+        let start = Instant::now();
+        for _ in 0..steps {
+            step.run(batch.each_ref())?;
+        }
+        Worker::synchronize()?;
+        Ok(start.elapsed().as_secs_f64() / steps as f64)
+    };
+
+    seconds_each(1)?;
+    let first_step_s = started.elapsed().as_secs_f64();
+    let estimate = seconds_each(2)?;
+    let steps = if estimate > 1.0 { 2 } else { ((ROUND_SECONDS / estimate) as usize).max(10) };
+    seconds_each(steps)?;
+    let rounds = (0..ROUNDS).map(|_| seconds_each(steps)).collect::<Result<_>>()?;
+    let step_ms = median(rounds).unwrap_or(estimate) * 1e3;
+    let peak_mib = device.memory()?.peak as f64 / f64::from(1 << 20);
+
+    let name = workload.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+    if !options.json {
+        return print(format_args!(
+            "{name} on {device} in {precision}: {step_ms:.4} ms a step, first step after {first_step_s:.2} s, peak {peak_mib:.0} MiB"
+        ));
+    }
+    print(json!({
+        "workload": name,
+        "device": device.to_string(),
+        "precision": precision.to_string(),
+        "step_ms": step_ms,
+        "first_step_s": first_step_s,
+        "peak_mib": peak_mib,
+    }))
+}
+
+/// The first workload's first step is timed from `started`, and each later one's from its own start.
+pub fn run(arguments: &Arguments, mut started: Instant) -> Result<()> {
+    for &workload in &arguments.workloads {
+        let _worker = arguments.options.bind(0)?;
+        measure(workload, &arguments.options, started)?;
+        started = Instant::now();
+    }
+    Ok(())
+}

@@ -1,0 +1,41 @@
+//! The `hotloop` command. Results go to standard output; progress and logs go to standard error.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod options;
+mod output;
+mod progress;
+mod train;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::{Parser, Subcommand};
+
+/// Trains and benchmarks deep-learning models on a CPU or an NVIDIA GPU.
+#[derive(Parser)]
+#[command(name = "hotloop", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Trains a reference model, and reports how it does on held-out data.
+    Train(train::Arguments),
+    /// Times one training step of each workload, on random inputs.
+    Bench(bench::Arguments),
+}
+
+fn main() -> ExitCode {
+    let started = Instant::now();
+    // First, since reading `--device auto` logs its choice.
+    output::start_logging();
+    let result = match Arguments::parse().command {
+        Command::Train(arguments) => train::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments, started),
+    };
+    result.map_or_else(output::fail, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,45 @@
+//! Writing results, logs and errors. A closed pipe is no reason to panic.
+
+use std::io::{Write, stderr, stdout};
+use std::process::ExitCode;
+
+use hotloop::{Error, Result};
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+struct Logger;
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.level() <= Level::Info
+    }
+
+    fn log(&self, record: &Record) {
+        let prefix = if record.level() <= Level::Warn { "warning: " } else { "" };
+        let _ = writeln!(stderr(), "{prefix}{}", record.args());
+    }
+
+    fn flush(&self) {}
+}
+
+pub fn start_logging() {
+    if log::set_logger(&Logger).is_ok() {
+        log::set_max_level(LevelFilter::Info);
+    }
+}
+
+/// Prints one result.
+pub fn print(text: impl std::fmt::Display) -> Result<()> {
+    writeln!(stdout(), "{text}").map_err(|cause| Error::io("standard output".as_ref(), &cause))
+}
+
+pub fn fail(error: Error) -> ExitCode {
+    let _ = writeln!(stderr(), "error: {error}");
+    ExitCode::FAILURE
+}
+
+/// The middle one of `values`; none if there are none.
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    let last = values.len().checked_sub(1)?;
+    Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
+}

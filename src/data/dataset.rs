@@ -1,0 +1,125 @@
+//! Samples in memory, with their labels.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use hotloop_hl::{Worker, ensure};
+use parking_lot::Mutex;
+
+use super::shuffle::Mixer;
+use super::{Batches, Split};
+use crate::{DType, Device, Result, Tensor};
+
+/// Inputs and their labels, with the samples along the first axis of both.
+///
+/// A data set that takes at most a quarter of a GPU's free memory is copied there once. A larger one
+/// stays where it is, and its batches are uploaded on a stream of their own while earlier steps run.
+/// Clones share those copies and the count of epochs.
+#[derive(Clone, Debug)]
+pub struct Dataset {
+    pub(super) tensors: [Tensor; 2],
+    pub(super) divisor: Option<f64>,
+    resident: Option<bool>,
+    copies: Arc<Mutex<HashMap<Device, [Tensor; 2]>>>,
+    epochs: Arc<AtomicU64>,
+}
+
+impl Dataset {
+    /// A data set of tensors on any one device. Integer labels reach a batch as i64.
+    #[track_caller]
+    pub fn new(inputs: &Tensor, labels: &Tensor) -> Result<Dataset> {
+        crate::check("data set", || {
+            let (shape, other) = (inputs.shape(), labels.shape());
+            ensure!(
+                !shape.is_empty() && shape.first() == other.first(),
+                "inputs of shape {shape:?} do not match labels of shape {other:?}"
+            );
+            let labels = if labels.dtype().is_integer() { labels.cast(DType::I64)? } else { labels.detach() };
+            let tensors = [inputs.detach().contiguous()?, labels.to_device(inputs.device())?.contiguous()?];
+            Ok(Dataset {
+                tensors,
+                divisor: None,
+                resident: None,
+                copies: Arc::default(),
+                epochs: Arc::default(),
+            })
+        })
+    }
+
+    /// Makes each batch's inputs f32 and divides them by `divisor`, so that pixels can be stored as bytes.
+    #[must_use]
+    pub fn divided_by(self, divisor: f64) -> Dataset {
+        Dataset { divisor: Some(divisor), ..self }
+    }
+
+    /// Decides whether the data set is copied whole to the device, whatever its size.
+    #[must_use]
+    pub fn resident(self, resident: bool) -> Dataset {
+        Dataset { resident: Some(resident), copies: Arc::default(), ..self }
+    }
+
+    /// The number of samples.
+    pub fn len(&self) -> usize {
+        self.tensors[0].shape()[0]
+    }
+
+    /// Whether there are no samples.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The shape of one input.
+    pub fn sample_shape(&self) -> &[usize] {
+        &self.tensors[0].shape()[1..]
+    }
+
+    /// All labels.
+    pub fn labels(&self) -> &Tensor {
+        &self.tensors[1]
+    }
+
+    /// Holds out a tenth of the samples, and at least one. A fixed shuffle picks them, so they are the
+    /// same for every seed, and sorted labels do no harm.
+    #[track_caller]
+    pub fn hold_out(&self) -> Result<Split> {
+        crate::check("data set", || {
+            ensure!(self.len() >= 2, "{} samples are too few to hold some out", self.len());
+            let order = Mixer::new(0, u64::MAX).permutation(self.len());
+            let part = |indices: &[i64]| -> Result<Dataset> {
+                let indices = super::batches::indices_on(self.tensors[0].device(), indices)?;
+                let part = Dataset::new(
+                    &self.tensors[0].gather_rows(&indices)?,
+                    &self.tensors[1].gather_rows(&indices)?,
+                )?;
+                Ok(Dataset { divisor: self.divisor, resident: self.resident, ..part })
+            };
+            let (test, train) = order.split_at((self.len() / 10).max(1));
+            Ok(Split { train: part(train)?, test: part(test)? })
+        })
+    }
+
+    /// One epoch of `[inputs, labels]` batches on the worker's device, in the stored order. The last may be short.
+    pub fn batches(&self, size: usize) -> Batches {
+        Batches::new(self.clone(), size, (0..self.len() as i64).collect())
+    }
+
+    /// As [`batches`](Self::batches), in an order that the worker's seed and the number of earlier calls decide.
+    pub fn shuffled(&self, size: usize) -> Batches {
+        let mixer = Mixer::new(Worker::generator().seed, self.epochs.fetch_add(1, Ordering::Relaxed));
+        Batches::new(self.clone(), size, mixer.permutation(self.len()))
+    }
+
+    /// The tensors to gather batches for `device` from.
+    pub(super) fn source_for(&self, device: Device) -> Result<[Tensor; 2]> {
+        let mut copies = self.copies.lock();
+        if let Some(known) = copies.get(&device) {
+            return Ok(known.clone());
+        }
+        let bytes: usize = self.tensors.iter().map(|tensor| tensor.len() * tensor.dtype().size()).sum();
+        let fits = device.memory()?.free.is_some_and(|free| bytes <= free / 4);
+        let home = if self.resident.unwrap_or(fits) { device } else { self.tensors[0].device() };
+        let source = [self.tensors[0].to_device(home)?, self.tensors[1].to_device(home)?];
+        Ok(copies.entry(device).or_insert(source).clone())
+    }
+}

@@ -1,0 +1,42 @@
+//! Labelled samples: reading them from files, and feeding them to a device in batches.
+
+mod batches;
+mod dataset;
+mod idx;
+mod shuffle;
+
+use std::path::Path;
+
+pub use batches::Batches;
+pub use dataset::Dataset;
+pub use idx::read_idx;
+
+use crate::Result;
+
+/// Samples to train on, and samples that are held out to judge the result.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Split {
+    /// The samples to train on.
+    pub train: Dataset,
+    /// The held-out samples.
+    pub test: Dataset,
+}
+
+/// Reads a folder of IDX files, as MNIST and Fashion-MNIST come. The files may be gzipped.
+///
+/// The folder holds `train-images*` and `train-labels*`, and optionally the same with `t10k` or `test`
+/// for `train`. Without those, a tenth is [held out](Dataset::hold_out). Pixels in bytes are divided by 255.
+pub fn load(path: impl AsRef<Path>) -> Result<Split> {
+    idx::load_folder(path.as_ref())
+}
+
+/// 1,797 handwritten digits of 8 x 8 pixels from 0 to 1, with a tenth held out.
+///
+/// They are from *Optical Recognition of Handwritten Digits* by E. Alpaydin and C. Kaynak, in the UCI
+/// Machine Learning Repository (CC BY 4.0).
+pub fn digits() -> Result<Split> {
+    let images = idx::parse(&include_bytes!("digits/images.idx")[..], Path::new("digits"))?;
+    let labels = idx::parse(&include_bytes!("digits/labels.idx")[..], Path::new("digits"))?;
+    Dataset::new(&images, &labels)?.divided_by(16.0).hold_out()
+}

@@ -1,0 +1,16 @@
+//! Layers. Each is made from a path in a [`Params`](crate::Params), and casts its input to that set's precision.
+//! Names, shapes and initial values follow PyTorch.
+
+mod dropout;
+mod linear;
+
+pub use dropout::Dropout;
+pub use linear::Linear;
+
+use crate::{Result, Tensor};
+
+/// PyTorch's default initial values, for a layer in which each output sums over `fan_in` inputs.
+fn default_init(shape: &[usize], fan_in: usize) -> Result<Tensor> {
+    let bound = if fan_in == 0 { 0.0 } else { 1.0 / (fan_in as f64).sqrt() };
+    Tensor::uniform(shape, -bound, bound)
+}

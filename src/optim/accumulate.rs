@@ -1,0 +1,98 @@
+//! Gradients that wait for the next update.
+//!
+//! All of it lives on the device, since a replayed step runs no host code: each sum is of weight times
+//! gradient in f32, and the update divides once by the sum of the weights.
+
+use hotloop_hl::Result;
+use hotloop_math::{DType, Gradients, State, Switch, Tensor};
+
+use crate::Param;
+
+pub(super) struct Pending {
+    sums: Vec<Option<State>>,
+    /// How many sums exist. Steps that update are recorded again when it grows.
+    count: Switch,
+    /// The sums of the weights and of the losses, and which parameters have had a gradient.
+    totals: Option<[State; 3]>,
+}
+
+/// What an update works from.
+pub(super) struct Total {
+    /// For each parameter, up to the factor `scale`.
+    pub gradients: Vec<Option<Tensor>>,
+    pub used: Tensor,
+    /// Finite if every part's loss was.
+    pub loss: Tensor,
+    pub scale: Tensor,
+}
+
+fn own_gradients(params: &[Param], gradients: &Gradients) -> Result<(Vec<Option<Tensor>>, Tensor)> {
+    let own: Vec<_> = params.iter().map(|param| param.gradient(gradients).cloned()).collect();
+    let flags: Vec<u8> = own.iter().map(|gradient| gradient.is_some().into()).collect();
+    let used = Tensor::from_bytes(&flags, DType::Bool, [flags.len()], gradients.loss().device())?;
+    Ok((own, used))
+}
+
+fn add_weighted(sum: &State, weight: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+    Tensor::map([&sum.get()?, weight, gradient], DType::F32, |[sum, weight, gradient]| {
+        sum + weight * gradient
+    })
+}
+
+fn clear(state: &State) -> Result<()> {
+    state.assign(&state.get()?.full_like(0)?)
+}
+
+impl Pending {
+    pub fn new(params: usize) -> Pending {
+        Pending { sums: vec![None; params], count: Switch::new(0u64), totals: None }
+    }
+
+    pub fn add(&mut self, params: &[Param], gradients: &Gradients) -> Result<()> {
+        let ((own, used), weight, loss) =
+            (own_gradients(params, gradients)?, gradients.weight()?, gradients.loss());
+        for ((param, gradient), sum) in params.iter().zip(own).zip(&mut self.sums) {
+            let Some(gradient) = gradient else { continue };
+            let state = sum.take().map_or_else(|| param.master_state().zeros_like(DType::F32), Ok)?;
+            let sum = sum.insert(state);
+            sum.assign(&add_weighted(sum, &weight, &gradient)?)?;
+        }
+        self.count.set(self.sums.iter().flatten().count() as u64);
+
+        let parts = [&weight, loss, &used];
+        let zeros = |part: &Tensor| State::init(|| part.full_like(0));
+        let totals = match self.totals.take() {
+            Some(totals) => totals,
+            None => [zeros(parts[0])?, zeros(parts[1])?, zeros(parts[2])?],
+        };
+        self.totals
+            .insert(totals)
+            .iter()
+            .zip(parts)
+            .try_for_each(|(total, part)| total.assign(&total.get()?.add(part)?))
+    }
+
+    /// `gradients` together with what is pending, which is then cleared.
+    pub fn take(&self, params: &[Param], gradients: &Gradients) -> Result<Total> {
+        let ((own, used), loss) = (own_gradients(params, gradients)?, gradients.loss().clone());
+        let (true, Some(totals)) = (self.count.is_on(), &self.totals) else {
+            return Ok(Total { gradients: own, used, scale: loss.full_like(1)?, loss });
+        };
+        let (weight, mut sums) = (gradients.weight()?, Vec::new());
+        for (gradient, sum) in own.into_iter().zip(&self.sums) {
+            sums.push(match (gradient, sum) {
+                (Some(gradient), Some(sum)) => Some(add_weighted(sum, &weight, &gradient)?),
+                (Some(gradient), None) => Some(gradient.mul(&weight)?),
+                (None, sum) => sum.as_ref().map(State::get).transpose()?,
+            });
+        }
+        let [weights, losses, flags] = totals;
+        let scale = Tensor::map([&weights.get()?, &weight], DType::F32, |[earlier, own]| {
+            1.0 / (earlier + own).max(1.0)
+        })?;
+        let total =
+            Total { gradients: sums, used: flags.get()?.add(used)?, loss: losses.get()?.add(loss)?, scale };
+        self.sums.iter().flatten().chain(totals).try_for_each(clear)?;
+        Ok(total)
+    }
+}

@@ -1,0 +1,180 @@
+//! Optimizers. An [`Optimizer`] holds what all share: groups, the schedule, clipping, accumulation, and
+//! skipping a bad update. A [`Rule`] holds the arithmetic.
+
+mod accumulate;
+mod builtin;
+mod live;
+mod rule;
+mod schedule;
+
+use std::sync::Arc;
+
+pub use builtin::{AdamW, AdamWRule, Sgd, SgdRule};
+use hotloop_hl::{Result, ensure};
+use hotloop_math::{Gradients, Phase, Scope, Tensor, no_grad};
+use live::Live;
+use parking_lot::Mutex;
+pub use rule::{Rule, Slot};
+pub use schedule::Schedule;
+
+use crate::{Param, Params};
+
+/// Updates a set of parameters from their gradients. [`AdamW`] and [`Sgd`] are the built-in ones.
+///
+/// Settings are given before the first update. Parameters with no gradient are left alone, and so are all
+/// of them when the loss is not finite or a kernel has met bad data; the next host read returns that error.
+///
+/// ```
+/// use hotloop::optim::{Group, Schedule};
+/// use hotloop::{AdamW, Params, Precision};
+///
+/// let params = Params::new(Precision::F32);
+/// let adamw = AdamW::new(&params)
+///     .lr(1e-3)
+///     .weight_decay(0.1)
+///     .group(Group::new(|param| param.shape().len() < 2).weight_decay(0.0))
+///     .schedule(Schedule::cosine(600).warmup(100))
+///     .clip_norm(1.0);
+/// ```
+#[must_use]
+pub struct Optimizer<R> {
+    params: Params,
+    rule: R,
+    settings: Settings,
+    live: Mutex<Option<Live>>,
+}
+
+struct Settings {
+    lr: f64,
+    decay: f64,
+    groups: Vec<Group>,
+    schedule: Schedule,
+    clip: Option<f64>,
+}
+
+/// Some of an optimizer's parameters, with settings of their own. What is not set is the optimizer's.
+#[must_use]
+pub struct Group {
+    chooses: Box<dyn Fn(&Param) -> bool + Send + Sync>,
+    lr: Option<f64>,
+    decay: Option<f64>,
+    rule: Option<Arc<dyn Rule>>,
+}
+
+impl Group {
+    /// The parameters for which `chooses` is true, but for those that an earlier group took.
+    pub fn new(chooses: impl Fn(&Param) -> bool + Send + Sync + 'static) -> Group {
+        Group { chooses: Box::new(chooses), lr: None, decay: None, rule: None }
+    }
+
+    /// Sets the group's learning rate. The optimizer's schedule applies to it.
+    pub fn lr(self, lr: f64) -> Group {
+        Group { lr: Some(lr), ..self }
+    }
+
+    /// Sets the group's weight decay.
+    pub fn weight_decay(self, decay: f64) -> Group {
+        Group { decay: Some(decay), ..self }
+    }
+
+    /// Updates the group by another rule.
+    pub fn rule(self, rule: impl Rule) -> Group {
+        Group { rule: Some(Arc::new(rule)), ..self }
+    }
+}
+
+impl<R: Rule> Optimizer<R> {
+    /// An optimizer of `params` by `rule`, with a learning rate of 0.001 and no weight decay.
+    pub fn with_rule(params: &Params, rule: R) -> Self {
+        let settings =
+            Settings { lr: 1e-3, decay: 0.0, groups: Vec::new(), schedule: Schedule::constant(), clip: None };
+        Optimizer { params: params.clone(), rule, settings, live: Mutex::new(None) }
+    }
+
+    /// Sets the learning rate, which the schedule multiplies.
+    pub fn lr(mut self, lr: f64) -> Self {
+        self.settings.lr = lr;
+        self
+    }
+
+    /// Sets the weight decay.
+    pub fn weight_decay(mut self, decay: f64) -> Self {
+        self.settings.decay = decay;
+        self
+    }
+
+    /// Sets how the learning rate changes from update to update.
+    pub fn schedule(mut self, schedule: Schedule) -> Self {
+        self.settings.schedule = schedule;
+        self
+    }
+
+    /// Scales the gradients down when the norm of all of them together is above `norm`.
+    pub fn clip_norm(mut self, norm: f64) -> Self {
+        self.settings.clip = Some(norm);
+        self
+    }
+
+    /// Adds a group of parameters with settings of their own.
+    pub fn group(mut self, group: Group) -> Self {
+        self.settings.groups.push(group);
+        self
+    }
+
+    /// Updates the parameters from `gradients`, averaged with any that were [accumulated](Self::accumulate).
+    #[track_caller]
+    pub fn update(&self, gradients: Gradients) -> Result<()> {
+        self.with_live(|live| live.update(&gradients, &self.rule, &self.settings))
+    }
+
+    /// Keeps `gradients` for the next update, weighted by how many things their loss averaged over. The
+    /// update is then that of one batch with all the samples, whatever the sizes of the parts.
+    #[track_caller]
+    pub fn accumulate(&self, gradients: Gradients) -> Result<()> {
+        self.with_live(|live| live.pending.add(&live.params, &gradients))
+    }
+
+    /// Changes the learning rate of the parameters whose group has none of its own. Recorded steps see it.
+    #[track_caller]
+    pub fn set_lr(&self, lr: f64) -> Result<()> {
+        self.with_live(|live| {
+            check_setting("the learning rate", lr)?;
+            live.lr.assign(&live.lr.get()?.full_like(lr)?)
+        })
+    }
+
+    /// How many updates have been made, as an i64 scalar. Skipped ones do not count.
+    #[track_caller]
+    pub fn steps(&self) -> Result<Tensor> {
+        self.with_live(|live| live.step.get())
+    }
+
+    /// The state that the rule keeps for `param` under `name`, such as AdamW's `exp_avg`.
+    #[track_caller]
+    pub fn state(&self, param: &Param, name: &str) -> Result<Tensor> {
+        self.with_live(|live| live.state(param, name))
+    }
+
+    #[track_caller]
+    fn with_live<T>(&self, action: impl FnOnce(&mut Live) -> Result<T>) -> Result<T> {
+        let (_untracked, _phase) = (no_grad(), Scope::phase(Phase::Optimizer));
+        crate::check(self.rule.name(), || {
+            let (mut slot, params) = (self.live.lock(), self.params.all());
+            let live = match slot.take() {
+                Some(live) => slot.insert(live),
+                None => slot.insert(Live::new(params.clone(), &self.settings)?),
+            };
+            ensure!(
+                params.len() == live.params.len(),
+                "{:?} was added after the optimizer's first use",
+                params[live.params.len()]
+            );
+            action(live)
+        })
+    }
+}
+
+fn check_setting(name: &str, value: f64) -> Result<()> {
+    ensure!(value >= 0.0 && value.is_finite(), "{name} is {value}; it must be finite and not negative");
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! Arithmetic, functions of one element, casts and comparisons.
+
+use hotloop::{DType, Result, Tensor, bf16};
+
+use crate::support::assert_fails;
+use crate::support::check::assert_values;
+use crate::support::reference::Array;
+
+macro_rules! references {
+    ($($name:ident($($other:ident)?) = $function:expr;)+) => {
+        impl Array {$(
+            pub fn $name(&self $(, $other: impl Into<Array>)?) -> Result<Array> {
+                references!(@apply self $($other)?, $function)
+            }
+        )+}
+    };
+    (@apply $this:ident, $function:expr) => { $this.each($function) };
+    (@apply $this:ident $other:ident, $function:expr) => { $this.zip($other, $function) };
+}
+
+references! {
+    neg() = |x| -x;
+    abs() = f64::abs;
+    sqrt() = f64::sqrt;
+    rsqrt() = |x| 1.0 / x.sqrt();
+    recip() = f64::recip;
+    exp() = f64::exp;
+    ln() = f64::ln;
+    sin() = f64::sin;
+    cos() = f64::cos;
+    tanh() = f64::tanh;
+    sigmoid() = |x| 1.0 / (1.0 + (-x).exp());
+    relu() = |x| x.max(0.0);
+    pow(other) = f64::powf;
+    maximum(other) = f64::max;
+    minimum(other) = f64::min;
+    eq(other) = |a, b| (a == b).into();
+    ne(other) = |a, b| (a != b).into();
+    lt(other) = |a, b| (a < b).into();
+    le(other) = |a, b| (a <= b).into();
+    gt(other) = |a, b| (a > b).into();
+    ge(other) = |a, b| (a >= b).into();
+}
+
+impl Array {
+    pub fn cast(&self, _: DType) -> Result<Array> {
+        Ok(self.clone())
+    }
+
+    pub fn clamp(&self, low: f64, high: f64) -> Result<Array> {
+        self.each(|x| x.clamp(low, high))
+    }
+
+    pub fn select(&self, then: impl Into<Array>, otherwise: impl Into<Array>) -> Result<Array> {
+        let chosen = self.zip(then, |test, value| if test != 0.0 { value } else { 0.0 })?;
+        chosen.add(self.zip(otherwise, |test, value| if test != 0.0 { 0.0 } else { value })?)
+    }
+}
+
+check_op!(
+    add,
+    [([3, 7], [3, 7]), ([5, 1, 8], [6, 8]), ([], [4]), ([0, 8], [8]), ([70, 1000], [1000])],
+    |a, b| a.add(b)
+);
+check_op!(sub, [([4, 8], [4, 1])], |a, b| a.sub(b));
+check_op!(mul, [([3, 7], [3, 7]), ([2, 1, 3, 1, 4], [2, 1, 3, 1])], |a, b| a.mul(b));
+check_op!(div, [([4, 8], [8])], |a, b| a.div(b));
+check_op!(pow, [([3, 7], [7])], |a, b| a.abs()?.pow(b));
+check_op!(maximum_and_minimum, [([3, 7], [7])], |a, b| a.maximum(b)?.mul(2.0)?.add(a.minimum(b)?));
+check_op!(with_numbers, [[3, 8]], |x| x.mul(3.0)?.sub(0.5)?.div(4.0)?.add(2.0)?.pow(2.0)?.maximum(0.1));
+check_op!(neg, [[3, 8]], |x| x.neg());
+check_op!(square, [[3, 8]], |x| x.square());
+check_op!(sqrt, [[3, 8]], |x| x.abs()?.sqrt());
+check_op!(rsqrt, [[3, 8]], |x| x.abs()?.rsqrt());
+check_op!(recip, [[3, 8]], |x| x.recip());
+check_op!(exp, [[3, 8]], |x| x.exp());
+check_op!(ln, [[3, 8]], |x| x.abs()?.ln());
+check_op!(sin, [[3, 8]], |x| x.sin());
+check_op!(cos, [[3, 8]], |x| x.cos());
+check_op!(tanh, [[3, 8]], |x| x.tanh());
+check_op!(sigmoid, [[3, 8]], |x| x.sigmoid());
+check_op!(relu, [[3, 8], [], [37, 1001]], |x| x.relu());
+check_op!(clamp, [[3, 8]], |x| x.clamp(-0.7, 1.1));
+check_op!(cast, [[3, 8]], |x| x.cast(DType::BF16)?.cast(DType::F16)?.cast(DType::F32));
+check_op!(select, [([3, 8], [8])], |a, b| a.gt(0.1)?.select(a, b)?.add(a.lt(0.1)?.select(1.0, b)?));
+check_op!(compare, [([9, 8], [8])], |a, b| a.le(b)?.ne(a.ge(0.5)?)?.eq(a.gt(b)?));
+
+on_each_device! {
+    fn types_promote_by_the_table(_) {
+        use DType::*;
+        let of = |dtype| Tensor::ones([2], dtype);
+        for (a, b, expected) in [(BF16, F32, F32), (BF16, F16, F32), (I64, BF16, BF16), (U8, I8, I32), (I32, I64, I64), (Bool, U8, U8)] {
+            assert_eq!(of(a)?.add(of(b)?)?.dtype(), expected);
+            assert_values(&of(b)?.add(of(a)?)?, &[2.0, 2.0]);
+        }
+        assert_eq!((of(BF16)?.mul(2.0)?.dtype(), of(U8)?.mul(2)?.dtype()), (BF16, U8));
+        assert_eq!((of(U8)?.mul(2.0)?.dtype(), of(I64)?.div(2)?.dtype()), (F32, F32));
+    }
+
+    fn integers_are_exact_and_casts_are_defined(_) {
+        let large = Tensor::from_slice(&[(1i64 << 53) + 1, -5], [2])?;
+        assert_eq!(large.add(2)?.mul(3)?.abs()?.to_vec::<i64>()?, [3 * ((1 << 53) + 3), 9]);
+        let floats = Tensor::from_slice(&[2.9f32, -2.9, f32::NAN, 300.0, 0.0], [5])?;
+        assert_eq!(floats.to_vec::<i64>()?, [2, -2, 0, 300, 0]);
+        assert_eq!(floats.to_vec::<u8>()?, [2, 254, 0, 44, 0]);
+        assert_eq!(floats.to_vec::<i8>()?, [2, -2, 0, 44, 0]);
+        assert_eq!(floats.to_vec::<bool>()?, [true, true, true, true, false]);
+        // Both lie halfway between two bf16 values, and go to the even one.
+        let ties = Tensor::from_slice(&[257i32, 259], [2])?;
+        assert_eq!(ties.to_vec::<bf16>()?, [256.0, 260.0].map(bf16::from_f32));
+        assert!(floats.relu()?.to_vec::<f32>()?[2].is_nan());
+    }
+
+    fn errors_name_the_operation_the_shapes_the_device_and_the_line(device) {
+        let (a, b) = (Tensor::zeros([2, 3], DType::F32)?, Tensor::zeros([4], DType::F32)?);
+        let (result, line) = (a.add(&b), line!());
+        assert_fails(result, &[&format!("add: cannot broadcast [2, 3] with [4] ({device}, {}:{line})", file!())]);
+        assert_fails(a.add(a.to_device(crate::support::fresh_cpu())?), &["different devices"]);
+        assert_fails(Tensor::zeros([1 << 40, 1 << 40], DType::F32), &["too large"]);
+        assert_fails(Tensor::from_slice(&[1.0f32], [2]), &["shape [2] has 2 elements, not 1"]);
+    }
+}

@@ -1,0 +1,37 @@
+//! Picking and adding up by index.
+
+use hotloop::{DType, Result, Tensor};
+
+use crate::support::assert_fails;
+use crate::support::reference::Array;
+
+impl Array {
+    pub fn gather_rows(&self, indices: &Array) -> Result<Array> {
+        Ok(Array::from_fn(&[indices.shape(), &self.shape()[1..]].concat(), |index| {
+            let (own, rest) = index.split_at(indices.rank());
+            self.at(&[&[indices.at(own) as usize], rest].concat())
+        }))
+    }
+
+    fn scatter_add_rows(&self, indices: &Array, rows: usize) -> Result<Array> {
+        let named =
+            |row: usize| indices.values.iter().enumerate().filter(move |(_, index)| **index == row as f64);
+        self.along(0, rows, |row, at| named(row).map(|(position, _)| at(position)).sum())
+    }
+}
+
+check_op!(gather_rows, [[5, 8], [7], [300, 2, 3], [4, 0]], |x| x
+    .gather_rows(&x.integers(&[3, 4], x.size(0)?)?));
+check_op!(scatter_add_rows, [[9, 8], [5000, 3], [1, 4], [0, 4]], |x| x
+    .scatter_add_rows(&x.integers(&x.shape()[..1], 6)?, 7));
+check_op!(scatter_to_many_rows, [[300, 4]], |x| x.scatter_add_rows(&x.integers(&[300], 100)?, 100));
+
+on_each_device! {
+    fn an_index_out_of_range_is_named(_) {
+        let (table, indices) = (Tensor::ones([3, 2], DType::F32)?, Tensor::from_slice(&[0i32, 3, 1], [3])?);
+        assert_fails(table.gather_rows(&indices), &["gather: index 3 at position 1 is outside 0..3"]);
+        assert_fails(table.scatter_add_rows(&Tensor::from_slice(&[0i64, -3, 1], [3])?, 3), &["index -3 at position 1"]);
+        let bytes = Tensor::from_slice(&[1u8, 2, 3, 4, 5, 6], [2, 3])?;
+        assert_eq!(bytes.gather_rows(&Tensor::from_slice(&[1u16, 0], [2])?)?.to_vec::<u8>()?, [4, 5, 6, 1, 2, 3]);
+    }
+}
