@@ -2,9 +2,11 @@
 //! Names, shapes and initial values follow PyTorch.
 
 mod dropout;
+mod embedding;
 mod linear;
 
 pub use dropout::Dropout;
+pub use embedding::Embedding;
 pub use linear::Linear;
 
 use crate::{Result, Tensor};

@@ -5,9 +5,14 @@
 #[macro_use]
 mod support;
 
+mod autograd;
+mod data;
 mod devices;
 mod libraries;
 mod memory;
 mod ops;
+mod optim;
+mod passes;
+mod step;
 mod streams;
 mod workers;

@@ -4,6 +4,7 @@
 pub mod check;
 pub mod buffers;
 pub mod child;
+pub mod fixture;
 pub mod reference;
 
 use std::sync::atomic::{AtomicU32, Ordering};

@@ -1,0 +1,172 @@
+"""Times the workloads of `hotloop bench` in PyTorch, by the same method, and prints one JSON line for each.
+
+On a GPU each step runs under bf16 autocast with fused AdamW, and is replayed as one CUDA graph. On the CPU it is eager f32.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+ROUNDS = 5
+ROUND_SECONDS = 0.1
+
+
+class Lstm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(30000, 128)
+        self.lstm = nn.LSTM(128, 256, num_layers=2, batch_first=True)
+        self.head = nn.Linear(256, 2)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.lstm(self.embedding(ids))[0][:, -1])
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (part.transpose(1, 2) for part in self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2))
+        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Gpt(nn.Module):
+    def __init__(self, vocabulary: int, context: int, layers: int, width: int, heads: int) -> None:
+        super().__init__()
+        self.tokens = nn.Parameter(0.02 * torch.randn(vocabulary, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(context, width))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)), nn.LayerNorm(width))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return functional.linear(self.blocks(functional.embedding(ids, self.tokens) + self.positions), self.tokens)
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    inputs: Tensor
+    labels: Tensor
+    clip: bool = False
+
+
+def mlp() -> Workload:
+    model = nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
+    return Workload(model, torch.randn(256, 784), torch.randint(10, (256,)))
+
+
+def cnn() -> Workload:
+    model = nn.Sequential()
+    for before, after in [(1, 32), (32, 64)]:
+        model.extend([nn.Conv2d(before, after, 3, padding=1, bias=False), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)])
+    model.extend([nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, 10)])
+    model.to(memory_format=torch.channels_last)
+    return Workload(model, torch.randn(256, 1, 28, 28).to(memory_format=torch.channels_last), torch.randint(10, (256,)))
+
+
+def lstm() -> Workload:
+    return Workload(Lstm(), torch.randint(30000, (64, 100)), torch.randint(2, (64,)))
+
+
+def gpt(batch: int, vocabulary: int, context: int, layers: int, width: int, heads: int) -> Workload:
+    inputs, labels = torch.randint(vocabulary, (2, batch, context))
+    return Workload(Gpt(vocabulary, context, layers, width, heads), inputs, labels, clip=True)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "mlp": mlp,
+    "cnn": cnn,
+    "lstm": lstm,
+    "gpt-mini": lambda: gpt(64, 256, 256, 6, 384, 6),
+    "gpt2": lambda: gpt(16, 50304, 1024, 12, 768, 12),
+}
+
+
+def make_step(workload: Workload, mode: str, on_gpu: bool) -> Callable[[], None]:
+    """One training step, as a replay of its graph on a GPU."""
+    device = "cuda" if on_gpu else "cpu"
+    model, inputs, labels = workload.model.to(device), workload.inputs.to(device), workload.labels.to(device)
+    adamw = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True, capturable=on_gpu)
+
+    def loss_of(inputs: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+            return functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
+
+    loss = (
+        loss_of if mode == "eager" else torch.compile(loss_of, mode=None if mode == "compile" else "max-autotune-no-cudagraphs")
+    )
+
+    def step() -> None:
+        adamw.zero_grad()
+        loss(inputs, labels).backward()
+        if workload.clip:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adamw.step()
+
+    if not on_gpu:
+        return step
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+
+    def replay(_keeps_its_tensors: object = step) -> None:
+        graph.replay()
+
+    return replay
+
+
+def measure(name: str, mode: str, on_gpu: bool) -> dict[str, str | float]:
+    """The median step time of one workload."""
+    step = make_step(WORKLOADS[name](), mode, on_gpu)
+
+    def seconds_each(steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / steps
+
+    seconds_each(1)
+    estimate = seconds_each(2)
+    steps = 2 if estimate > 1 else max(10, int(ROUND_SECONDS / estimate))
+    seconds_each(steps)
+    step_ms = 1e3 * statistics.median(seconds_each(steps) for _ in range(ROUNDS))
+    result: dict[str, str | float] = {"workload": name, "peer": f"PyTorch {torch.__version__}", "mode": mode, "step_ms": step_ms}
+    if on_gpu:
+        result["peak_mib"] = torch.cuda.max_memory_allocated() / 2**20
+        torch.cuda.reset_peak_memory_stats()
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
+    parser.add_argument("--modes", nargs="+", choices=["eager", "compile", "max-autotune"], default=["eager"])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    for name in arguments.workloads:
+        for mode in arguments.modes:
+            print(json.dumps(measure(name, mode, arguments.device == "cuda")), flush=True)
+
+
+if __name__ == "__main__":
+    main()

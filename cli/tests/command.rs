@@ -1,0 +1,97 @@
+//! The `hotloop` command, run as a script would run it.
+
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+/// The command; where the tests were carried to another machine, the one that `HOTLOOP_COMMAND` names.
+fn command(arguments: &str) -> Command {
+    let mut command =
+        Command::new(std::env::var_os("HOTLOOP_COMMAND").unwrap_or(env!("CARGO_BIN_EXE_hotloop").into()));
+    command.args(arguments.split(' '));
+    command
+}
+
+fn hotloop(arguments: &str) -> Output {
+    command(arguments).output().unwrap()
+}
+
+fn json(arguments: &str) -> Value {
+    let output = hotloop(&format!("{arguments} --json"));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn assert_one_error(output: &Output, part: &str) {
+    let text = String::from_utf8_lossy(&output.stderr);
+    assert_eq!((output.status.code(), text.lines().count(), output.stdout.len()), (Some(1), 1, 0), "{text}");
+    assert!(text.starts_with("error: ") && text.contains(part), "{text}");
+}
+
+fn learns_and_repeats(device: &str) {
+    let run = |seed: u32| json(&format!("train --device {device} --epochs 3 --seed {seed}"));
+    let result = run(0);
+    assert!(result["accuracy"].as_f64().unwrap() >= 0.9, "{result}");
+    assert_eq!(
+        (&result["device"], &result["steps"], &result["workers"]),
+        (&device.into(), &78.into(), &1.into())
+    );
+    assert_eq!(run(0)["loss"], result["loss"]);
+    assert_ne!(run(1)["loss"], result["loss"]);
+}
+
+#[test]
+fn training_learns_the_digits_and_repeats_on_the_cpu() {
+    learns_and_repeats("cpu");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn training_learns_the_digits_and_repeats_on_cuda() {
+    learns_and_repeats("cuda:0");
+}
+
+#[test]
+fn zero_steps_only_evaluate() {
+    let loss = json("train --device cpu --steps 0")["loss"].as_f64().unwrap();
+    assert!((loss - 10f64.ln()).abs() < 0.05, "{loss}");
+}
+
+#[test]
+fn bench_reports_its_figures() {
+    let result = json("bench mlp --device cpu");
+    assert_eq!((&result["workload"], &result["precision"]), (&"mlp".into(), &"f32".into()));
+    // The weights and two moments alone are 21 MiB.
+    assert!(result["peak_mib"].as_f64().unwrap() > 21.0);
+    assert!(result["step_ms"].as_f64().unwrap() > 0.0 && result["first_step_s"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
+fn a_missing_gpu_is_one_error() {
+    assert_one_error(
+        &command("train --device cuda").env("CUDA_VISIBLE_DEVICES", "").output().unwrap(),
+        "cannot use cuda:0",
+    );
+}
+
+#[test]
+fn missing_data_is_one_error() {
+    assert_one_error(
+        &hotloop("train --device cpu --data no/such/file"),
+        "no/such/file: No such file or directory",
+    );
+}
+
+#[test]
+fn wrong_usage_has_status_2() {
+    for arguments in [
+        "train --device tpu",
+        "train --batch 0",
+        "train --lr nan",
+        "train --steps 1 --epochs 1",
+        "bench",
+        "bench vit",
+    ] {
+        assert_eq!(hotloop(arguments).status.code(), Some(2), "{arguments}");
+    }
+}

@@ -1,0 +1,24 @@
+#!/bin/bash
+# Packs the test suite and the command into a folder that runs on a GPU machine without Rust.
+#
+#   scripts/pack-gpu.sh [FOLDER]     then, on that machine:  FOLDER/check.sh
+set -euo pipefail
+
+cd "$(dirname "$0")/.."
+out=${1:-dist}
+mkdir -p "$out/bench"
+
+# Builds, and copies each executable that cargo names into the folder, without its hash or its symbols.
+pack() {
+    cargo "$@" --locked --message-format=json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
+        while read -r path; do
+            strip "$path" -o "$out/$(basename "$path" | sed -E 's/-[0-9a-f]{16}$//')"
+        done
+}
+
+# The tests keep their overflow checks. The release build comes last, so that its `hotloop` is the one that stays.
+pack test --no-run --test suite --test command
+pack build --release --bin hotloop --example eager-cost
+cp scripts/check-gpu.sh "$out/check.sh"
+cp bench/peer.py "$out/bench/"
+echo "packed $(du -sh "$out" | cut -f1) into $out"
