@@ -39,6 +39,7 @@ pub use axis::{Axes, Axis};
 pub use hotloop_kernels::elementwise::{IntoTerm, Term};
 pub use hotloop_kernels::{DType, Element, bf16, f16};
 pub use modes::{Modes, ModesGuard, eval_mode, no_grad};
+pub use ops::attention::Attention;
 pub use ops::loss::CrossEntropy;
 pub use ops::{Operand, Scalar, update};
 pub use site::{Phase, Scope};

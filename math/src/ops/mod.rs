@@ -2,6 +2,7 @@
 
 pub(crate) mod activation;
 mod arithmetic;
+pub(crate) mod attention;
 mod create;
 mod gather;
 pub(crate) mod loss;
