@@ -36,8 +36,8 @@ pub use hotloop_hl as hl;
 pub use hotloop_hl::{Device, Error, ErrorKind, Event, Generator, Result, Stream, Worker};
 pub use hotloop_math::{
     Attention, Axes, Axis, Backward, CrossEntropy, DType, Element, Execution, Gradients, IntoTerm, Modes,
-    ModesGuard, Operand, Outputs, Scalar, Scope, State, Step, Switch, Tensor, Term, bf16, eval_mode, f16,
-    no_grad,
+    ModesGuard, Offload, Operand, Outputs, Scalar, Scope, State, Step, Switch, Tensor, Term, bf16, eval_mode,
+    f16, no_grad,
 };
 pub use nn::*;
 pub use optim::{AdamW, Sgd};

@@ -226,6 +226,25 @@ hotloop_status hotloop_memory_reset_peak(int32_t device);
 // Waits for the frees that are still queued, and returns the device's freed memory to the system.
 hotloop_status hotloop_memory_release_cached(int32_t device);
 
+// Whether the device has the libraries and the memory to multiply float matrices of m x k and k x n.
+hotloop_status hotloop_offload_can_run(int32_t device, size_t m, size_t k, size_t n, bool *can);
+
+// Whether m, k and n are all 32 or more, and the device can run the product.
+hotloop_status hotloop_offload_is_worthwhile(int32_t device, size_t m, size_t k, size_t n, bool *worthwhile);
+
+// Sets `product` (m x n) to `left` (m x k) times `right` (k x n): on the device if that is worthwhile, and
+// otherwise on the CPU. The call waits for the result.
+//
+// # Safety
+// All three are dense, row-major matrices of those sizes in host memory.
+hotloop_status hotloop_offload_matmul(int32_t device,
+                                      size_t m,
+                                      size_t k,
+                                      size_t n,
+                                      const float *left,
+                                      const float *right,
+                                      float *product);
+
 // The text of the calling thread's latest failure, or "". It is valid until the thread's next failure.
 const char *hotloop_last_error(void);
 

@@ -11,6 +11,7 @@ mod handle;
 mod library;
 mod logging;
 mod memory;
+mod offload;
 mod status;
 mod stream;
 mod worker;

@@ -155,6 +155,22 @@ static void memory_is_counted_and_capped(void) {
   EXPECT(property(HOTLOOP_PROPERTY_RESERVED_MEMORY) == 0 && property(HOTLOOP_PROPERTY_PEAK_MEMORY) == 2 * MIB);
 }
 
+static void large_products_are_offloaded(void) {
+  enum { M = 33, K = 32, N = 40 };
+  static float left[M * K], right[K * N], product[M * N];
+  bool can, worthwhile;
+  for (int index = 0; index < M * K; index++) left[index] = index / K;
+  for (int index = 0; index < K * N; index++) right[index] = index % N;
+  OK(hotloop_offload_can_run(1, 31, K, N, &can));
+  OK(hotloop_offload_is_worthwhile(1, 31, K, N, &worthwhile));
+  EXPECT(can && !worthwhile);
+  OK(hotloop_offload_is_worthwhile(1, M, K, N, &worthwhile));
+  OK(hotloop_offload_matmul(1, M, K, N, left, right, product));
+  for (int index = 0; index < M * N; index++) EXPECT(worthwhile && product[index] == K * (index / N) * (index % N));
+  REFUSED(hotloop_offload_matmul(1, M, K, N, left, NULL, product), "32 x 40 is null");
+  REFUSED(hotloop_offload_matmul(1, SIZE_MAX, K, N, left, right, product), "cannot exist");
+}
+
 static void keep(int32_t level, const char *message, void *context) { snprintf(context, 100, "%d %s", level, message); }
 
 static void *a_new_thread_has_state_of_its_own(void *unused) {
@@ -212,5 +228,6 @@ int main(void) {
   data_crosses_streams_and_devices_in_order();
   memory_is_counted_and_capped();
   workers_keep_their_own_state();
+  large_products_are_offloaded();
   return 0;
 }

@@ -10,6 +10,7 @@ mod data;
 mod devices;
 mod libraries;
 mod memory;
+mod offload;
 mod ops;
 mod optim;
 mod passes;
