@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod doctor;
 mod options;
 mod output;
 mod progress;
@@ -27,6 +28,8 @@ enum Command {
     Train(train::Arguments),
     /// Times one training step of each workload, on random inputs.
     Bench(bench::Arguments),
+    /// Checks this machine's devices and NVIDIA libraries, and says how to install what is missing.
+    Doctor(doctor::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -36,6 +39,7 @@ fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Train(arguments) => train::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments, started),
+        Command::Doctor(arguments) => doctor::run(&arguments),
     };
     result.map_or_else(output::fail, |()| ExitCode::SUCCESS)
 }
