@@ -102,7 +102,7 @@ on_each_device! {
 
     fn a_tensor_cannot_leave_its_recording(_) {
         let mut leaked = None;
-        Step::new(|[x]| Ok(leaked = Some(x.exp()?))).run([vector(&[1.0])?])?;
+        Step::new(|[x]| x.exp().map(|value| leaked = Some(value))).run([vector(&[1.0])?])?;
         assert_fails(leaked.unwrap().sum(), &["made while a step was being recorded"]);
     }
 
