@@ -32,6 +32,12 @@ mod nn;
 pub mod optim;
 mod params;
 
+/// Operations of your own: a shape rule, a CPU closure and CUDA source. [`Tensor::custom`] runs one.
+pub mod custom {
+    pub use hotloop_math::View;
+    pub use hotloop_math::custom::{CustomOp, Launch, Operands};
+}
+
 pub use hotloop_hl as hl;
 pub use hotloop_hl::{Device, Error, ErrorKind, Event, Generator, Result, Stream, Worker};
 pub use hotloop_math::{

@@ -11,6 +11,7 @@ pub mod copy;
 pub mod cpu;
 pub mod cuda;
 pub mod cudnn;
+pub mod custom;
 mod dtype;
 pub mod elementwise;
 pub mod gather;
@@ -18,8 +19,9 @@ pub mod matmul;
 mod op;
 pub mod program;
 mod random;
+pub mod scan;
 pub mod softmax;
-mod sort;
+pub mod sort;
 pub mod update;
 mod view;
 

@@ -25,6 +25,7 @@
 mod autograd;
 mod axis;
 mod dispatch;
+mod display;
 mod formula;
 mod host;
 mod modes;
@@ -38,7 +39,7 @@ mod tensor;
 pub use autograd::{Backward, Gradients, Leaf};
 pub use axis::{Axes, Axis};
 pub use hotloop_kernels::elementwise::{IntoTerm, Term};
-pub use hotloop_kernels::{DType, Element, bf16, f16};
+pub use hotloop_kernels::{DType, Element, View, bf16, custom, f16};
 pub use modes::{Modes, ModesGuard, eval_mode, no_grad};
 pub use offload::Offload;
 pub use ops::attention::Attention;

@@ -1,9 +1,10 @@
-//! A bitonic sort of 64-bit keys on a GPU.
+//! A bitonic sort of 64-bit keys on a GPU, and ranking by it.
 
 use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid, Kernel, Launcher};
 
 use crate::cuda::{Compiler, Source, THREADS};
+use crate::{CudaPlan, View};
 
 /// The keys that one block sorts in shared memory.
 const TILE: usize = 2048;
@@ -48,4 +49,25 @@ impl KeySort {
         }
         Ok(())
     }
+}
+
+pub(super) fn top_k(k: usize, input: &View, compiler: &Compiler) -> Result<CudaPlan> {
+    let [rows, width] = input.dims()?;
+    let padded = width.next_power_of_two();
+    let source = Source::new().element("T", input.dtype()).text(include_str!("rank.cu"));
+    let (make_keys, take) =
+        (compiler.kernel(&source, "make_keys")?, compiler.kernel(&source, "take_positions")?);
+    let sort = KeySort::new(rows, padded, compiler)?;
+    Ok(CudaPlan::new(8 * rows * padded, move |stream, frame| {
+        let launch = |kernel, from: usize, to: usize, len: usize, threads: usize| {
+            let mut args = Args::new();
+            args.address(from).address(to).size(rows).size(len).size(padded);
+            // SAFETY: the arguments match both kernels, and describe the frame's views and workspace.
+            unsafe { stream.launch(kernel, Grid::linear(threads.div_ceil(THREADS), THREADS as u32)?, &args) }
+        };
+        launch(make_keys, frame.inputs[0], frame.workspace, width, rows * padded)?;
+        // SAFETY: the workspace holds the keys.
+        unsafe { sort.run(stream, frame.workspace) }?;
+        launch(take, frame.workspace, frame.outputs[0], k, rows * k)
+    }))
 }

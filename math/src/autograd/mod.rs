@@ -209,15 +209,9 @@ impl Tensor {
         });
         self
     }
+}
 
-    /// Makes `backward` fail if a gradient has to pass from this tensor to `inputs`.
-    #[track_caller]
-    pub(crate) fn without_gradient(self, name: &'static str, inputs: &[&Tensor]) -> Tensor {
-        self.with_gradient(inputs, move |_, _| {
-            Err(error!(
-                Invalid,
-                "{name} has no gradient; give it one with `with_gradient`, or `detach` its result"
-            ))
-        })
-    }
+/// What `backward` fails with when a gradient has to pass through an operation that has none.
+pub(crate) fn no_gradient(name: &str) -> hotloop_hl::Error {
+    error!(Invalid, "{name} has no gradient; give it one with `with_gradient`, or `detach` its result")
 }

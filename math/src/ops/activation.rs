@@ -71,6 +71,19 @@ impl Tensor {
         Ok(map("neg", [self], self.dtype(), |[x]| -x)?.with_gradient(&[self], |back, _| back.gradient.neg()))
     }
 
+    /// x where that is above 0, and `slope` times x elsewhere. The slope is broadcast, and can be learned.
+    #[track_caller]
+    pub fn prelu(&self, slope: &Tensor) -> Result<Tensor> {
+        let dtype = float_of(self.dtype().promote(slope.dtype()));
+        let result = map("prelu", [self, slope], dtype, |[x, slope]| x.gt(0.0).select(x, x * slope))?;
+        Ok(result.with_gradient(&[self, slope], move |back, index| {
+            map("prelu", [back.gradient, input(back), &back.inputs[1]], dtype, |[g, x, slope]| match index {
+                0 => x.gt(0.0).select(g, g * slope),
+                _ => g * x.min(0.0),
+            })
+        }))
+    }
+
     /// Each element moved into the range from `low` to `high`. Those inside it get the gradient.
     #[track_caller]
     pub fn clamp(&self, low: impl Into<Scalar>, high: impl Into<Scalar>) -> Result<Tensor> {

@@ -5,6 +5,7 @@ use hotloop_kernels::DType;
 use hotloop_kernels::elementwise::Term;
 
 use super::operand::{Operand, Side, map_sides};
+use crate::autograd::no_gradient;
 use crate::formula::map;
 use crate::{Backward, Tensor};
 
@@ -35,7 +36,7 @@ impl Tensor {
         dtype: DType,
         expression: impl for<'a> FnOnce([Term<'a>; N]) -> Term<'a>,
     ) -> Result<Tensor> {
-        Ok(map("map", inputs, dtype, expression)?.without_gradient("map", &inputs))
+        Ok(map("map", inputs, dtype, expression)?.with_gradient(&inputs, |_, _| Err(no_gradient("map"))))
     }
 
     /// The elements converted to `dtype`. A float becomes an integer by rounding toward zero.
@@ -86,6 +87,15 @@ impl Tensor {
             if index == 0 { Ok(back.gradient.clone()) } else { back.gradient.neg() }
         };
         self.binary("sub", other, other.promote(self.dtype()), |a, b| a - b, rule)
+    }
+
+    /// `scale` times this tensor plus `other_scale` times `other`, in one pass and with one rounding.
+    #[track_caller]
+    pub fn scaled_add(&self, scale: f64, other: &Tensor, other_scale: f64) -> Result<Tensor> {
+        let dtype = float_of(self.dtype().promote(other.dtype()));
+        let sum = map("scaled_add", [self, other], dtype, |[a, b]| a * scale + b * other_scale)?;
+        Ok(sum
+            .with_gradient(&[self, other], move |back, index| back.gradient.mul([scale, other_scale][index])))
     }
 
     /// The product, element by element.

@@ -42,7 +42,12 @@ impl Tensor {
     /// The numbers 0, 1, and so on below `len`.
     #[track_caller]
     pub fn arange(len: usize, dtype: DType) -> Result<Tensor> {
-        let (builder, shape, device) = (Builder::new(), [len], Worker::device());
+        Self::arange_on(Worker::device(), len, dtype)
+    }
+
+    #[track_caller]
+    pub(crate) fn arange_on(device: Device, len: usize, dtype: DType) -> Result<Tensor> {
+        let (builder, shape) = (Builder::new(), [len]);
         let mut formula = Formula::new("arange", &builder, &shape, device);
         let position = formula.position(0).map_err(blame("arange", device))?;
         formula.run(position, dtype)

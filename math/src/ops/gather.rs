@@ -1,12 +1,14 @@
 //! Picking and adding up by index. An index out of range is an error at the next host read or wait.
 
 use hotloop_hl::Result;
-use hotloop_kernels::DType;
+use hotloop_kernels::elementwise::Builder;
 use hotloop_kernels::gather::{GatherRows, ScatterAddRows};
+use hotloop_kernels::{DType, View};
 
-use crate::Tensor;
 use crate::dispatch::apply_n;
+use crate::formula::Formula;
 use crate::tensor::require;
+use crate::{Axis, Tensor};
 
 impl Tensor {
     /// The slices along the first axis at integer `indices`, whose shape takes that axis's place.
@@ -55,6 +57,63 @@ impl Tensor {
         let [sums] = apply_n(ScatterAddRows { rows }, &[&values, &indices.as_indices()?])?;
         let (sums, indices) = (sums.reshape([&[rows], row_shape].concat())?, indices.clone());
         Ok(sums.with_gradient(&[self], move |back, _| back.gradient.gather_rows(&indices)))
+    }
+
+    /// The elements whose positions along `axis` are `indices`, and along the other axes those of the indices
+    /// themselves. The result has the shape of `indices`, which on those axes is at most this tensor's.
+    #[track_caller]
+    pub fn gather(&self, axis: impl Axis, indices: &Tensor) -> Result<Tensor> {
+        self.reshape([self.len()])?.gather_rows(&self.flat_indices("gather", axis, indices)?)
+    }
+
+    /// A copy of this float tensor with each of `values` added where [`gather`](Tensor::gather) would read it.
+    #[track_caller]
+    pub fn scatter_add(&self, axis: impl Axis, indices: &Tensor, values: &Tensor) -> Result<Tensor> {
+        let flat = self.flat_indices("scatter_add", axis, indices)?;
+        self.add(self.scattered(&flat, &values.cast(self.dtype())?)?)
+    }
+
+    /// A copy of this float tensor with each of `values` written where [`gather`](Tensor::gather) would read
+    /// it. Where several go to one place it gets their mean, so the result repeats.
+    #[track_caller]
+    pub fn scatter(&self, axis: impl Axis, indices: &Tensor, values: &Tensor) -> Result<Tensor> {
+        require!(self, "scatter", self.dtype().is_float(), "needs floats, not {}", self.dtype());
+        let flat = self.flat_indices("scatter", axis, indices)?;
+        let counts = self.scattered(&flat, &Tensor::full_on(self.device(), &[], 1.into(), DType::F32)?)?;
+        let means = self.scattered(&flat, &values.cast(DType::F32)?)?.div(counts.maximum(1.0)?)?;
+        counts.select(means.cast(self.dtype())?, self)
+    }
+
+    /// Zeros of this shape, with `values`, broadcast, added at `flat` positions.
+    #[track_caller]
+    fn scattered(&self, flat: &Tensor, values: &Tensor) -> Result<Tensor> {
+        values.broadcast_to(flat.shape())?.scatter_add_rows(flat, self.len())?.reshape(self.shape())
+    }
+
+    /// The row-major positions in this tensor that `indices` name along `axis`.
+    #[track_caller]
+    fn flat_indices(&self, name: &'static str, axis: impl Axis, indices: &Tensor) -> Result<Tensor> {
+        let axis = axis.resolve(self.shape()).map_err(self.blame(name))?;
+        let fits = |own: usize| own == axis || indices.shape()[own] <= self.shape()[own];
+        let fits = indices.rank() == self.rank() && (0..self.rank()).all(fits);
+        require!(
+            self,
+            name,
+            fits,
+            "indices of shape {:?} do not fit shape {:?} along axis {axis}",
+            indices.shape(),
+            self.shape()
+        );
+        let mut strides = View::dense(DType::U8, self.shape())?.strides().to_vec();
+        let stride = std::mem::take(&mut strides[axis]) as i64;
+        // Looking each index up in a table of positions checks it against this axis, and not the whole tensor.
+        let checked =
+            Tensor::arange_on(self.device(), self.shape()[axis], DType::I64)?.gather_rows(indices)?;
+        let builder = Builder::new();
+        let mut formula = Formula::new(name, &builder, indices.shape(), self.device());
+        let flat = formula.input(&checked)? * stride
+            + formula.ramp(View::strided(DType::U8, indices.shape(), &strides, 0)?);
+        formula.run(flat, DType::I64)
     }
 
     /// A dense i64 vector of these integers.

@@ -70,22 +70,7 @@ impl CrossEntropy {
 
     #[track_caller]
     fn as_rows(logits: &Tensor, labels: &Tensor) -> Result<(Tensor, Tensor)> {
-        let fits = logits.shape().split_last().is_some_and(|(_, rows)| rows == labels.shape());
-        require!(
-            logits,
-            "cross_entropy",
-            fits,
-            "logits of shape {:?} do not fit labels of shape {:?}",
-            logits.shape(),
-            labels.shape()
-        );
-        require!(
-            logits,
-            "cross_entropy",
-            labels.dtype().is_integer(),
-            "labels are integers, not {}",
-            labels.dtype()
-        );
+        logits.check_labels("cross_entropy", labels)?;
         Ok((logits.as_rows()?, labels.as_indices()?))
     }
 
@@ -118,5 +103,78 @@ impl Tensor {
     #[track_caller]
     pub fn cross_entropy(&self, labels: &Tensor) -> Result<Tensor> {
         CrossEntropy::new().mean(self, labels)
+    }
+
+    /// With this tensor as logits: the mean binary cross-entropy of `targets`, which have its shape and lie
+    /// from 0 to 1, as an f32 scalar.
+    #[track_caller]
+    pub fn binary_cross_entropy(&self, targets: &Tensor) -> Result<Tensor> {
+        self.binary_cross_entropy_each(targets)?.mean_or_zero()
+    }
+
+    /// The f32 terms of [`binary_cross_entropy`](Tensor::binary_cross_entropy), one for each element.
+    #[track_caller]
+    pub fn binary_cross_entropy_each(&self, targets: &Tensor) -> Result<Tensor> {
+        const NAME: &str = "binary_cross_entropy";
+        self.check_targets(NAME, targets)?;
+        // In this form no exponential overflows, however large the logit.
+        let losses =
+            map(NAME, [self, targets], DType::F32, |[x, t]| x.max(0.0) - x * t + (-x.abs()).exp().ln_1p())?;
+        Ok(losses.with_gradient(&[self, targets], |back, index| {
+            let operands = [back.gradient, &back.inputs[0], &back.inputs[1]];
+            map(
+                NAME,
+                operands,
+                DType::F32,
+                |[g, x, t]| if index == 0 { g * (x.sigmoid() - t) } else { -(g * x) },
+            )
+        }))
+    }
+
+    /// The mean of the squared differences from `targets`, which have this shape, as an f32 scalar.
+    #[track_caller]
+    pub fn mean_squared_error(&self, targets: &Tensor) -> Result<Tensor> {
+        self.check_targets("mean_squared_error", targets)?;
+        self.cast(DType::F32)?.sub(targets)?.square()?.mean_or_zero()
+    }
+
+    /// The loss of an empty batch is 0, and counts for nothing.
+    #[track_caller]
+    fn mean_or_zero(&self) -> Result<Tensor> {
+        if !self.is_empty() {
+            return self.mean();
+        }
+        Ok(self
+            .sum()?
+            .with_counted_gradient(&[self], Some(Count::Fixed(0)), |back, _| Ok(back.inputs[0].clone())))
+    }
+
+    /// Broadcasting here would silently compare every sample with every other.
+    #[track_caller]
+    fn check_targets(&self, name: &str, targets: &Tensor) -> Result<()> {
+        require!(
+            self,
+            name,
+            self.shape() == targets.shape(),
+            "shape {:?} does not match the targets' {:?}",
+            self.shape(),
+            targets.shape()
+        );
+        Ok(())
+    }
+
+    #[track_caller]
+    pub(crate) fn check_labels(&self, name: &str, labels: &Tensor) -> Result<()> {
+        let fits = self.shape().split_last().is_some_and(|(_, rows)| rows == labels.shape());
+        require!(
+            self,
+            name,
+            fits,
+            "logits of shape {:?} do not fit labels of shape {:?}",
+            self.shape(),
+            labels.shape()
+        );
+        require!(self, name, labels.dtype().is_integer(), "labels are integers, not {}", labels.dtype());
+        Ok(())
     }
 }

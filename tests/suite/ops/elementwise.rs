@@ -47,6 +47,14 @@ impl Array {
         Ok(self.clone())
     }
 
+    fn prelu(&self, slope: &Array) -> Result<Array> {
+        self.relu()?.add(self.minimum(0.0)?.mul(slope)?)
+    }
+
+    fn scaled_add(&self, scale: f64, other: &Array, other_scale: f64) -> Result<Array> {
+        self.mul(scale)?.add(other.mul(other_scale)?)
+    }
+
     pub fn clamp(&self, low: f64, high: f64) -> Result<Array> {
         self.each(|x| x.clamp(low, high))
     }
@@ -80,6 +88,8 @@ check_op!(cos, [[3, 8]], |x| x.cos());
 check_op!(tanh, [[3, 8]], |x| x.tanh());
 check_op!(sigmoid, [[3, 8]], |x| x.sigmoid());
 check_op!(relu, [[3, 8], [], [37, 1001]], |x| x.relu());
+check_op!(prelu, [([5, 3, 4], [3, 1])], |x, slope| x.prelu(slope));
+check_op!(scaled_add, [([3, 8], [8])], |a, b| a.scaled_add(0.5, b, -3.0));
 check_op!(clamp, [[3, 8]], |x| x.clamp(-0.7, 1.1));
 check_op!(cast, [[3, 8]], |x| x.cast(DType::BF16)?.cast(DType::F16)?.cast(DType::F32));
 check_op!(select, [([3, 8], [8])], |a, b| a.gt(0.1)?.select(a, b)?.add(a.lt(0.1)?.select(1.0, b)?));
@@ -109,6 +119,13 @@ on_each_device! {
         let ties = Tensor::from_slice(&[257i32, 259], [2])?;
         assert_eq!(ties.to_vec::<bf16>()?, [256.0, 260.0].map(bf16::from_f32));
         assert!(floats.relu()?.to_vec::<f32>()?[2].is_nan());
+    }
+
+    fn display_shows_the_elements_or_their_ends(_) {
+        let matrix = Tensor::from_slice(&[1.0f32, -2.5, 3e-7, 40.0], [2, 2])?;
+        assert_eq!(format!("{matrix:.1}"), "[[   1.0,   -2.5],\n [3.0e-7,   40.0]]");
+        assert_eq!(Tensor::arange(2000, DType::I32)?.to_string(), "[   0,    1,    2, ..., 1997, 1998, 1999]");
+        assert_eq!(format!("{} {}", matrix.max()?.gt(0)?, Tensor::zeros([0, 2], DType::F32)?), "true []");
     }
 
     fn errors_name_the_operation_the_shapes_the_device_and_the_line(device) {

@@ -1,0 +1,73 @@
+//! Operations that go by the order of elements along an axis: running sums, ranking and sampling.
+
+use hotloop_hl::Result;
+use hotloop_kernels::DType;
+use hotloop_kernels::scan::CumulativeSum;
+use hotloop_kernels::sort::TopK;
+
+use crate::dispatch::apply_n;
+use crate::formula::map;
+use crate::tensor::require;
+use crate::{Axis, Tensor};
+
+impl Tensor {
+    /// The running sums along `axis`: f32 for floats, and i64 otherwise.
+    #[track_caller]
+    pub fn cumsum(&self, axis: impl Axis) -> Result<Tensor> {
+        let axis = axis.resolve(self.shape()).map_err(self.blame("cumsum"))?;
+        let wide = self.detach().cast(if self.dtype().is_float() { DType::F32 } else { DType::I64 })?;
+        let sums = wide.along_rows(axis, CumulativeSum { reverse: false })?;
+        Ok(sums.with_gradient(&[self], move |back, _| {
+            back.gradient.along_rows(axis, CumulativeSum { reverse: true })
+        }))
+    }
+
+    /// The `k` largest floats along `axis`, largest first, and their i64 positions.
+    ///
+    /// NaN counts as the largest, and of equal elements the first comes first.
+    #[track_caller]
+    pub fn top_k(&self, axis: impl Axis, k: usize) -> Result<(Tensor, Tensor)> {
+        let axis = axis.resolve(self.shape()).map_err(self.blame("top_k"))?;
+        let moved = self.detach().transpose(axis, -1)?;
+        let [positions] = apply_n(TopK { k }, &[&moved.as_rows()?])?;
+        let positions =
+            positions.reshape([&moved.shape()[..self.rank() - 1], &[k]].concat())?.transpose(axis, -1)?;
+        Ok((self.gather(axis, &positions)?, positions))
+    }
+
+    /// With this tensor as scores over its last axis: whether each of `labels` is missing from the `k` best.
+    /// The mean of that is the top-k error.
+    #[track_caller]
+    pub fn classification_error(&self, labels: &Tensor, k: usize) -> Result<Tensor> {
+        self.check_labels("classification_error", labels)?;
+        // Through a gather, which reports a label out of range.
+        let labels = labels.unsqueeze(-1)?;
+        let checked = self.detach().gather(-1, &labels)?;
+        let best = self.detach().top_k(-1, k)?.1;
+        map("classification_error", [&best, &labels, &checked], DType::Bool, |[best, label, score]| {
+            best.eq(label) * score.eq(score)
+        })?
+        .sum_over(-1)?
+        .eq(0)
+    }
+
+    /// With this tensor as logits: one i64 position along `axis`, drawn with the probabilities of their
+    /// softmax by the worker's generator. The axis is removed.
+    #[track_caller]
+    pub fn sample_categorical(&self, axis: impl Axis) -> Result<Tensor> {
+        require!(
+            self,
+            "sample_categorical",
+            self.dtype().is_float(),
+            "logits are floats, not {}",
+            self.dtype()
+        );
+        // The largest logit after adding Gumbel noise. A draw of exactly 1 would make that infinite.
+        let below_one = 1.0 - f64::from(f32::EPSILON) / 2.0;
+        let noise = Tensor::uniform_on(self.device(), self.shape(), 0.0, 1.0)?;
+        map("sample_categorical", [self, &noise], DType::F32, |[logit, noise]| {
+            logit - (-noise.min(below_one).ln()).ln()
+        })?
+        .argmax(axis)
+    }
+}
