@@ -45,6 +45,7 @@ pub use hotloop_math::{
     ModesGuard, Offload, Operand, Outputs, Scalar, Scope, State, Step, Switch, Tensor, Term, bf16, eval_mode,
     f16, no_grad,
 };
+pub use hotloop_math::{ConvOptions, PoolOptions, Size2d};
 pub use nn::*;
 pub use optim::{AdamW, Sgd};
 pub use params::{Param, Params, Precision};

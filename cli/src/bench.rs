@@ -27,6 +27,8 @@ pub struct Arguments {
 enum Workload {
     /// 784-1024-1024-10 with ReLU, on a batch of 256
     Mlp,
+    /// Two convolutions with batch norm and max pooling, on 256 images of 28 x 28
+    Cnn,
 }
 
 /// Random integers below `end`.
@@ -41,6 +43,10 @@ impl Workload {
             Workload::Mlp => {
                 let batch = [Tensor::normal([256, 784], 0.0, 1.0)?, random_labels(&[256], 10)?];
                 Ok((Model::Mlp.build(params, &[784], 10)?, batch))
+            }
+            Workload::Cnn => {
+                let batch = [Tensor::normal([256, 1, 28, 28], 0.0, 1.0)?, random_labels(&[256], 10)?];
+                Ok((Model::Cnn.build(params, &[1, 28, 28], 10)?, batch))
             }
         }
     }

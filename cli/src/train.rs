@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use clap::ValueEnum;
 use hotloop::data::{self, Dataset, Split};
-use hotloop::models::Mlp;
+use hotloop::models::{Cnn, Mlp};
 use hotloop::optim::Schedule;
 use hotloop::{AdamW, CrossEntropy, Error, ErrorKind, Params, Result, Step, Tensor, Worker};
 use serde_json::json;
@@ -46,6 +46,8 @@ pub struct Arguments {
 pub enum Model {
     /// Two hidden layers of 1024
     Mlp,
+    /// Two convolutions with batch norm and max pooling, and a hidden layer of 128
+    Cnn,
 }
 
 /// A model's forward pass, from a batch of inputs to logits.
@@ -57,6 +59,10 @@ impl Model {
             Model::Mlp => {
                 let mlp = Mlp::new(params.clone(), &[sample_shape.iter().product(), 1024, 1024, classes])?;
                 Ok(Box::new(move |inputs| mlp.forward(inputs)))
+            }
+            Model::Cnn => {
+                let cnn = Cnn::new(params.clone(), sample_shape, classes)?;
+                Ok(Box::new(move |inputs| cnn.forward(inputs)))
             }
         }
     }

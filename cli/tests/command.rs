@@ -51,6 +51,51 @@ fn training_learns_the_digits_and_repeats_on_cuda() {
     learns_and_repeats("cuda:0");
 }
 
+fn the_cnn_learns_and_repeats(device: &str) {
+    let run = || json(&format!("train --model cnn --device {device} --epochs 3"));
+    let result = run();
+    assert!(result["accuracy"].as_f64().unwrap() >= 0.9, "{result}");
+    assert_eq!(run()["loss"], result["loss"]);
+}
+
+#[test]
+fn the_cnn_learns_the_digits_and_repeats_on_the_cpu() {
+    the_cnn_learns_and_repeats("cpu");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn the_cnn_learns_the_digits_and_repeats_on_cuda() {
+    the_cnn_learns_and_repeats("cuda:0");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn without_cudnn_the_cnn_learns_on_cuda_after_one_warning() {
+    // One folder of links to all that lies beside the required libraries, except cuDNN.
+    let (folder, report) = (tempfile::tempdir().unwrap(), json("doctor"));
+    for library in
+        report["libraries"].as_array().unwrap().iter().filter(|library| library["required"] == true)
+    {
+        let beside = std::path::Path::new(library["path"].as_str().unwrap()).parent().unwrap().read_dir();
+        for file in beside.into_iter().flatten().flatten() {
+            let link = folder.path().join(file.file_name());
+            if !file.file_name().to_string_lossy().contains("cudnn") && !link.is_symlink() {
+                std::os::unix::fs::symlink(file.path(), link).unwrap();
+            }
+        }
+    }
+    let mut train = command("train --model cnn --device cuda:0 --epochs 3 --json");
+    let output = train.env("HOTLOOP_CUDA_PATH", folder.path()).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success() && text.matches("warning").count() == 1 && text.contains("cuDNN"),
+        "{text}"
+    );
+    let result: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(result["accuracy"].as_f64().unwrap() >= 0.9, "{result}");
+}
+
 #[test]
 fn zero_steps_only_evaluate() {
     let loss = json("train --device cpu --steps 0")["loss"].as_f64().unwrap();

@@ -6,7 +6,9 @@
 //!
 //! This crate knows nothing of gradients. Programs use it through `hotloop`.
 
+pub mod batch_norm;
 mod call;
+pub mod conv;
 pub mod copy;
 pub mod cpu;
 pub mod cuda;
@@ -15,8 +17,10 @@ pub mod custom;
 mod dtype;
 pub mod elementwise;
 pub mod gather;
+pub mod image;
 pub mod matmul;
 mod op;
+pub mod pool;
 pub mod program;
 mod random;
 pub mod scan;

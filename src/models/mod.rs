@@ -1,5 +1,7 @@
 //! The reference models that `hotloop train` and `hotloop bench` run, written with the public layers.
 
+mod cnn;
 mod mlp;
 
+pub use cnn::Cnn;
 pub use mlp::Mlp;

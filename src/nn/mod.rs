@@ -1,10 +1,14 @@
 //! Layers. Each is made from a path in a [`Params`](crate::Params), and casts its input to that set's precision.
 //! Names, shapes and initial values follow PyTorch.
 
+mod batch_norm;
+mod conv;
 mod dropout;
 mod embedding;
 mod linear;
 
+pub use batch_norm::BatchNorm2d;
+pub use conv::Conv2d;
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use linear::Linear;

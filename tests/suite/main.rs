@@ -6,6 +6,7 @@
 mod support;
 
 mod autograd;
+mod convnets;
 mod data;
 mod devices;
 mod libraries;

@@ -1,5 +1,7 @@
 //! What the operations that run through cuDNN share: whether it is there, and its handles.
 
+pub(crate) mod backend;
+
 use std::sync::{Arc, OnceLock};
 
 use cudarc::cudnn::sys::{self, cudaStream_t, cudnnDataType_t, cudnnHandle_t};

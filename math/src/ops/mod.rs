@@ -3,6 +3,8 @@
 pub(crate) mod activation;
 mod arithmetic;
 pub(crate) mod attention;
+pub(crate) mod batch_norm;
+pub(crate) mod conv;
 mod create;
 mod custom;
 mod gather;
@@ -10,6 +12,7 @@ pub(crate) mod loss;
 mod matmul;
 mod operand;
 mod order;
+pub(crate) mod pool;
 mod reduce;
 mod softmax;
 pub mod update;

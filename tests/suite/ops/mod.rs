@@ -1,12 +1,15 @@
 //! Each operation against the f64 reference, one family a file, with its edge cases beside it.
 
 mod attention;
+mod batch_norm;
+mod conv;
 mod custom;
 mod elementwise;
 mod gather;
 mod loss;
 mod matmul;
 mod order;
+mod pool;
 mod random;
 mod reduce;
 mod softmax;

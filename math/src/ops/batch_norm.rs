@@ -1,0 +1,92 @@
+//! Batch normalisation of images, for the layer that owns its parameters.
+
+use hotloop_hl::Result;
+use hotloop_kernels::batch_norm::{GradientSums, Statistics};
+use hotloop_kernels::{DType, View};
+
+use crate::autograd::attach;
+use crate::dispatch::{apply_n, apply_to_states};
+use crate::formula::map;
+use crate::tensor::require;
+use crate::{Modes, State, Tensor};
+
+/// What batch normalisation keeps beside its weight and bias.
+#[derive(Clone, Debug)]
+pub struct BatchNorm {
+    /// The f32 `[channels]` mean that evaluation uses.
+    pub running_mean: State,
+    /// The f32 `[channels]` variance that evaluation uses.
+    pub running_variance: State,
+    /// A batch's share of the new running values.
+    pub momentum: f64,
+    /// What is added to the variance before its root is taken.
+    pub eps: f64,
+}
+
+/// A `[channels]` vector as something that broadcasts over images.
+#[track_caller]
+fn per_channel(vector: &Tensor) -> Result<Tensor> {
+    vector.reshape([vector.len(), 1, 1])
+}
+
+impl BatchNorm {
+    /// Normalises each channel of `[batch, channels, height, width]`, multiplies by `weight` and adds `bias`.
+    ///
+    /// While [training](Modes::training) it uses the batch's statistics, and moves the running ones.
+    #[track_caller]
+    pub fn forward(&self, input: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<Tensor> {
+        const NAME: &str = "batch_norm";
+        let (momentum, eps, dtype) = (self.momentum, self.eps, input.dtype());
+        let channels = self.running_mean.shape().iter().product();
+        require!(input, NAME, dtype.is_float(), "needs floats, not {dtype}");
+        require!(input, NAME, (0.0..=1.0).contains(&momentum), "momentum is {momentum}, outside 0 to 1");
+        require!(input, NAME, eps.is_finite() && eps >= 0.0, "eps is {eps}, which is negative or not finite");
+        require!(
+            input,
+            NAME,
+            input.rank() == 4 && input.shape()[1] == channels,
+            "expected [batch, {channels}, height, width], found shape {:?}",
+            input.shape()
+        );
+        for shape in [weight.shape(), bias.shape(), self.running_variance.shape()] {
+            require!(
+                input,
+                NAME,
+                shape == [channels],
+                "a vector of shape {shape:?} does not fit {channels} channels"
+            );
+        }
+        if !Modes::current().training || input.is_empty() {
+            let scale = self.running_variance.get()?.add(eps)?.rsqrt()?.mul(weight)?;
+            let centred = input.cast(DType::F32)?.sub(per_channel(&self.running_mean.get()?)?)?;
+            return centred.mul(per_channel(&scale)?)?.add(per_channel(bias)?)?.cast(dtype);
+        }
+
+        let input = input.channels_last(dtype)?;
+        let weight = weight.laid_out_as(&View::dense(DType::F32, &[channels])?)?;
+        let statistics = apply_to_states(
+            Statistics { eps: eps as f32, momentum: momentum as f32 },
+            &[&input, &weight],
+            &[&self.running_mean, &self.running_variance],
+        )?;
+        let (mean, scale) = (per_channel(&statistics[0])?, per_channel(&statistics[2])?);
+        let operands = [&input, &mean, &scale, &per_channel(bias)?];
+        let mut output = [map(NAME, operands, dtype, |[x, mean, scale, bias]| (x - mean) * scale + bias)?];
+        attach(&mut output, &[&input, &weight, bias], None, move |back| {
+            let Some(gradient) = &back.gradients[0] else { return Ok(Vec::new()) };
+            let (gradient, input) = (gradient.channels_last(dtype)?, &back.inputs[0]);
+            let [weight, bias, slope] =
+                apply_n(GradientSums, &[&gradient, input, &statistics[0], &statistics[1]])?;
+            let share = channels as f64 / input.len() as f64;
+            let operands = [&gradient, input, &mean, &scale, &per_channel(&bias)?, &per_channel(&slope)?];
+            let input = back.needed[0].then(|| {
+                map(NAME, operands, dtype, |[g, x, mean, scale, total, slope]| {
+                    (g - total * share - (x - mean) * slope) * scale
+                })
+            });
+            Ok(vec![input.transpose()?, Some(weight), Some(bias)])
+        });
+        let [output] = output;
+        Ok(output)
+    }
+}

@@ -1,0 +1,138 @@
+//! Convolution.
+
+use hotloop::{ConvOptions, DType, Result, Tensor};
+
+use crate::support::assert_fails;
+use crate::support::check::{assert_close, assert_values};
+use crate::support::reference::{Array, Numbers};
+
+/// Stride, padding and dilation.
+type Moves = [[usize; 2]; 3];
+
+const PLAIN: Moves = [[1, 1], [0, 0], [1, 1]];
+const PADDED: Moves = [[1, 1], [1, 1], [1, 1]];
+const HALVING: Moves = [[2, 2], [1, 1], [1, 1]];
+const UNEVEN: Moves = [[2, 3], [3, 1], [2, 1]];
+
+/// The number of groups follows from the shapes.
+trait Convolve: Sized {
+    fn convolve(&self, weight: &Self, bias: Option<&Self>, moves: Moves) -> Result<Self>;
+}
+
+impl Convolve for Tensor {
+    fn convolve(
+        &self,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        [stride, padding, dilation]: Moves,
+    ) -> Result<Tensor> {
+        let groups = self.shape()[1].checked_div(weight.shape()[1]).unwrap_or(1);
+        self.conv2d(
+            weight,
+            bias,
+            ConvOptions::new().stride(stride).padding(padding).dilation(dilation).groups(groups),
+        )
+    }
+}
+
+impl Convolve for Array {
+    fn convolve(
+        &self,
+        weight: &Array,
+        bias: Option<&Array>,
+        [stride, padding, dilation]: Moves,
+    ) -> Result<Array> {
+        let (x, w) = (self.shape(), weight.shape());
+        let size = |a: usize| (x[2 + a] + 2 * padding[a] - (w[2 + a] - 1) * dilation[a] - 1) / stride[a] + 1;
+        Ok(Array::from_fn(&[x[0], w[0], size(0), size(1)], |out| {
+            let source = |a: usize, tap: usize| {
+                (out[2 + a] * stride[a] + tap * dilation[a])
+                    .checked_sub(padding[a])
+                    .filter(|&at| at < x[2 + a])
+            };
+            let mut sum = bias.map_or(0.0, |bias| bias.values[out[1]]);
+            for (row, column) in (0..w[2] * w[3]).map(|tap| (tap / w[3], tap % w[3])) {
+                let Some((down, across)) = source(0, row).zip(source(1, column)) else { continue };
+                for channel in 0..w[1] {
+                    let group = out[1] / (w[0] / (x[1] / w[1]));
+                    sum += self.at(&[out[0], group * w[1] + channel, down, across])
+                        * weight.at(&[out[1], channel, row, column]);
+                }
+            }
+            sum
+        }))
+    }
+}
+
+check_op!(
+    padded,
+    [
+        ([3, 8, 6, 5], [16, 8, 3, 3]),
+        ([2, 1, 19, 7], [24, 1, 3, 3]),
+        ([0, 3, 4, 4], [2, 3, 3, 3]),
+        ([2, 0, 3, 3], [2, 0, 2, 2])
+    ],
+    |x, w| x.convolve(w, None, PADDED)
+);
+check_op!(pointwise, [([2, 6, 3, 5], [10, 3, 1, 1])], |x, w| x.convolve(w, None, PLAIN));
+check_op!(depthwise, [([2, 5, 18, 5], [5, 1, 3, 3])], |x, w| x.convolve(w, None, HALVING));
+check_op!(
+    strided_dilated_and_grouped,
+    [([2, 3, 17, 9], [5, 3, 3, 2], [5]), ([1, 8, 4, 7], [12, 4, 2, 5], [12])],
+    |x, w, b| x.convolve(w, Some(b), UNEVEN)
+);
+
+on_each_device! {
+    // Large enough for many tasks on a CPU and many blocks on a GPU. A convolution is linear in each operand,
+    // so each gradient's product with its operand is the loss.
+    fn large_convolutions_are_right_and_repeat(_) {
+        for (images, filters, moves) in [
+            ([9, 1, 28, 28], [32, 1, 3, 3], PADDED),
+            ([33, 16, 10, 9], [24, 16, 3, 3], PADDED),
+            ([2, 3, 45, 41], [8, 3, 7, 7], HALVING),
+            ([3, 40, 33, 29], [40, 1, 3, 3], PADDED),
+        ] {
+            let mut numbers = Numbers(1);
+            let (x, w) = (numbers.array(&images), numbers.array(&filters));
+            let expected = x.convolve(&w, None, moves)?;
+            let loss = expected.square()?.sum()?.values;
+            for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::BF16, 1e-2)] {
+                let run = || -> Result<[Array; 3]> {
+                    let (x, w) = (x.tensor(dtype)?.tracked()?, w.tensor(dtype)?.tracked()?);
+                    let y = x.convolve(&w, None, moves)?;
+                    let gradients = y.mul(expected.tensor(DType::F32)?)?.sum()?.backward()?;
+                    Ok([Array::of(&y)?, Array::of(gradients.of(&x)?)?, Array::of(gradients.of(&w)?)?])
+                };
+                let ([y, dx, dw], again) = (run()?, run()?);
+                let context = format!("{images:?} as {dtype}");
+                assert_close(&y.values, &expected.values, tolerance, &context);
+                assert_close(&dx.mul(&x)?.sum()?.values, &loss, tolerance / 5.0, &context);
+                assert_close(&dw.mul(&w)?.sum()?.values, &loss, tolerance / 5.0, &context);
+                assert!([y, dx, dw].iter().zip(again).all(|(a, b)| a.values == b.values), "{context}");
+            }
+        }
+    }
+
+    fn f32_keeps_the_bits_that_tf32_drops(_) {
+        let value = 1.0 + 2f64.powi(-12);
+        let x = Tensor::ones([8, 64, 16, 16], DType::F32)?.mul(value)?;
+        let y = x.conv2d(&Tensor::ones([64, 64, 3, 3], DType::F32)?, None, ConvOptions::new())?;
+        assert_values(&Tensor::stack(&[y.min()?, y.max()?], 0)?, &[576.0 * value; 2]);
+    }
+
+    fn operands_that_do_not_fit_are_errors(_) {
+        let (x, w) = (Tensor::ones([1, 4, 5, 5], DType::F32)?, Tensor::ones([6, 4, 3, 3], DType::F32)?);
+        let plain = ConvOptions::new();
+        assert_fails(x.conv2d(&w, None, plain.groups(2)), &["conv2d", "[1, 4, 5, 5]", "[6, 4, 3, 3]", "conv.rs"]);
+        assert_fails(x.conv2d(&w, None, plain.groups(4)), &["6 output channels", "4 groups"]);
+        assert_fails(x.conv2d(&w, None, plain.groups(0)), &["0 groups"]);
+        assert_fails(x.conv2d(&w, None, plain.stride([1, 0])), &["stride is [1, 0]"]);
+        assert_fails(x.conv2d(&w, None, plain.padding(usize::MAX)), &["padding"]);
+        assert_fails(x.conv2d(&w, None, plain.padding(i32::MAX as usize)), &["too large"]);
+        assert_fails(x.conv2d(&w, None, plain.dilation(3)), &["spans [7, 7]", "[5, 5]"]);
+        assert_fails(x.conv2d(&w, Some(&x), plain), &["bias"]);
+        assert_fails(x.squeeze(0)?.conv2d(&w, None, plain), &["[batch, channels, height, width]"]);
+        assert_fails(x.conv2d(&w.flatten(1)?, None, plain), &["4 axes"]);
+        assert_fails(x.cast(DType::I32)?.conv2d(&w.cast(DType::I32)?, None, plain), &["needs floats"]);
+    }
+}
