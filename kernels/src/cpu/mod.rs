@@ -12,13 +12,20 @@ pub(crate) const TASK: usize = 1 << 15;
 /// Runs a block with the widest vector instructions of this CPU. What it calls must be `#[inline(always)]`.
 macro_rules! simd {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::cpu::widest(
             #[inline(always)]
             || $body,
         )
     };
 }
 pub(crate) use simd;
+
+/// The bound makes a closure that is written at the call a plain `FnOnce`. Any other kind is called through a
+/// shim that need not be inlined, and would then be compiled for the oldest instruction set.
+#[inline(always)]
+pub(crate) fn widest<R>(work: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(work)
+}
 
 /// # Safety
 /// `address` holds `len` aligned elements that nothing writes during `'a`.
