@@ -6,6 +6,7 @@
 //!
 //! This crate knows nothing of gradients. Programs use it through `hotloop`.
 
+pub mod attention;
 pub mod batch_norm;
 mod call;
 pub mod conv;

@@ -1,8 +1,12 @@
 //! Attention.
 
-use hotloop::{Attention, DType, Result, Tensor};
+use hotloop::{Attention, DType, Execution, Modes, Result, Step, Tensor};
+use parking_lot::Mutex;
 
-use crate::support::reference::{Array, Inputs};
+use crate::support::check::{assert_close, assert_values};
+use crate::support::child::in_child;
+use crate::support::reference::{Array, Inputs, Numbers};
+use crate::support::{Outcome, assert_fails, on_cpu, on_gpu};
 
 #[derive(Clone, Copy)]
 struct Options {
@@ -127,3 +131,221 @@ check_op!(padded_and_causal, [([3, 4, 70, 16], [3, 2, 70, 16], [3, 2, 70, 16])],
 check_op!(packed, [[2, 100, 3, 2, 64], [1, 300, 3, 1, 8], [2, 5, 3, 2, 3], [2, 0, 3, 2, 8]], |x| x
     .attend_packed(CAUSAL));
 check_op!(packed_and_padded, [[3, 64, 3, 2, 16]], |x| x.attend_packed(BOTH));
+check_op!(many_heads, [([2, 8, 130, 8], [2, 8, 130, 8], [2, 8, 130, 8])], |q, k, v| q.attend(k, v, CAUSAL));
+
+/// A step from queries, keys, values and the result's gradient to the result and the three gradients.
+fn training(options: Options) -> Step<'static, 4, [Tensor; 4]> {
+    Step::new(move |[q, k, v, weights]| {
+        let (q, k, v) = (q.tracked()?, k.tracked()?, v.tracked()?);
+        let output = q.attend(&k, &v, options)?;
+        let gradients = output.mul(weights)?.sum()?.backward()?;
+        Ok([output, gradients.of(&q)?.clone(), gradients.of(&k)?.clone(), gradients.of(&v)?.clone()])
+    })
+}
+
+/// The batch, heads, key heads, queries, keys and size.
+type Case = [usize; 6];
+
+fn operands([batch, heads, key_heads, queries, keys, size]: Case, dtype: DType) -> Result<[Tensor; 4]> {
+    let (mut numbers, own, other) =
+        (Numbers(1), [batch, heads, queries, size], [batch, key_heads, keys, size]);
+    let [q, k, v, weights] = [own, other, other, own].map(|shape| numbers.array(&shape).tensor(dtype));
+    Ok([q?, k?, v?, weights?])
+}
+
+#[track_caller]
+fn assert_fused(listing: &str) {
+    let has = |name: &str| listing.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name);
+    assert!(has("attention") && has("attention_backward") && !has("softmax"), "{listing}");
+}
+
+/// Checks each element of the fused result and gradients on the GPU against those of the CPU in f32.
+fn compare_with_the_cpu(case: Case, options: Options, dtype: DType) {
+    let mut expected = Vec::new();
+    on_cpu(|_| {
+        let results = training(options).run(operands(case, DType::F32)?)?;
+        expected = results.iter().map(Array::of).collect::<Result<_>>()?;
+        Ok(())
+    });
+    let compare = |deterministic: bool| -> Outcome {
+        let _modes = Modes::current().with_deterministic(deterministic).enter();
+        let (mut step, inputs) = (training(options), operands(case, dtype)?);
+        assert_fused(&step.listing(inputs.each_ref())?);
+        let results = step.run(inputs.each_ref())?;
+        for ((found, expected), name) in results.iter().zip(&expected).zip(["output", "dq", "dk", "dv"]) {
+            // Rounding follows the size of a row's terms, which varies with the position.
+            let (found, context) =
+                (Array::of(found)?, format!("{name} of {case:?}, deterministic {deterministic}"));
+            let largest = expected.values.iter().fold(0.0f64, |largest, value| largest.max(value.abs()));
+            let errors = found.sub(expected)?;
+            assert!(errors.values.iter().all(|error| error.abs() <= 2e-2 * largest), "{context}");
+            let error = (errors.square()?.sum()?.values[0] / expected.square()?.sum()?.values[0]).sqrt();
+            println!("{context}: relative error {error:.5}");
+            assert!(error < 6e-3, "{context}: the relative error is {error}");
+        }
+        let again = step.run(inputs.each_ref())?;
+        for (first, second) in results.iter().zip(&again).filter(|_| deterministic) {
+            assert!(bits(first)? == bits(second)?, "{case:?} does not repeat");
+        }
+        Ok(())
+    };
+    on_gpu(false, |_| [true, false].into_iter().try_for_each(compare));
+}
+
+fn bits(tensor: &Tensor) -> Result<Vec<u32>> {
+    Ok(tensor.to_vec::<f32>()?.into_iter().map(f32::to_bits).collect())
+}
+
+macro_rules! fused_on_the_gpu {
+    ($($name:ident: $case:expr, $options:expr, $dtype:ident;)+) => {
+        mod fused {
+            use super::*;
+            $(
+                #[test]
+                #[ignore = "needs an NVIDIA GPU and cuDNN"]
+                fn $name() {
+                    compare_with_the_cpu($case, $options, DType::$dtype);
+                }
+            )+
+        }
+    };
+}
+
+fused_on_the_gpu! {
+    causal_cuda: [2, 2, 2, 100, 100, 64], CAUSAL, BF16;
+    full_cuda: [1, 2, 2, 37, 300, 64], FULL, F16;
+    more_queries_than_keys_cuda: [1, 1, 1, 300, 140, 16], CAUSAL, BF16;
+    grouped_cuda: [2, 6, 2, 100, 100, 128], CAUSAL, BF16;
+    padded_cuda: [3, 2, 1, 9, 417, 16], PADDED, F16;
+    padded_and_causal_cuda: [3, 2, 2, 512, 512, 64], BOTH, BF16;
+    cut_by_batch_cuda: [5, 2, 2, 2049, 2049, 16], BOTH, BF16;
+    cut_by_head_cuda: [2, 12, 6, 2049, 2049, 16], CAUSAL, BF16;
+    cut_inside_a_group_cuda: [2, 18, 2, 2049, 2049, 16], CAUSAL, BF16;
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn falling_back_warns_once_with_the_reason_and_the_cost_cuda() -> Outcome {
+    struct Warnings(Mutex<Vec<String>>);
+    impl log::Log for Warnings {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+        fn log(&self, record: &log::Record) {
+            self.0.lock().push(record.args().to_string());
+        }
+        fn flush(&self) {}
+    }
+    static WARNINGS: Warnings = Warnings(Mutex::new(Vec::new()));
+    in_child(
+        |_| Ok(()),
+        |_| {
+            log::set_logger(&WARNINGS).map_err(|error| error.to_string())?;
+            log::set_max_level(log::LevelFilter::Warn);
+            on_gpu(false, |_| {
+                for (dtype, size, reason) in
+                    [(DType::F32, 8, "not f32"), (DType::BF16, 1024, "cuDNN refuses")]
+                {
+                    let inputs = operands([1, 2, 2, 512, 512, size], dtype)?;
+                    for _ in 0..2 {
+                        assert!(training(CAUSAL).listing(inputs.each_ref())?.contains("softmax"));
+                    }
+                    let given = std::mem::take(&mut *WARNINGS.0.lock());
+                    println!("{given:?}");
+                    assert!(
+                        matches!(&given[..], [one] if one.contains(reason) && one.contains("2.0 MiB")),
+                        "{given:?}"
+                    );
+                }
+                Ok(())
+            });
+            Ok(())
+        },
+    )
+}
+
+on_each_device! {
+    fn a_packed_input_is_read_and_its_gradient_written_in_place(_) {
+        let mut step = Step::new(|[projected, weights]| {
+            let projected = projected.tracked()?;
+            let mixed = projected.reshape([2, 100, 3, 2, 64])?.attend_packed(CAUSAL)?.reshape([2, 100, 128])?;
+            Ok(mixed.mul(weights)?.sum()?.backward()?.of(&projected)?.clone())
+        });
+        let listing = step.listing([Tensor::zeros([2, 100, 384], DType::BF16)?, Tensor::zeros([2, 100, 128], DType::BF16)?])?;
+        assert_fused(&listing);
+        // The third operation makes the result's gradient.
+        assert_eq!(listing.lines().filter(|line| line.contains('#')).count(), 3, "{listing}");
+    }
+
+    fn results_repeat_and_lie_by_position(_) {
+        let inputs = operands([2, 4, 2, 520, 520, 32], DType::BF16)?;
+        let first = training(CAUSAL).execution(Execution::Eager).run(inputs.each_ref())?;
+        for result in &first {
+            assert_eq!(result.strides()[1..], [32, result.shape()[1] * 32, 1]);
+        }
+        let mut step = training(CAUSAL);
+        for _ in 0..3 {
+            for (first, again) in first.iter().zip(&step.run(inputs.each_ref())?) {
+                assert!(bits(first)? == bits(again)?);
+            }
+        }
+    }
+
+    fn a_fully_masked_row_gives_zeros_and_no_nan(_) {
+        for dtype in [DType::F32, DType::BF16, DType::F16] {
+            let results = training(BOTH).run(operands([3, 4, 2, 70, 70, 16], dtype)?)?;
+            for result in &results {
+                assert!(result.to_vec::<f32>()?.iter().all(|value| value.is_finite()));
+                // The first 47 positions of the second sequence are padding, and all of the third.
+                assert_values(&result.index(0, 1)?.slice(1, ..47)?.abs()?.sum()?, &[0.0]);
+                assert_values(&result.index(0, 2)?.abs()?.sum()?, &[0.0]);
+            }
+        }
+    }
+
+    fn large_scores_do_not_overflow(_) {
+        let k = Tensor::from_slice(&[1000.0f32, 1000.0, -1000.0], [1, 1, 3, 1])?;
+        let v = Tensor::from_slice(&[2.0f32, 4.0, 100.0], [1, 1, 3, 1])?;
+        let q = Tensor::from_slice(&[1000.0f32, -1000.0], [1, 1, 2, 1])?;
+        assert_close(&Array::of(&Attention::new().apply(&q, &k, &v)?)?.values, &[3.0, 100.0], 1e-6, "output");
+    }
+
+    fn bad_operands_are_named(_) {
+        let zeros = |shape: &[usize]| Tensor::zeros(shape, DType::F32);
+        let (q, plain) = (zeros(&[2, 4, 5, 8])?, Attention::new());
+        let with_keys = |shape: &[usize]| plain.apply(&q, &zeros(shape)?, &zeros(shape)?);
+        assert_fails(with_keys(&[2, 3, 5, 8]), &["attention: 4 query heads cannot share 3 key heads", file!()]);
+        assert_fails(with_keys(&[2, 0, 5, 8]), &["cannot share 0 key heads"]);
+        assert_fails(with_keys(&[2, 4, 5, 7]), &["differ in batch or size"]);
+        assert_fails(with_keys(&[2, 5, 8]), &["expected [batch, heads, positions, size]"]);
+        assert_fails(plain.apply(&q, &q, &zeros(&[2, 4, 6, 8])?), &["differ in shape"]);
+        assert_fails(plain.apply(&q, &q, &q.cast(DType::BF16)?), &["one float type"]);
+        assert_fails(plain.apply_packed(&q), &["expected [batch, position, 3, head, size]"]);
+        assert_fails(plain.clone().scale(f64::NAN).apply(&q, &q, &q), &["the scale is NaN"]);
+        assert_fails(plain.padding(&zeros(&[2, 5])?).apply(&q, &q, &q), &["must be bool[2, 5], not f32[2, 5]"]);
+    }
+}
+
+on_each_device! {
+    alone
+
+    fn memory_grows_in_line_with_the_length(device) {
+        let (heads, size) = if device.is_cuda() { (12, 64) } else { (1, 8) };
+        let mut peaks = Vec::new();
+        for length in [2048, 4096, 8192] {
+            let qkv = Tensor::normal([1, length, 3, heads, size], 0.0, 1.0)?.cast(DType::BF16)?;
+            let mut step = Step::new(|[qkv]| {
+                let qkv = qkv.tracked()?;
+                Ok(qkv.attend_packed(CAUSAL)?.square()?.sum()?.backward()?.of(&qkv)?.clone())
+            });
+            device.synchronize()?;
+            let before = device.memory()?.live;
+            device.reset_peak_memory()?;
+            let gradient = step.run([&qkv])?;
+            peaks.push((device.memory()?.peak - before) as f64 / f64::from(1 << 20));
+            assert!(gradient.to_vec::<f32>()?.iter().all(|value| value.is_finite()));
+        }
+        println!("peaks in MiB on {device}: {peaks:?}");
+        assert!(peaks.is_sorted_by(|shorter, longer| *longer < 2.1 * shorter), "{peaks:?}");
+    }
+}

@@ -1,0 +1,206 @@
+//! The graphs that cuDNN's fused attention engines recognise, and the process's cache of their plans.
+//!
+//! The engines match operation by operation, so even a product with 1 has to stay.
+
+use std::sync::{Arc, OnceLock};
+
+use cudarc::cudnn::sys::cudnnDataType_t::{CUDNN_DATA_BOOLEAN, CUDNN_DATA_FLOAT as F32};
+use cudarc::cudnn::sys::cudnnPointwiseMode_t::*;
+use cudarc::cudnn::sys::cudnnReduceTensorOp_t::{
+    CUDNN_REDUCE_TENSOR_ADD as SUM, CUDNN_REDUCE_TENSOR_MAX as MAX,
+};
+use hotloop_hl::{Device, Result, error};
+use parking_lot::Mutex;
+
+use super::Sizes;
+use super::graph::{Graph, Layout, Plan, Value};
+use crate::cudnn::{Handle, data_type};
+
+/// The tensors in device memory. The first [`STRIDED`] are `[batch, heads, positions, size]`.
+#[derive(Clone, Copy)]
+pub(super) enum Slot {
+    Q,
+    K,
+    V,
+    Output,
+    OutputGradient,
+    QGradient,
+    KGradient,
+    VGradient,
+    /// Dense f32, one for each query.
+    Stats,
+    /// What is added to each key's scores, in rows of [`bias_stride`].
+    Bias,
+    /// Scratch, as large as the statistics.
+    Means,
+    /// Zeroed scratch: an f32 for each element of the queries.
+    Sums,
+}
+
+pub(super) const STRIDED: usize = Slot::Stats as usize;
+pub(super) const SLOTS: usize = Slot::Sums as usize + 1;
+
+/// The elements between rows of the bias, which keep each row aligned.
+pub(super) fn bias_stride(keys: usize) -> usize {
+    keys.next_multiple_of(128)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pass {
+    Forward,
+    /// Adds up the queries' gradient with atomics.
+    Backward,
+    /// Keeps the gradient of every score in the workspace instead.
+    DeterministicBackward,
+}
+
+/// All that a plan depends on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Problem {
+    pub device: Device,
+    pub pass: Pass,
+    pub sizes: Sizes,
+    pub causal: bool,
+    pub scale: f32,
+    pub strides: [[usize; 4]; STRIDED],
+}
+
+impl Problem {
+    /// The plan, or cuDNN's refusal. Of several threads that ask for one problem, one compiles it.
+    pub fn plan(&self, handle: &Arc<Handle>) -> Result<Arc<Plan>> {
+        const KEPT_PLANS: usize = 256;
+        type Entry = Arc<OnceLock<Result<Arc<Plan>>>>;
+        /// The most recently used last.
+        static KEPT: Mutex<Vec<(Problem, Entry)>> = Mutex::new(Vec::new());
+        let mut kept = KEPT.lock();
+        let known = kept.iter().rposition(|(problem, _)| problem == self);
+        let entry = known.map_or_else(Entry::default, |position| kept.remove(position).1);
+        let _evicted = (kept.len() == KEPT_PLANS).then(|| kept.remove(0));
+        kept.push((*self, entry.clone()));
+        drop(kept);
+        let compile = || {
+            log::debug!("planning {self:?}");
+            let graph = if self.pass == Pass::Forward { self.forward() } else { self.backward() };
+            let plan = graph.and_then(|graph| graph.plan(handle, self.pass != Pass::Backward));
+            let pass = if self.pass == Pass::Forward { "forward" } else { "backward" };
+            plan.map(Arc::new)
+                .map_err(|why| error!(Unavailable, "cuDNN refuses the {pass} pass: {}", why.message()))
+        };
+        entry.get_or_init(compile).clone()
+    }
+
+    fn layout(&self, slot: Slot) -> Layout {
+        let Sizes { batch, heads, key_heads, queries, keys, size, .. } = self.sizes;
+        let shape = match slot {
+            Slot::K | Slot::V | Slot::KGradient | Slot::VGradient => [batch, key_heads, keys, size],
+            Slot::Q | Slot::Output | Slot::OutputGradient | Slot::QGradient => [batch, heads, queries, size],
+            Slot::Stats | Slot::Means => return Layout::dense([batch, heads, queries, 1]),
+            Slot::Sums => return Layout::dense([batch, heads, queries, size]),
+            Slot::Bias => {
+                let row = bias_stride(keys);
+                return Layout { shape: [batch, 1, queries, keys], strides: [row, row, 0, 1] };
+            }
+        };
+        Layout { shape, strides: self.strides[slot as usize] }
+    }
+
+    fn real(&self, graph: &mut Graph, slot: Slot) -> Result<Value> {
+        let is_wide = matches!(slot, Slot::Stats | Slot::Means | Slot::Sums);
+        graph.real(slot as usize, if is_wide { F32 } else { data_type(self.sizes.dtype) }, self.layout(slot))
+    }
+
+    fn transposed(&self, graph: &mut Graph, slot: Slot) -> Result<Value> {
+        graph.real(slot as usize, data_type(self.sizes.dtype), self.layout(slot).transposed())
+    }
+
+    fn scores(&self, graph: &mut Graph, q: Value, kt: Value, scale: Value) -> Result<Value> {
+        let products = graph.product(q, kt, F32)?;
+        let scores = graph.map(CUDNN_POINTWISE_MUL, &[products, scale])?;
+        if !self.sizes.padded {
+            return Ok(scores);
+        }
+        let bias = self.real(graph, Slot::Bias)?;
+        graph.map(CUDNN_POINTWISE_ADD, &[scores, bias])
+    }
+
+    fn masked(&self, graph: &mut Graph, x: Value) -> Result<Value> {
+        if !self.causal {
+            return Ok(x);
+        }
+        let positions = [graph.positions(x, 2)?, graph.positions(x, 3)?];
+        let allowed = graph.inner(CUDNN_DATA_BOOLEAN, x.layout.shape)?;
+        graph.map_into(CUDNN_POINTWISE_CMP_GE, &positions, allowed)?;
+        let never = graph.constant(f32::NEG_INFINITY)?;
+        graph.map(CUDNN_POINTWISE_BINARY_SELECT, &[x, never, allowed])
+    }
+
+    fn forward(&self) -> Result<Graph> {
+        let mut built = Graph::default();
+        let graph = &mut built;
+        let (q, kt, v) =
+            (self.real(graph, Slot::Q)?, self.transposed(graph, Slot::K)?, self.real(graph, Slot::V)?);
+        let (output, stats) = (self.real(graph, Slot::Output)?, self.real(graph, Slot::Stats)?);
+        let scale = graph.constant(self.scale)?;
+
+        let scores = self.scores(graph, q, kt, scale)?;
+        let scores = self.masked(graph, scores)?;
+        let max = graph.reduce_rows(MAX, scores)?;
+        let shifted = graph.map(CUDNN_POINTWISE_SUB, &[scores, max])?;
+        let exponentials = graph.map(CUDNN_POINTWISE_EXP, &[shifted])?;
+        let total = graph.reduce_rows(SUM, exponentials)?;
+        let log_total = graph.map(CUDNN_POINTWISE_LOG, &[total])?;
+        graph.map_into(CUDNN_POINTWISE_ADD, &[max, log_total], stats)?;
+        let weights = graph.inner(data_type(self.sizes.dtype), scores.layout.shape)?;
+        graph.map_into(CUDNN_POINTWISE_DIV, &[exponentials, total], weights)?;
+        graph.product_into(weights, v, output)?;
+        Ok(built)
+    }
+
+    /// Writes the transpose of `weights` times `rows` to `slot`, summed over the heads of each group.
+    fn per_key(&self, graph: &mut Graph, weights: Value, rows: Value, slot: Slot) -> Result<Value> {
+        let narrow = data_type(self.sizes.dtype);
+        let (weights, out) = (graph.transpose(weights, narrow)?, self.real(graph, slot)?);
+        if self.sizes.group() == 1 {
+            return graph.product_into(weights, rows, out);
+        }
+        let each_head = graph.product(weights, rows, narrow)?;
+        graph.reduce_into(SUM, each_head, out)
+    }
+
+    fn backward(&self) -> Result<Graph> {
+        let mut built = Graph::default();
+        let graph = &mut built;
+        let (q, kt, vt) =
+            (self.real(graph, Slot::Q)?, self.transposed(graph, Slot::K)?, self.transposed(graph, Slot::V)?);
+        let (output, gradient) = (self.real(graph, Slot::Output)?, self.real(graph, Slot::OutputGradient)?);
+        let (stats, means) = (self.real(graph, Slot::Stats)?, self.real(graph, Slot::Means)?);
+        let (scale, one) = (graph.constant(self.scale)?, graph.constant(1.0)?);
+
+        let terms = graph.map(CUDNN_POINTWISE_MUL, &[gradient, output])?;
+        let dots = graph.reduce_rows(SUM, terms)?;
+        graph.map_into(CUDNN_POINTWISE_MUL, &[dots, one], means)?;
+
+        let scores = self.scores(graph, q, kt, scale)?;
+        let logs = graph.map(CUDNN_POINTWISE_SUB, &[scores, stats])?;
+        let logs = self.masked(graph, logs)?;
+        let weights = graph.map(CUDNN_POINTWISE_EXP, &[logs])?;
+        self.per_key(graph, weights, gradient, Slot::VGradient)?;
+
+        let slopes = graph.product(gradient, vt, F32)?;
+        let slopes = graph.map(CUDNN_POINTWISE_SUB, &[slopes, means])?;
+        let slopes = graph.map(CUDNN_POINTWISE_MUL, &[slopes, weights])?;
+        let slopes = graph.map(CUDNN_POINTWISE_MUL, &[slopes, scale])?;
+        self.per_key(graph, slopes, q, Slot::KGradient)?;
+
+        let k = graph.transpose(kt, F32)?;
+        let dq = self.real(graph, Slot::QGradient)?;
+        if self.pass == Pass::DeterministicBackward {
+            graph.product_into(slopes, k, dq)?;
+        } else {
+            let sums = self.real(graph, Slot::Sums)?;
+            graph.product_into(slopes, k, sums)?;
+            graph.map_into(CUDNN_POINTWISE_IDENTITY, &[sums], dq)?;
+        }
+        Ok(built)
+    }
+}
