@@ -31,6 +31,7 @@ pub mod models;
 mod nn;
 pub mod optim;
 mod params;
+mod weights;
 
 /// Operations of your own: a shape rule, a CPU closure and CUDA source. [`Tensor::custom`] runs one.
 pub mod custom {
@@ -42,13 +43,14 @@ pub use hotloop_hl as hl;
 pub use hotloop_hl::{Device, Error, ErrorKind, Event, Generator, Result, Stream, Worker};
 pub use hotloop_math::{
     Attention, Axes, Axis, Backward, CrossEntropy, DType, Element, Execution, Gradients, IntoTerm, Modes,
-    ModesGuard, Offload, Operand, Outputs, Scalar, Scope, State, Step, Switch, Tensor, Term, bf16, eval_mode,
-    f16, no_grad,
+    ModesGuard, Offload, Operand, Outputs, Scalar, Scope, State, Step, Switch, Tensor, Term, bf16,
+    checkpoint, eval_mode, f16, no_grad,
 };
 pub use hotloop_math::{ConvOptions, PoolOptions, Size2d};
 pub use nn::*;
 pub use optim::{AdamW, Sgd};
 pub use params::{Param, Params, Precision};
+pub use weights::Weights;
 
 /// Runs `action`, and makes its error name `operation` and the caller.
 #[track_caller]

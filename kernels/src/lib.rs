@@ -20,6 +20,7 @@ pub mod elementwise;
 pub mod gather;
 pub mod image;
 pub mod matmul;
+pub mod norm;
 mod op;
 pub mod pool;
 pub mod program;

@@ -48,7 +48,7 @@ pub use ops::conv::{ConvOptions, Size2d};
 pub use ops::loss::CrossEntropy;
 pub use ops::pool::PoolOptions;
 pub use ops::{Operand, Scalar, update};
-pub use site::{Phase, Scope};
+pub use site::{Phase, Scope, checkpoint};
 pub use state::State;
 pub use step::{Execution, Outputs, Step, Switch};
 pub use tensor::Tensor;

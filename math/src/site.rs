@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use hotloop_hl::{Device, Error};
 
@@ -26,17 +27,21 @@ pub enum Phase {
 pub(crate) struct Site {
     pub layer: Option<Arc<str>>,
     pub phase: Phase,
+    /// The outermost call of [`checkpoint`] around the operation.
+    pub checkpoint: Option<u64>,
 }
 
 thread_local! {
-    static SITE: RefCell<Site> = const { RefCell::new(Site { layer: None, phase: Phase::Forward }) };
+    static SITE: RefCell<Site> = const { RefCell::new(Site::NONE) };
     /// Set while the library works for a line of user code that is not the direct caller.
     static ON_BEHALF_OF: Cell<Option<Caller>> = const { Cell::new(None) };
 }
 
 impl Site {
+    pub const NONE: Site = Site { layer: None, phase: Phase::Forward, checkpoint: None };
+
     pub fn current() -> Site {
-        SITE.try_with(|site| site.borrow().clone()).unwrap_or(Site { layer: None, phase: Phase::Forward })
+        SITE.try_with(|site| site.borrow().clone()).unwrap_or(Site::NONE)
     }
 }
 
@@ -79,6 +84,19 @@ impl Scope {
         let site = SITE.try_with(|current| current.replace(site)).unwrap_or_else(|_| Site::current());
         Scope { site, caller: ON_BEHALF_OF.replace(caller), not_send: PhantomData }
     }
+}
+
+/// Runs `body`, and makes a recorded step compute its activations again in the backward pass instead of
+/// keeping them: less memory for more time.
+///
+/// The results are the same, dropout masks included, and assignments to states happen once. What `body`
+/// returns is kept. Outside a recording it is only called, and nothing is saved.
+pub fn checkpoint<R>(body: impl FnOnce() -> R) -> R {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    let mut site = Site::current();
+    site.checkpoint.get_or_insert_with(|| NEXT.fetch_add(1, Ordering::Relaxed));
+    let _scope = Scope::enter(site, ON_BEHALF_OF.get());
+    body()
 }
 
 impl Drop for Scope {

@@ -1,15 +1,17 @@
-//! Labelled samples: reading them from files, and feeding them to a device in batches.
+//! Labelled samples and sequences of tokens: reading them from files, and feeding them to a device in batches.
 
 mod batches;
 mod dataset;
 mod idx;
 mod shuffle;
+mod tokens;
 
 use std::path::Path;
 
 pub use batches::Batches;
 pub use dataset::Dataset;
 pub use idx::read_idx;
+pub use tokens::Tokens;
 
 use crate::Result;
 

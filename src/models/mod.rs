@@ -4,4 +4,8 @@ mod cnn;
 mod mlp;
 
 pub use cnn::Cnn;
+mod gpt;
+mod mlp;
+
+pub use gpt::{Gpt, GptConfig};
 pub use mlp::Mlp;

@@ -6,12 +6,14 @@ mod conv;
 mod dropout;
 mod embedding;
 mod linear;
+mod norm;
 
 pub use batch_norm::BatchNorm2d;
 pub use conv::Conv2d;
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use linear::Linear;
+pub use norm::{LayerNorm, RmsNorm};
 
 use crate::{Result, Tensor};
 

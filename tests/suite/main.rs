@@ -17,4 +17,7 @@ mod optim;
 mod passes;
 mod step;
 mod streams;
+mod tokens;
+mod transformer;
+mod weights;
 mod workers;

@@ -1,9 +1,10 @@
 //! Functions of one element: activations, elementary functions and dropout.
 
 use std::convert::identity;
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use hotloop_hl::Result;
-use hotloop_kernels::elementwise::Builder;
+use hotloop_kernels::elementwise::{Builder, IntoTerm, Term};
 use hotloop_kernels::matmul::Activation;
 
 use super::arithmetic::float_of;
@@ -18,6 +19,18 @@ fn input<'a>(back: &'a Backward) -> &'a Tensor {
 
 fn output<'a>(back: &'a Backward) -> &'a Tensor {
     back.output
+}
+
+/// The standard normal density at 0.
+const NORMAL_PEAK: f64 = FRAC_1_SQRT_2 * FRAC_2_SQRT_PI / 2.0;
+
+fn normal_cdf(x: Term<'_>) -> Term<'_> {
+    (x * FRAC_1_SQRT_2).erf() * 0.5 + 0.5
+}
+
+/// The slope of x times `gate`, a sigmoid whose argument has the slope `steepness`.
+fn gated_slope<'a>(x: Term<'a>, gate: Term<'a>, steepness: impl IntoTerm<'a>) -> Term<'a> {
+    gate + x * gate * (1.0 - gate) * steepness
 }
 
 /// Each entry is a method: its result's type, its value, and its gradient from either its input or its output.
@@ -59,6 +72,15 @@ functions! {
     tanh -> float_of: |x| x.tanh(), from output |g, y| g * (1.0 - y * y);
     /// 1 / (1 + e^-x).
     sigmoid -> float_of: |x| x.sigmoid(), from output |g, y| g * y * (1.0 - y);
+    /// x times its sigmoid.
+    silu -> float_of: |x| x * x.sigmoid(), from input |g, x| g * gated_slope(x, x.sigmoid(), 1.0);
+    /// GELU: x times the standard normal distribution function of x.
+    gelu -> float_of: |x| x * normal_cdf(x), from input |g, x| g * (normal_cdf(x) + x * (x * x * -0.5).exp() * NORMAL_PEAK);
+    /// GELU in its tanh form, as GPT-2 uses it.
+    gelu_tanh -> float_of: |x| Activation::GeluTanh.of(x), from input |g, x| {
+        let steepness = x * x * (3.0 * Activation::GELU_CUBIC * Activation::GELU_SCALE) + Activation::GELU_SCALE;
+        g * gated_slope(x, Activation::gelu_gate(x), steepness)
+    };
     /// max(x, 0).
     // From the output, so that the input need not be kept and a product can apply it as its epilogue.
     relu -> identity: |x| Activation::Relu.of(x), from output |g, y| y.gt(0.0).select(g, 0.0);

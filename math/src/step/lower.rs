@@ -12,7 +12,7 @@ use hotloop_kernels::elementwise::Elementwise;
 use hotloop_kernels::{Call, DType, View, Views};
 
 use super::list::{List, Node, Origin, ValueId};
-use crate::site::{Phase, Site};
+use crate::site::Site;
 
 /// Where a value lives.
 #[derive(Clone)]
@@ -116,7 +116,7 @@ pub(super) fn lower(mut list: List) -> Result<Lowered> {
 
 /// Brings each output into the arena, and then each new value that is elsewhere into its state.
 fn finish(lowered: &mut Lowered) -> Result<()> {
-    let site = Site { layer: None, phase: Phase::Forward };
+    let site = Site::NONE;
     for index in 0..lowered.list.outputs.len() {
         let (value, len) = (lowered.list.outputs[index].0, lowered.list.outputs[index].1.byte_end());
         if matches!(lowered.homes[value], Home::Fixed(_)) {

@@ -8,6 +8,7 @@ mod elementwise;
 mod gather;
 mod loss;
 mod matmul;
+mod norm;
 mod order;
 mod pool;
 mod random;

@@ -3,6 +3,7 @@
 mod dead;
 mod epilogue;
 mod fuse;
+mod recompute;
 
 use hotloop_hl::Result;
 
@@ -11,5 +12,7 @@ use super::list::List;
 pub(super) fn run(list: List) -> Result<List> {
     // Epilogues go before fusing, which would hide the expressions that they look for.
     let list = dead::run(epilogue::run(dead::run(list))?);
+    // After epilogues, which round differently: both passes through a checkpoint must get the same ones.
+    let list = dead::run(recompute::run(list));
     Ok(dead::run(fuse::run(list)?))
 }

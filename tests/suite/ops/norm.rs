@@ -1,0 +1,81 @@
+//! Norms, gated activations and rotary positions.
+
+use std::f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2};
+
+use hotloop::{DType, Result, Tensor};
+
+use crate::support::assert_fails;
+use crate::support::check::{assert_close, assert_values};
+use crate::support::reference::Array;
+
+impl Array {
+    fn rms_norm(&self, weight: Option<&Array>, epsilon: f64) -> Result<Array> {
+        self.div(self.square()?.mean_keepdim(-1)?.add(epsilon)?.sqrt()?)?
+            .mul(weight.cloned().unwrap_or(1.0.into()))
+    }
+
+    fn layer_norm(&self, weight: Option<&Array>, bias: Option<&Array>, epsilon: f64) -> Result<Array> {
+        self.sub(self.mean_keepdim(-1)?)?.rms_norm(weight, epsilon)?.add(bias.cloned().unwrap_or(0.0.into()))
+    }
+
+    fn silu(&self) -> Result<Array> {
+        self.mul(self.sigmoid()?)
+    }
+
+    fn gelu(&self) -> Result<Array> {
+        // The Maclaurin series of erf, which f64 holds well for inputs this small.
+        let term = |x: f64, n: i32| {
+            (-x * x).powi(n) * x / (1..=n).map(f64::from).product::<f64>() / f64::from(2 * n + 1)
+        };
+        self.each(|x| x * 0.5 * (1.0 + FRAC_2_SQRT_PI * (0..40).map(|n| term(x / SQRT_2, n)).sum::<f64>()))
+    }
+
+    fn gelu_tanh(&self) -> Result<Array> {
+        self.each(|x| x * 0.5 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()))
+    }
+
+    fn rotary(&self, positions: &Array, base: f64) -> Result<Array> {
+        let (last, half) = (self.rank() - 1, self.size(-1)? / 2);
+        Ok(Array::from_fn(self.shape(), |index| {
+            let (row, pair) = (&index[..last], index[last] % half);
+            let (sin, cos) = (positions.at(row) * base.powf(-(pair as f64) / half as f64)).sin_cos();
+            let [first, second] = [pair, pair + half].map(|column| self.at(&[row, &[column]].concat()));
+            if index[last] < half { first * cos - second * sin } else { second * cos + first * sin }
+        }))
+    }
+}
+
+check_op!(
+    layer_norm,
+    [([3, 7], [7], [7]), ([2, 5, 768], [768], [768]), ([2, 5000], [5000], [5000]), ([0, 8], [8], [8])],
+    |x, w, b| { x.layer_norm(Some(w), Some(b), 1e-5) }
+);
+check_op!(layer_norm_of_many_rows, [[65_537, 4]], |x| x.layer_norm(None, None, 1e-2));
+check_op!(rms_norm, [([3, 7], [7]), ([9, 64], [64])], |x, w| x.rms_norm(Some(w), 1e-5));
+check_op!(silu, [[3, 8]], |x| x.silu());
+check_op!(gelu, [[5, 8]], |x| x.gelu());
+check_op!(gelu_tanh, [[5, 8]], |x| x.gelu_tanh());
+check_op!(rotary, [[2, 3, 5, 16], [5, 6], [0, 5, 4]], |x| x.rotary(&x.integers(&[5], 20)?, 10_000.0));
+
+on_each_device! {
+    fn a_large_mean_does_not_cancel_the_variance(_) {
+        let normed = Tensor::arange(4, DType::F32)?.add(30_000)?.layer_norm(None, None, 1e-5)?;
+        assert_close(&Array::of(&normed)?.values, &[-1.341635, -0.447212, 0.447212, 1.341635], 1e-5, "layer norm");
+        assert_fails(normed.rms_norm(Some(&normed.slice(0, 1..)?), 0.0), &["rms_norm: shape [4] does not fit a weight or bias of shape [3]"]);
+    }
+
+    fn rms_norm_has_its_gradient_in_any_layout(_) {
+        let strided = Tensor::from_slice(&[3.0f32, 0.0, 4.0], [3])?.slice_by(0, .., 2)?;
+        for x in [strided.contiguous()?.tracked()?, strided.tracked()?] {
+            assert_values(x.rms_norm(None, 0.0)?.index(0, 0)?.backward()?.of(&x)?, &[0.181_019_34, -0.135_764_5]);
+        }
+    }
+
+    fn a_product_applies_gelu_as_its_epilogue(_) {
+        let (x, w) = (Tensor::normal([32, 16], 0.0, 1.0)?, Tensor::normal([24, 16], 0.0, 0.5)?);
+        let mut step = hotloop::Step::new(|[x, w]| x.linear(w, None)?.gelu_tanh());
+        assert!(!step.listing([&x, &w])?.contains("gelu"));
+        let expected = Array::of(&x)?.linear(&Array::of(&w)?, None)?.gelu_tanh()?;
+        assert_close(&Array::of(&step.run([&x, &w])?)?.values, &expected.values, 1e-5, "gelu");
+    }
+}

@@ -1,0 +1,80 @@
+//! Loading safetensors files into a model.
+
+use hotloop::models::{Gpt, GptConfig};
+use hotloop::{DType, Embedding, Linear, Params, Precision, Result, Tensor, Weights, bf16};
+use serde_json::{Map, json};
+
+use crate::support::assert_fails;
+use crate::support::check::assert_values;
+
+fn file(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
+    let (mut header, mut data) = (Map::new(), Vec::new());
+    for (name, tensor) in tensors {
+        let start = data.len();
+        data.extend(tensor.to_bytes()?);
+        let dtype = tensor.dtype().name().to_uppercase();
+        header.insert(
+            name.clone(),
+            json!({"dtype": dtype, "shape": tensor.shape(), "data_offsets": [start, data.len()]}),
+        );
+    }
+    let header = serde_json::to_vec(&header).unwrap();
+    Ok([&(header.len() as u64).to_le_bytes()[..], &header, &data].concat())
+}
+
+fn read(bytes: &[u8]) -> Result<Weights> {
+    let file = tempfile::Builder::new().suffix(".safetensors").tempfile().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    Weights::read(&file)
+}
+
+fn weights(tensors: &[(&str, &Tensor)]) -> Result<Weights> {
+    read(&file(&Vec::from_iter(tensors.iter().map(|&(name, tensor)| (name.to_owned(), tensor.clone()))))?)
+}
+
+on_each_device! {
+    fn a_tied_weight_loads_under_either_name(_) {
+        let params = Params::new(Precision::Bf16).at("model");
+        let embed = Embedding::new(params.at("embed"), 2, 2)?;
+        let head = Linear::tied(params.at("head"), embed.weight())?;
+        let stored = Tensor::from_slice(&[1.0, 2.0, 3.0, 4.0].map(bf16::from_f32), [2, 2])?;
+        for names in [&["embed.weight"][..], &["head.weight"], &["embed.weight", "head.weight"]] {
+            embed.weight().assign(&stored.full_like(0)?)?;
+            params.load(&weights(&Vec::from_iter(names.iter().map(|&name| (name, &stored))))?)?;
+            assert_values(&embed.weight().master()?, &[1.0, 2.0, 3.0, 4.0]);
+            assert_values(&head.weight().value()?, &[1.0, 2.0, 3.0, 4.0]);
+        }
+        let unequal = weights(&[("embed.weight", &stored), ("head.weight", &stored.t()?)])?;
+        assert_fails(params.load(&unequal), &["embed.weight and head.weight are tied, but differ"]);
+    }
+
+    fn every_misfit_is_listed_and_nothing_changes(_) {
+        let params = Params::new(Precision::F32);
+        let (first, _second) = (Linear::new(params.at("a"), 2, 3)?, Linear::without_bias(params.at("b"), 2, 3)?);
+        let (before, ones) = (first.weight().master()?.to_bytes()?, Tensor::ones([3, 2], DType::F32)?);
+        let stored = weights(&[("a.weight", &ones), ("b.weight", &ones.t()?), ("c", &ones)])?;
+        assert_fails(params.load(&stored), &[".safetensors: ", "a.bias is missing", "b.weight has shape [2, 3], not [3, 2]", "c is not in the model"]);
+        assert_eq!(first.weight().master()?.to_bytes()?, before);
+        let whole = file(&[("x".into(), ones)])?;
+        assert_fails(read(&whole[..whole.len() - 1]), &[".safetensors: this is not a whole safetensors file"]);
+    }
+
+    fn a_gpt_loads_weights_in_hugging_faces_layout(_) {
+        let mut config = GptConfig::MINI;
+        (config.vocabulary, config.context, config.layers, config.width, config.heads) = (11, 4, 1, 8, 2);
+        let params = Params::new(Precision::F32);
+        let model = Gpt::new(params.clone(), config)?;
+        let mut stored = vec![("transformer.h.0.attn.bias".to_owned(), Tensor::ones([1, 1, 4, 4], DType::F32)?)];
+        for param in params.all() {
+            let transposed = param.name().starts_with("h.") && param.shape().len() == 2;
+            stored.push((format!("transformer.{}", param.name()), if transposed { param.master()?.t()? } else { param.master()? }));
+        }
+        let stored = read(&file(&stored)?)?;
+        config.vocabulary = 256;
+        let loaded = Gpt::new(Params::new(Precision::F32), config.with_vocabulary_of(&stored)?)?;
+        loaded.load(&stored)?;
+        let tokens = Tensor::from_slice(&[3i64, 10, 0], [1, 3])?;
+        assert_eq!(loaded.forward(&tokens)?.to_bytes()?, model.forward(&tokens)?.to_bytes()?);
+        assert_fails(model.forward(&Tensor::zeros([1, 5], DType::I64)?), &["5 tokens are more than the context of 4"]);
+    }
+}
