@@ -4,6 +4,7 @@
 
 mod bench;
 mod doctor;
+mod model;
 mod options;
 mod output;
 mod progress;

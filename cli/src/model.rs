@@ -1,0 +1,53 @@
+//! The reference models by name.
+
+use clap::ValueEnum;
+use hotloop::models::{Cnn, Gpt, GptConfig, Mlp};
+use hotloop::{Params, Result, Tensor};
+
+/// A model's forward pass, from a batch of inputs to logits.
+pub type Forward = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
+
+/// The norm that the GPTs' gradients are clipped at.
+pub const GPT_CLIP: f64 = 1.0;
+
+#[derive(Clone, Copy)]
+pub enum Classifier {
+    Mlp,
+    Cnn,
+}
+
+impl Classifier {
+    pub fn build(self, params: &Params, sample_shape: &[usize], classes: usize) -> Result<Forward> {
+        match self {
+            Classifier::Mlp => {
+                let mlp = Mlp::new(params.clone(), &[sample_shape.iter().product(), 1024, 1024, classes])?;
+                Ok(Box::new(move |inputs| mlp.forward(inputs)))
+            }
+            Classifier::Cnn => {
+                let cnn = Cnn::new(params.clone(), sample_shape, classes)?;
+                Ok(Box::new(move |inputs| cnn.forward(inputs)))
+            }
+        }
+    }
+}
+
+/// A GPT's sizes, and its sequences in a batch.
+#[derive(Clone, Copy)]
+pub struct LanguageModel {
+    pub config: GptConfig,
+    pub batch: usize,
+}
+
+impl LanguageModel {
+    pub const MINI: LanguageModel = LanguageModel { config: GptConfig::MINI, batch: 64 };
+    pub const GPT2: LanguageModel = LanguageModel { config: GptConfig::GPT2, batch: 16 };
+}
+
+pub fn gpt_forward(gpt: Gpt) -> Forward {
+    Box::new(move |tokens| gpt.forward(tokens))
+}
+
+/// The name that the command line knows a choice by.
+pub fn name(choice: impl ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}

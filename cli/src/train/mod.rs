@@ -1,0 +1,161 @@
+//! `hotloop train`: its options, and the loop that every recipe runs in.
+
+mod samples;
+mod text;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::ValueEnum;
+use hotloop::{AdamW, CrossEntropy, Params, Result, Step, Tensor, Weights, Worker};
+use serde_json::json;
+
+use crate::model::{Classifier, Forward, LanguageModel, name};
+use crate::options::Options;
+use crate::output::{median, print};
+use crate::progress::Progress;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The model to train
+    #[arg(long, default_value = "mlp")]
+    model: Model,
+    /// A folder of IDX files [default: the bundled digits]; for a GPT, a text file or a .bin file of tokens
+    #[arg(long, value_name = "PATH", required_if_eq_any = [("model", "gpt-mini"), ("model", "gpt2")])]
+    data: Option<PathBuf>,
+    /// A safetensors file of weights to start from
+    #[arg(long, value_name = "FILE")]
+    init: Option<PathBuf>,
+    /// Passes over the data [default: 5; 15 on the bundled digits]
+    #[arg(long, value_name = "N")]
+    epochs: Option<u32>,
+    /// Updates to make, in place of --epochs; 0 only evaluates [default for a GPT: 600]
+    #[arg(long, value_name = "N", conflicts_with = "epochs")]
+    steps: Option<u64>,
+    /// Samples in a batch [default: 256; 64 on the bundled digits and for gpt-mini; 16 for gpt2]
+    #[arg(long, value_name = "N")]
+    batch: Option<NonZeroUsize>,
+    /// The highest learning rate, from which it falls along a cosine
+    #[arg(long, value_name = "X", default_value_t = 1e-3, value_parser = learning_rate)]
+    lr: f64,
+    /// Sets the initial weights and the order of the samples
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Model {
+    /// Two hidden layers of 1024
+    Mlp,
+    /// Two convolutions with batch norm and max pooling, and a hidden layer of 128
+    Cnn,
+    /// A GPT of 6 layers and width 384, with a context of 256 bytes
+    GptMini,
+    /// GPT-2 with 124 million parameters
+    Gpt2,
+}
+
+fn learning_rate(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|lr: &f64| lr.is_finite() && *lr >= 0.0).ok_or("expected a number that is not negative")
+}
+
+impl Arguments {
+    /// The updates that were asked for, if any were.
+    fn steps(&self, epoch_steps: u64) -> Option<u64> {
+        self.steps.or(self.epochs.map(|epochs| epoch_steps.saturating_mul(epochs.into())))
+    }
+}
+
+type Batches = Box<dyn Iterator<Item = Result<[Tensor; 2]>>>;
+
+/// A model with its data and its optimizer.
+struct Recipe {
+    forward: Forward,
+    adamw: AdamW,
+    steps: u64,
+    epoch_steps: u64,
+    /// At least `steps` of them.
+    train: Batches,
+    held_out: Batches,
+    is_classifier: bool,
+}
+
+/// The mean loss of all labels, and the share of them that is predicted.
+fn evaluate(forward: &Forward, batches: Batches) -> Result<(f64, f64)> {
+    let (_evaluating, _untracked) = (hotloop::eval_mode(), hotloop::no_grad());
+    let mut step = Step::new(|[inputs, labels]| {
+        let logits = forward(inputs)?;
+        Ok((CrossEntropy::new().each(&logits, labels)?.sum()?, logits.argmax(-1)?.eq(labels)?.sum()?))
+    });
+    let (mut loss, mut right, mut count) = (0.0, 0, 0.0);
+    for batch in batches {
+        let batch = batch?;
+        count += batch[1].len() as f64;
+        let sums = step.run(batch)?;
+        loss += f64::from(sums.0.item::<f32>()?);
+        right += sums.1.item::<i64>()?;
+    }
+    Ok((loss / count, right as f64 / count))
+}
+
+/// Makes the updates, and returns the milliseconds of each whole epoch but the first, which also records
+/// the step and uploads the data.
+fn fit(recipe: &mut Recipe) -> Result<Vec<f64>> {
+    let Recipe { forward, adamw, train, .. } = recipe;
+    let mut step = Step::new(|[inputs, labels]| {
+        let loss = forward(inputs)?.cross_entropy(labels)?;
+        adamw.update(loss.backward()?)?;
+        Ok(loss)
+    });
+    let (mut progress, mut epoch_ends) = (Progress::new(recipe.steps), Vec::new());
+    for (done, batch) in (1..=recipe.steps).zip(train) {
+        let batch = batch?;
+        progress.advance(&step.run(batch.each_ref())?, batch[0].shape()[0])?;
+        if done % recipe.epoch_steps == 0 {
+            Worker::synchronize()?;
+            epoch_ends.push(Instant::now());
+        }
+    }
+    Worker::synchronize()?;
+    Ok(epoch_ends.windows(2).map(|ends| (ends[1] - ends[0]).as_secs_f64() * 1e3).collect())
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let options = &arguments.options;
+    let (_worker, precision) = (options.bind(arguments.seed)?, options.precision()?);
+    let (params, init) = (Params::new(precision), arguments.init.as_ref().map(Weights::read).transpose()?);
+    let mut recipe = match arguments.model {
+        Model::Mlp => samples::recipe(Classifier::Mlp, &params, init, arguments),
+        Model::Cnn => samples::recipe(Classifier::Cnn, &params, init, arguments),
+        Model::GptMini => text::recipe(LanguageModel::MINI, &params, init, arguments),
+        Model::Gpt2 => text::recipe(LanguageModel::GPT2, &params, init, arguments),
+    }?;
+
+    let started = Instant::now();
+    let epoch_times = fit(&mut recipe)?;
+    let (seconds, steps, device) = (started.elapsed().as_secs_f64(), recipe.steps, options.device);
+    let (loss, accuracy) = evaluate(&recipe.forward, recipe.held_out)?;
+
+    if !options.json {
+        let accuracy = if recipe.is_classifier { format!(", accuracy {accuracy:.4}") } else { String::new() };
+        return print(format_args!("{steps} steps on {device} in {precision} took {seconds:.2} s: held-out loss {loss:.4}{accuracy}"));
+    }
+    let mut result = json!({
+        "model": name(arguments.model),
+        "device": device.to_string(),
+        "workers": 1,
+        "precision": precision.to_string(),
+        "steps": steps,
+        "train_s": seconds,
+        "epoch_steps": recipe.epoch_steps,
+        "epoch_ms": median(epoch_times),
+        "loss": loss,
+    });
+    if recipe.is_classifier {
+        result["accuracy"] = accuracy.into();
+    }
+    print(result)
+}

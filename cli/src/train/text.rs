@@ -1,0 +1,49 @@
+//! The recipe for the GPTs: random windows, decay on matrices alone, a warm-up, and a cosine to a tenth.
+
+use hotloop::data::Tokens;
+use hotloop::models::Gpt;
+use hotloop::optim::{Group, Schedule};
+use hotloop::{AdamW, Error, ErrorKind, Params, Result, Weights};
+
+use super::{Arguments, Recipe};
+use crate::model::{GPT_CLIP, LanguageModel, gpt_forward};
+
+const STEPS: u64 = 600;
+/// A shorter run warms up for a sixth of its steps.
+const WARMUP: u64 = 100;
+
+pub(super) fn recipe(model: LanguageModel, params: &Params, init: Option<Weights>, arguments: &Arguments) -> Result<Recipe> {
+    let path = arguments.data.clone().unwrap_or_default();
+    let bad = |problem: String| Err(Error::new(ErrorKind::Data, format!("{}: {problem}", path.display())));
+    let tokens = Tokens::read(&path)?;
+    let config = init.as_ref().map_or(Ok(model.config), |weights| model.config.with_vocabulary_of(weights))?;
+    if let Some((position, token)) = tokens.first_outside(config.vocabulary) {
+        return bad(format!("token {position} is {token}, but the model's vocabulary has only {}", config.vocabulary));
+    }
+    let (train, held_out) = tokens.hold_out();
+    if held_out.len() < 2 {
+        return bad(format!("{} tokens are too few to hold a tenth out", tokens.len()));
+    }
+    let gpt = Gpt::new(params.clone(), config)?;
+    init.iter().try_for_each(|weights| gpt.load(weights))?;
+
+    let batch = arguments.batch.map_or(model.batch, usize::from);
+    let epoch_steps = train.len().div_ceil(batch.saturating_mul(config.context)) as u64;
+    let steps = arguments.steps(epoch_steps).unwrap_or(STEPS);
+    let adamw = AdamW::new(params)
+        .lr(arguments.lr)
+        .betas(0.9, 0.99)
+        .weight_decay(0.1)
+        .group(Group::new(|param| param.shape().len() < 2).weight_decay(0.0))
+        .schedule(Schedule::cosine(steps).warmup(WARMUP.min(steps / 6)).floor(0.1))
+        .clip_norm(GPT_CLIP);
+    Ok(Recipe {
+        forward: gpt_forward(gpt),
+        adamw,
+        steps,
+        epoch_steps,
+        train: Box::new(train.random_batches(batch, config.context)),
+        held_out: Box::new(held_out.batches(batch, config.context)),
+        is_classifier: false,
+    })
+}
