@@ -1,6 +1,6 @@
 //! Fine-tunes GPT-2 on a text file, and samples from it before and after.
 //!
-//! `cargo run --release --example finetune_gpt2 FOLDER TEXT [STEPS]`
+//! `cargo run --release --features tokenizers --example finetune_gpt2 FOLDER TEXT [STEPS]`
 //!
 //! FOLDER holds `model.safetensors` and `tokenizer.json` from <https://huggingface.co/openai-community/gpt2>.
 
@@ -29,14 +29,18 @@ fn sample(gpt: &Gpt, prompt: &[u32]) -> Outcome<Vec<u32>> {
     let mut tokens = [0; SAMPLE];
     tokens.iter_mut().zip(prompt).for_each(|(token, &id)| *token = i64::from(id));
     for last in prompt.len() - 1..SAMPLE - 1 {
-        tokens[last + 1] = next.run([Tensor::from_slice(&tokens, [1, SAMPLE])?, Tensor::from_slice(&[last as i64], [])?])?.item()?;
+        tokens[last + 1] = next
+            .run([Tensor::from_slice(&tokens, [1, SAMPLE])?, Tensor::from_slice(&[last as i64], [])?])?
+            .item()?;
     }
     Ok(tokens.map(|token| token as u32).to_vec())
 }
 
 fn main() -> Outcome<()> {
     let arguments = Vec::from_iter(std::env::args().skip(1));
-    let [folder, text, rest @ ..] = &arguments[..] else { return Err("usage: finetune_gpt2 FOLDER TEXT [STEPS]".into()) };
+    let [folder, text, rest @ ..] = &arguments[..] else {
+        return Err("usage: finetune_gpt2 FOLDER TEXT [STEPS]".into());
+    };
     let steps = rest.first().map_or(Ok(200), |steps| steps.parse())?;
     let device = Device::best();
     let _worker = Worker::on(device).seed(1).bind()?;
@@ -51,7 +55,8 @@ fn main() -> Outcome<()> {
     let prompt = encoded.get_ids().get(..4).ok_or("the text is too short")?;
     println!("Before:\n{}\n", tokenizer.decode(&sample(&gpt, prompt)?, false)?);
 
-    let adamw = AdamW::new(&params).lr(1e-4).schedule(Schedule::cosine(steps).warmup(steps / 10)).clip_norm(1.0);
+    let adamw =
+        AdamW::new(&params).lr(1e-4).schedule(Schedule::cosine(steps).warmup(steps / 10)).clip_norm(1.0);
     let mut step = Step::new(|[inputs, targets]| {
         let loss = gpt.forward(inputs)?.cross_entropy(targets)?;
         adamw.update(loss.backward()?)?;

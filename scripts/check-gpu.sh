@@ -10,8 +10,8 @@ cd "$(dirname "$0")"
 case ${1:-tests} in
 tests)
     status=0
-    ./suite --ignored --format terse --skip nvrtc --skip stub_ || status=1
-    HOTLOOP_COMMAND=$PWD/hotloop ./command --ignored --format terse --skip nvrtc --skip stub_ || status=1
+    ./suite --ignored --format terse --skip nvrtc --skip stub_ --skip published || status=1
+    HOTLOOP_COMMAND=$PWD/hotloop ./command --ignored --format terse --skip nvrtc --skip stub_ --skip published || status=1
     exit $status
     ;;
 memcheck)

@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use clap::ValueEnum;
+use hotloop::models::Gpt;
 use hotloop::{AdamW, DType, Params, Result, Step, Tensor, Worker};
 use serde_json::json;
 
+use crate::model::{Classifier, Forward, GPT_CLIP, LanguageModel, gpt_forward, name};
 use crate::options::Options;
 use crate::output::{median, print};
-use crate::train::{Forward, Model};
 
 const ROUNDS: usize = 5;
 /// A round has at least ten steps, and enough to last this long; fewer only if a step takes seconds.
@@ -29,6 +30,10 @@ enum Workload {
     Mlp,
     /// Two convolutions with batch norm and max pooling, on 256 images of 28 x 28
     Cnn,
+    /// A GPT of 6 layers and width 384, on 64 sequences of 256 bytes
+    GptMini,
+    /// GPT-2 with 124 million parameters, on 16 sequences of 1024 tokens
+    Gpt2,
 }
 
 /// Random integers below `end`.
@@ -39,14 +44,20 @@ fn random_labels(shape: &[usize], end: usize) -> Result<Tensor> {
 impl Workload {
     /// The model, and one batch of inputs and labels.
     fn build(self, params: &Params) -> Result<(Forward, [Tensor; 2])> {
+        let language = |LanguageModel { config, batch }| {
+            let tokens = || random_labels(&[batch, config.context], config.vocabulary);
+            Ok((gpt_forward(Gpt::new(params.clone(), config)?), [tokens()?, tokens()?]))
+        };
         match self {
+            Workload::GptMini => language(LanguageModel::MINI),
+            Workload::Gpt2 => language(LanguageModel::GPT2),
             Workload::Mlp => {
                 let batch = [Tensor::normal([256, 784], 0.0, 1.0)?, random_labels(&[256], 10)?];
-                Ok((Model::Mlp.build(params, &[784], 10)?, batch))
+                Ok((Classifier::Mlp.build(params, &[784], 10)?, batch))
             }
             Workload::Cnn => {
                 let batch = [Tensor::normal([256, 1, 28, 28], 0.0, 1.0)?, random_labels(&[256], 10)?];
-                Ok((Model::Cnn.build(params, &[1, 28, 28], 10)?, batch))
+                Ok((Classifier::Cnn.build(params, &[1, 28, 28], 10)?, batch))
             }
         }
     }
@@ -57,7 +68,8 @@ fn measure(workload: Workload, options: &Options, started: Instant) -> Result<()
     device.reset_peak_memory()?;
     let params = Params::new(precision);
     let (forward, batch) = workload.build(&params)?;
-    let adamw = AdamW::new(&params);
+    let is_gpt = matches!(workload, Workload::GptMini | Workload::Gpt2);
+    let adamw = if is_gpt { AdamW::new(&params).clip_norm(GPT_CLIP) } else { AdamW::new(&params) };
     let mut step = Step::new(|[inputs, labels]| {
         let loss = forward(inputs)?.cross_entropy(labels)?;
         adamw.update(loss.backward()?)?;
@@ -81,20 +93,26 @@ fn measure(workload: Workload, options: &Options, started: Instant) -> Result<()
     let step_ms = median(rounds).unwrap_or(estimate) * 1e3;
     let peak_mib = device.memory()?.peak as f64 / f64::from(1 << 20);
 
-    let name = workload.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+    let (name, tokens_per_s) = (name(workload), is_gpt.then(|| batch[0].len() as f64 / step_ms * 1e3));
     if !options.json {
+        let rate = tokens_per_s.map_or(String::new(), |rate| format!(" ({rate:.0} tokens/s)"));
         return print(format_args!(
-            "{name} on {device} in {precision}: {step_ms:.4} ms a step, first step after {first_step_s:.2} s, peak {peak_mib:.0} MiB"
+            "{name} on {device} in {precision}: {step_ms:.4} ms a step{rate}, \
+             first step after {first_step_s:.2} s, peak {peak_mib:.0} MiB"
         ));
     }
-    print(json!({
+    let mut result = json!({
         "workload": name,
         "device": device.to_string(),
         "precision": precision.to_string(),
         "step_ms": step_ms,
         "first_step_s": first_step_s,
         "peak_mib": peak_mib,
-    }))
+    });
+    if let Some(rate) = tokens_per_s {
+        result["tokens_per_s"] = rate.into();
+    }
+    print(result)
 }
 
 /// The first workload's first step is timed from `started`, and each later one's from its own start.

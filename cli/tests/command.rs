@@ -140,3 +140,32 @@ fn wrong_usage_has_status_2() {
         assert_eq!(hotloop(arguments).status.code(), Some(2), "{arguments}");
     }
 }
+
+fn learns_text_and_repeats(device: &str) {
+    let file = tempfile::Builder::new().suffix(".txt").tempfile().unwrap();
+    std::fs::write(&file, "to be or not, ".repeat(8)).unwrap();
+    let run = || json(&format!("train --model gpt-mini --device {device} --data {} --steps 6 --batch 1", file.path().display()));
+    let result = run();
+    // An untrained model's loss is ln 256, or 5.5.
+    assert!(result["loss"].as_f64().unwrap() < 3.5 && result.get("accuracy").is_none(), "{result}");
+    assert_eq!(run()["loss"], result["loss"]);
+}
+
+#[test]
+fn a_gpt_learns_text_and_repeats_on_the_cpu() {
+    learns_text_and_repeats("cpu");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_gpt_learns_text_and_repeats_on_cuda() {
+    learns_text_and_repeats("cuda");
+}
+
+#[test]
+fn a_token_outside_the_vocabulary_is_one_error() {
+    let file = tempfile::Builder::new().suffix(".bin").tempfile().unwrap();
+    std::fs::write(&file, [1, 0, 0, 1]).unwrap();
+    let output = hotloop(&format!("train --model gpt-mini --device cpu --data {}", file.path().display()));
+    assert_one_error(&output, ".bin: token 1 is 256, but the model's vocabulary has only 256");
+}

@@ -4,7 +4,8 @@ use hotloop::models::{Gpt, GptConfig};
 use hotloop::{DType, Embedding, Linear, Params, Precision, Result, Tensor, Weights, bf16};
 use serde_json::{Map, json};
 
-use crate::support::assert_fails;
+use crate::support::fixture::Fixture;
+use crate::support::{assert_fails, on_cpu};
 use crate::support::check::assert_values;
 
 fn file(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
@@ -77,4 +78,23 @@ on_each_device! {
         assert_eq!(loaded.forward(&tokens)?.to_bytes()?, model.forward(&tokens)?.to_bytes()?);
         assert_fails(model.forward(&Tensor::zeros([1, 5], DType::I64)?), &["5 tokens are more than the context of 4"]);
     }
+}
+
+#[test]
+#[ignore = "needs GPT-2's published model.safetensors, named by HOTLOOP_GPT2"]
+fn the_published_gpt2_gives_the_logits_and_loss_of_transformers() {
+    on_cpu(|_| {
+        let fixture = Fixture::parse(include_str!("../fixtures/gpt2.json"));
+        let weights = Weights::read(std::env::var("HOTLOOP_GPT2")?)?;
+        let gpt = Gpt::new(Params::new(Precision::F32), GptConfig::GPT2.with_vocabulary_of(&weights)?)?;
+        gpt.load(&weights)?;
+        let tokens = fixture.tensor("tokens", DType::I64)?;
+        let logits = gpt.forward(&tokens.slice(1, ..tokens.len() - 1)?)?;
+        for (name, found) in [("logits.every_1009", logits.slice_by(2, .., 1009)?), ("loss", logits.cross_entropy(&tokens.slice(1, 1..)?)?)] {
+            let error = fixture.relative_error(name, &found)?;
+            println!("{name}: relative error {error:.1e}");
+            assert!(error < 1e-3, "{name}: {error}");
+        }
+        Ok(())
+    });
 }

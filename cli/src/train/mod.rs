@@ -59,7 +59,10 @@ enum Model {
 }
 
 fn learning_rate(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|lr: &f64| lr.is_finite() && *lr >= 0.0).ok_or("expected a number that is not negative")
+    text.parse()
+        .ok()
+        .filter(|lr: &f64| lr.is_finite() && *lr >= 0.0)
+        .ok_or("expected a number that is not negative")
 }
 
 impl Arguments {
@@ -141,7 +144,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
     if !options.json {
         let accuracy = if recipe.is_classifier { format!(", accuracy {accuracy:.4}") } else { String::new() };
-        return print(format_args!("{steps} steps on {device} in {precision} took {seconds:.2} s: held-out loss {loss:.4}{accuracy}"));
+        return print(format_args!(
+            "{steps} steps on {device} in {precision} took {seconds:.2} s: held-out loss {loss:.4}{accuracy}"
+        ));
     }
     let mut result = json!({
         "model": name(arguments.model),

@@ -22,7 +22,12 @@ fn count_classes(data: &Split) -> Result<usize> {
     Ok(classes)
 }
 
-pub(super) fn recipe(model: Classifier, params: &Params, init: Option<Weights>, arguments: &Arguments) -> Result<Recipe> {
+pub(super) fn recipe(
+    model: Classifier,
+    params: &Params,
+    init: Option<Weights>,
+    arguments: &Arguments,
+) -> Result<Recipe> {
     let (data, epochs, batch) = match &arguments.data {
         Some(path) => (data::load(path)?, 5, 256),
         None => (data::digits()?, 15, 64),

@@ -12,13 +12,22 @@ const STEPS: u64 = 600;
 /// A shorter run warms up for a sixth of its steps.
 const WARMUP: u64 = 100;
 
-pub(super) fn recipe(model: LanguageModel, params: &Params, init: Option<Weights>, arguments: &Arguments) -> Result<Recipe> {
+pub(super) fn recipe(
+    model: LanguageModel,
+    params: &Params,
+    init: Option<Weights>,
+    arguments: &Arguments,
+) -> Result<Recipe> {
     let path = arguments.data.clone().unwrap_or_default();
     let bad = |problem: String| Err(Error::new(ErrorKind::Data, format!("{}: {problem}", path.display())));
     let tokens = Tokens::read(&path)?;
-    let config = init.as_ref().map_or(Ok(model.config), |weights| model.config.with_vocabulary_of(weights))?;
+    let config =
+        init.as_ref().map_or(Ok(model.config), |weights| model.config.with_vocabulary_of(weights))?;
     if let Some((position, token)) = tokens.first_outside(config.vocabulary) {
-        return bad(format!("token {position} is {token}, but the model's vocabulary has only {}", config.vocabulary));
+        return bad(format!(
+            "token {position} is {token}, but the model's vocabulary has only {}",
+            config.vocabulary
+        ));
     }
     let (train, held_out) = tokens.hold_out();
     if held_out.len() < 2 {

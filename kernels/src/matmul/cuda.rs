@@ -3,9 +3,9 @@
 use hotloop_hl::{Result, error};
 
 use super::cublas::{Operand, Problem, Product};
-use super::{Matmul, Storage};
+use super::{Activation, Matmul, Storage};
 use crate::cuda::Compiler;
-use crate::{Call, CudaPlan, Frame, View, elementwise};
+use crate::{Call, CudaPlan, DType, Frame, View, elementwise};
 
 /// cuBLASLt puts the batch on a grid axis of at most 65,535 blocks.
 const LARGEST_BATCH: usize = 1 << 15;
@@ -37,7 +37,9 @@ pub(super) fn plan(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<Cuda
         };
         (0..batch).step_by(LARGEST_BATCH).map(piece).collect()
     };
-    let (fused, pieces, epilogue) = match pieces(*op)? {
+    // cuBLASLt does not say how precise its GELU is, and f32 promises full precision.
+    let is_exact_enough = dtype != DType::F32 || op.activation != Some(Activation::GeluTanh);
+    let (fused, pieces, epilogue) = match if is_exact_enough { pieces(*op)? } else { None } {
         Some(pieces) => (*op, pieces, None),
         None => {
             let bare = Matmul { tf32: op.tf32, ..Matmul::default() };

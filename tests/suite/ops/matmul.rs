@@ -53,6 +53,14 @@ on_each_device! {
         assert_values(&Tensor::ones([], DType::F32)?.broadcast_to([1, 2])?.matmul(&matrix)?, &[4.0, 6.0]);
     }
 
+    fn an_epilogue_does_not_hide_nan(_) {
+        for (dtype, size) in [(DType::F32, 5), (DType::F32, 256), (DType::BF16, 5), (DType::BF16, 256)] {
+            let (x, bias) = (Tensor::full([size, size], f64::NAN, dtype)?, Tensor::ones([size], dtype)?);
+            let output = Step::new(|[x, bias]| x.linear(x, Some(bias))?.relu()).run([x, bias])?;
+            assert!(output.to_vec::<f32>()?.iter().all(|value| value.is_nan()), "{dtype}, {size}");
+        }
+    }
+
     fn a_batch_can_pass_65535(_) {
         let product = Tensor::ones([65_537, 2, 4], DType::F32)?.matmul(&Tensor::ones([65_537, 4, 1], DType::F32)?)?;
         assert_eq!(product.to_vec::<f32>()?, vec![4.0; 2 * 65_537]);
