@@ -144,7 +144,12 @@ fn wrong_usage_has_status_2() {
 fn learns_text_and_repeats(device: &str) {
     let file = tempfile::Builder::new().suffix(".txt").tempfile().unwrap();
     std::fs::write(&file, "to be or not, ".repeat(8)).unwrap();
-    let run = || json(&format!("train --model gpt-mini --device {device} --data {} --steps 6 --batch 1", file.path().display()));
+    let run = || {
+        json(&format!(
+            "train --model gpt-mini --device {device} --data {} --steps 6 --batch 1",
+            file.path().display()
+        ))
+    };
     let result = run();
     // An untrained model's loss is ln 256, or 5.5.
     assert!(result["loss"].as_f64().unwrap() < 3.5 && result.get("accuracy").is_none(), "{result}");

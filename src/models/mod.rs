@@ -1,11 +1,9 @@
 //! The reference models that `hotloop train` and `hotloop bench` run, written with the public layers.
 
 mod cnn;
-mod mlp;
-
-pub use cnn::Cnn;
 mod gpt;
 mod mlp;
 
+pub use cnn::Cnn;
 pub use gpt::{Gpt, GptConfig};
 pub use mlp::Mlp;

@@ -4,9 +4,9 @@ use hotloop::models::{Gpt, GptConfig};
 use hotloop::{DType, Embedding, Linear, Params, Precision, Result, Tensor, Weights, bf16};
 use serde_json::{Map, json};
 
+use crate::support::check::assert_values;
 use crate::support::fixture::Fixture;
 use crate::support::{assert_fails, on_cpu};
-use crate::support::check::assert_values;
 
 fn file(tensors: &[(String, Tensor)]) -> Result<Vec<u8>> {
     let (mut header, mut data) = (Map::new(), Vec::new());
@@ -90,7 +90,10 @@ fn the_published_gpt2_gives_the_logits_and_loss_of_transformers() {
         gpt.load(&weights)?;
         let tokens = fixture.tensor("tokens", DType::I64)?;
         let logits = gpt.forward(&tokens.slice(1, ..tokens.len() - 1)?)?;
-        for (name, found) in [("logits.every_1009", logits.slice_by(2, .., 1009)?), ("loss", logits.cross_entropy(&tokens.slice(1, 1..)?)?)] {
+        for (name, found) in [
+            ("logits.every_1009", logits.slice_by(2, .., 1009)?),
+            ("loss", logits.cross_entropy(&tokens.slice(1, 1..)?)?),
+        ] {
             let error = fixture.relative_error(name, &found)?;
             println!("{name}: relative error {error:.1e}");
             assert!(error < 1e-3, "{name}: {error}");
