@@ -15,6 +15,7 @@ const WIDTH: usize = 64;
 const HEADS: usize = 4;
 
 type Forward = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
+type Build = fn(&Params) -> Result<Forward>;
 
 fn config() -> GptConfig {
     let mut config = GptConfig::MINI;
@@ -63,10 +64,10 @@ struct Case {
     batches: Tensor,
 }
 
-const MODELS: [(&str, fn(&Params) -> Result<Forward>); 2] = [("gpt", gpt), ("llama", llama)];
+const MODELS: [(&str, Build); 2] = [("gpt", gpt), ("llama", llama)];
 
 impl Case {
-    fn new(build: fn(&Params) -> Result<Forward>, precision: Precision) -> Result<Case> {
+    fn new(build: Build, precision: Precision) -> Result<Case> {
         let (params, mut numbers) = (Params::new(precision), Numbers(1));
         let forward = build(&params)?;
         let batches =
