@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use clap::ValueEnum;
-use hotloop::models::Gpt;
+use hotloop::models::{Gpt, LstmClassifier};
 use hotloop::{AdamW, DType, Params, Result, Step, Tensor, Worker};
 use serde_json::json;
 
@@ -34,6 +34,8 @@ enum Workload {
     GptMini,
     /// GPT-2 with 124 million parameters, on 16 sequences of 1024 tokens
     Gpt2,
+    /// An embedding of 30000 x 128 and two LSTM layers of 256, on 64 sequences of 100
+    Lstm,
 }
 
 /// Random integers below `end`.
@@ -58,6 +60,11 @@ impl Workload {
             Workload::Cnn => {
                 let batch = [Tensor::normal([256, 1, 28, 28], 0.0, 1.0)?, random_labels(&[256], 10)?];
                 Ok((Classifier::Cnn.build(params, &[1, 28, 28], 10)?, batch))
+            }
+            Workload::Lstm => {
+                let model = LstmClassifier::new(params.clone(), 30_000, 128, 256, 2, 2)?;
+                let batch = [random_labels(&[64, 100], 30_000)?, random_labels(&[64], 2)?];
+                Ok((Box::new(move |tokens| model.forward(tokens, None)), batch))
             }
         }
     }

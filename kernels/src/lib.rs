@@ -19,6 +19,8 @@ mod dtype;
 pub mod elementwise;
 pub mod gather;
 pub mod image;
+pub mod lengths;
+pub mod lstm;
 pub mod matmul;
 pub mod norm;
 mod op;

@@ -47,7 +47,7 @@ pub use ops::batch_norm::BatchNorm;
 pub use ops::conv::{ConvOptions, Size2d};
 pub use ops::loss::CrossEntropy;
 pub use ops::pool::PoolOptions;
-pub use ops::{Operand, Scalar, update};
+pub use ops::{Operand, Scalar, recurrent, update};
 pub use site::{Phase, Scope, checkpoint};
 pub use state::State;
 pub use step::{Execution, Outputs, Step, Switch};

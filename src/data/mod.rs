@@ -1,6 +1,7 @@
 //! Labelled samples and sequences of tokens: reading them from files, and feeding them to a device in batches.
 
 mod batches;
+mod buckets;
 mod dataset;
 mod idx;
 mod shuffle;
@@ -9,6 +10,7 @@ mod tokens;
 use std::path::Path;
 
 pub use batches::Batches;
+pub use buckets::Buckets;
 pub use dataset::Dataset;
 pub use idx::read_idx;
 pub use tokens::Tokens;

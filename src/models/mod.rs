@@ -2,8 +2,10 @@
 
 mod cnn;
 mod gpt;
+mod lstm;
 mod mlp;
 
 pub use cnn::Cnn;
 pub use gpt::{Gpt, GptConfig};
+pub use lstm::LstmClassifier;
 pub use mlp::Mlp;

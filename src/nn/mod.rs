@@ -6,6 +6,7 @@ mod conv;
 mod dropout;
 mod embedding;
 mod linear;
+mod lstm;
 mod norm;
 
 pub use batch_norm::BatchNorm2d;
@@ -13,6 +14,7 @@ pub use conv::Conv2d;
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use linear::Linear;
+pub use lstm::{Lstm, LstmState};
 pub use norm::{LayerNorm, RmsNorm};
 
 use crate::{Result, Tensor};

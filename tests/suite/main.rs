@@ -10,6 +10,7 @@ mod convnets;
 mod data;
 mod devices;
 mod libraries;
+mod lstm;
 mod memory;
 mod offload;
 mod ops;

@@ -12,6 +12,7 @@ mod norm;
 mod order;
 mod pool;
 mod random;
+mod recurrent;
 mod reduce;
 mod softmax;
 mod view;

@@ -1,0 +1,127 @@
+//! The LSTM on a GPU: choosing how cuDNN runs a case, and the plans that call it.
+
+use std::collections::VecDeque;
+
+use cudarc::cudnn::sys::cudnnRNNAlgo_t;
+use hotloop_hl::cuda::{Args, Grid};
+use hotloop_hl::{Access, Buffer, ErrorKind, Result, Stream, ensure, error};
+use parking_lot::Mutex;
+
+use super::cudnn::{Method, Network};
+use super::{Lstm, LstmGradient, Sizes};
+use crate::cuda::{Compiler, Source, THREADS};
+use crate::op::Scratch;
+use crate::{CudaPlan, DType, Frame};
+
+/// Best first.
+const ALGORITHMS: [cudnnRNNAlgo_t; 1] = [cudnnRNNAlgo_t::CUDNN_RNN_ALGO_STANDARD];
+
+/// `op` with a method and its reserve, or none if cuDNN is missing or cannot take the case.
+pub(super) fn choose(op: Lstm, stream: &Stream, tf32: bool) -> Result<Option<Lstm>> {
+    const KEPT_TRIALS: usize = 256;
+    /// The stream, the sizes, the type, and whether TF32 is allowed.
+    type Case = (u64, Sizes, DType, bool);
+    static TRIED: Mutex<VecDeque<(Case, Option<Method>)>> = Mutex::new(VecDeque::new());
+
+    // A short run stands for every length, and training for evaluation too.
+    let short = Lstm { sizes: Sizes { steps: 2, ..op.sizes }, training: true, ..op };
+    if !(crate::cudnn::is_available() && Network::can_index(op.sizes) && Network::can_index(short.sizes)) {
+        return Ok(None);
+    }
+    let case = (stream.id(), short.sizes, op.dtype, tf32);
+    let known = TRIED.lock().iter().find(|(own, _)| *own == case).map(|(_, method)| *method);
+    let method = match known {
+        Some(method) => method,
+        None => {
+            let method = first_that_runs(&short, stream, tf32)?;
+            let mut tried = TRIED.lock();
+            tried.truncate(KEPT_TRIALS - 1);
+            tried.push_front((case, method));
+            method
+        }
+    };
+    let with =
+        |method| Ok(Lstm { method: Some(method), reserve: Network::new(&op, method, stream)?.reserve, ..op });
+    method.map(with).transpose()
+}
+
+fn first_that_runs(op: &Lstm, stream: &Stream, tf32: bool) -> Result<Option<Method>> {
+    for algorithm in ALGORITHMS {
+        let method = Method { algorithm, tf32 };
+        match try_out(op, method, stream) {
+            Ok(()) => return Ok(Some(method)),
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
+            Err(error) => log::debug!("cuDNN declines {op:?} with {algorithm:?}: {error}"),
+        }
+    }
+    log::warn!("using slower kernels of Hotloop's own: cuDNN cannot run this LSTM in {}", op.dtype);
+    Ok(None)
+}
+
+/// Runs both passes on zeros. cuDNN declines some cases only when it is called, and sets parts of itself up at
+/// first use, which must not happen in a capture.
+fn try_out(op: &Lstm, method: Method, stream: &Stream) -> Result<()> {
+    let network = Network::new(op, method, stream)?;
+    let [input, weights, state, output] = op.views()?.map(|view| view.byte_end());
+    let mut scratch = Scratch::default();
+    let offsets = [
+        [input, weights, state, state],
+        [output, state, state, network.reserve],
+        [output, state, state, network.workspace],
+        [input, weights, state, state],
+    ]
+    .map(|group| group.map(|bytes| scratch.take(bytes)));
+    let memory = Buffer::zeroed(stream, scratch.len)?;
+    let [inputs, outputs, [dy, dh, dc, workspace], gradients] =
+        offsets.map(|group| group.map(|offset| memory.address() + offset));
+
+    // cuDNN does not promise a layout of the weights, so it is asked.
+    ensure!(network.weight_bytes == weights, "cuDNN pads the weights");
+    let sizes = op.sizes;
+    for (layer, part) in (0..sizes.layers).flat_map(|layer| (0..8).map(move |part| (layer, part))) {
+        let (starts, side, row) = (sizes.offsets(layer), part / 4, part % 4 * sizes.hidden);
+        let expected =
+            [starts[side] + row * [sizes.width(layer), sizes.hidden][side], starts[2 + side] + row];
+        let expected = expected.map(|offset| inputs[1] + offset * op.dtype.size());
+        ensure!(network.locate(inputs[1], layer, part)? == expected, "cuDNN orders the weights differently");
+    }
+
+    let all = [&inputs[..], &[outputs[0], dy, dh, dc, outputs[3]]].concat();
+    // SAFETY: each operand has its own part of `memory`, of the size that the network was made for.
+    stream.launch_cuda(Access { reads: &[], writes: &[&memory] }, |launcher| unsafe {
+        network.forward(launcher, &Frame { inputs: &inputs, outputs: &outputs, workspace })?;
+        network.backward(launcher, &Frame { inputs: &all, outputs: &gradients, workspace }, true)
+    })
+}
+
+/// None when compiling ahead of time.
+fn network(op: &Lstm, compiler: &Compiler) -> Result<Option<Network>> {
+    let Some(stream) = compiler.stream() else { return Ok(None) };
+    let method = op.method.ok_or_else(|| error!(Invalid, "the operation was made for a CPU"))?;
+    let network = Network::new(op, method, stream)?;
+    ensure!(network.reserve == op.reserve, "the operation was made for another GPU");
+    Ok(Some(network))
+}
+
+pub(super) fn forward(op: &Lstm, compiler: &Compiler) -> Result<CudaPlan> {
+    let Some(network) = network(op, compiler)? else { return Ok(CudaPlan::new(0, |_, _| Ok(()))) };
+    // SAFETY: the frame's views were checked against the sizes that the network has.
+    Ok(CudaPlan::new(network.workspace, move |stream, frame| unsafe { network.forward(stream, frame) }))
+}
+
+pub(super) fn backward(op: &LstmGradient, compiler: &Compiler) -> Result<CudaPlan> {
+    let clear = compiler.kernel(&Source::new().text(include_str!("clear.cu")), "clear")?;
+    let Some(network) = network(&op.of, compiler)? else { return Ok(CudaPlan::new(0, |_, _| Ok(()))) };
+    // Four gates of at least two bytes each, so the weights are a whole number of words.
+    let (weights, words) = (op.weights, if op.weights { network.weight_bytes / 8 } else { 0 });
+    let grid = Grid::linear(words.div_ceil(THREADS), THREADS as u32)?;
+    Ok(CudaPlan::new(network.workspace, move |stream, frame| {
+        let mut args = Args::new();
+        args.address(frame.outputs[1]).size(words);
+        // SAFETY: the arguments match the kernel, and the frame's views have the network's sizes.
+        unsafe {
+            stream.launch(clear, grid, &args)?;
+            network.backward(stream, frame, weights)
+        }
+    }))
+}

@@ -1,0 +1,195 @@
+//! A stack of LSTM layers over sequences of one length, and its gradient.
+//!
+//! Sequences are `[steps, batch, width]`, and states `[layers, batch, hidden]`. The weights are one vector:
+//! each layer's `[4 hidden, width]` input matrix and `[4 hidden, hidden]` recurrent matrix, and after all
+//! those each layer's two biases. The gates' order is input, forget, cell, output.
+
+mod cpu;
+mod cuda;
+mod cudnn;
+mod panels;
+
+use hotloop_hl::{Result, Stream, ensure};
+
+use crate::cuda::Compiler;
+use crate::op::exactly;
+use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
+
+/// The sizes of a stack and of its input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    /// The length of every sequence.
+    pub steps: usize,
+    /// The number of sequences.
+    pub batch: usize,
+    /// The width of the first layer's input.
+    pub inputs: usize,
+    /// The width of every layer's output.
+    pub hidden: usize,
+    /// The number of layers.
+    pub layers: usize,
+}
+
+impl Sizes {
+    /// The width of a layer's input.
+    fn width(self, layer: usize) -> usize {
+        if layer == 0 { self.inputs } else { self.hidden }
+    }
+
+    /// The elements of the matrices of the first `layers` layers.
+    fn matrices(self, layers: usize) -> usize {
+        (0..layers).map(|layer| 4 * self.hidden * (self.width(layer) + self.hidden)).sum()
+    }
+
+    /// Where a layer's input matrix, recurrent matrix and two biases begin among the weights.
+    fn offsets(self, layer: usize) -> [usize; 4] {
+        let (gates, matrix) = (4 * self.hidden, self.matrices(layer));
+        let bias = self.matrices(self.layers) + 2 * gates * layer;
+        [matrix, matrix + gates * self.width(layer), bias, bias + gates]
+    }
+
+    fn weights(self) -> usize {
+        self.matrices(self.layers) + 8 * self.hidden * self.layers
+    }
+
+    fn flops(self) -> u64 {
+        (2 * self.matrices(self.layers) as u64).saturating_mul((self.steps * self.batch) as u64)
+    }
+}
+
+/// From the input, the weights and the first hidden and cell states: the last layer's output, the last hidden
+/// and cell states, and a reserve of bytes that only [`LstmGradient`] can read. All are dense from offset 0.
+#[derive(Clone, Copy, Debug)]
+pub struct Lstm {
+    sizes: Sizes,
+    dtype: DType,
+    /// Whether the reserve is kept.
+    training: bool,
+    reserve: usize,
+    /// None on a CPU.
+    method: Option<cudnn::Method>,
+}
+
+/// From an [`Lstm`]'s four inputs, its output, the gradients of its first three outputs and its reserve, which
+/// is used up: the gradients of its four inputs.
+#[derive(Clone, Copy, Debug)]
+pub struct LstmGradient {
+    /// The forward operation.
+    pub of: Lstm,
+    /// Whether the weights' gradient is wanted. If not, that output is empty.
+    pub weights: bool,
+}
+
+impl Lstm {
+    /// The operation for `stream`'s device, or none if that has no fused form for this case. A CPU takes
+    /// only f32, and a GPU needs cuDNN. The gradient needs `training`.
+    pub fn on(
+        stream: &Stream,
+        sizes: Sizes,
+        dtype: DType,
+        training: bool,
+        tf32: bool,
+    ) -> Result<Option<Lstm>> {
+        let Sizes { steps, batch, inputs, hidden, layers } = sizes;
+        if [steps, batch, inputs, hidden, layers].contains(&0) || !dtype.is_float() {
+            return Ok(None);
+        }
+        // These bound every size and offset that the plans work out.
+        View::dense(DType::F32, &[layers, steps, batch, hidden.max(inputs), 16])?;
+        View::dense(DType::F32, &[layers, hidden, hidden.max(inputs), 64])?;
+        let op = Lstm { sizes, dtype, training, reserve: 0, method: None };
+        if stream.gpu().is_some() {
+            return cuda::choose(op, stream, tf32);
+        }
+        let reserve = if training { cpu::reserve(sizes) } else { 0 };
+        Ok((dtype == DType::F32).then_some(Lstm { reserve, ..op }))
+    }
+
+    /// The views of an input, the weights, a state and an output.
+    fn views(&self) -> Result<[View; 4]> {
+        let Sizes { steps, batch, inputs, hidden, layers } = self.sizes;
+        let view = |shape: &[usize]| View::dense(self.dtype, shape);
+        Ok([
+            view(&[steps, batch, inputs])?,
+            view(&[self.sizes.weights()])?,
+            view(&[layers, batch, hidden])?,
+            view(&[steps, batch, hidden])?,
+        ])
+    }
+
+    fn reserve_view(&self) -> Result<View> {
+        View::dense(DType::U8, &[self.reserve])
+    }
+
+    fn check_is_for_cpu(&self) -> Result<()> {
+        ensure!(self.method.is_none(), "the operation was made for a GPU");
+        Ok(())
+    }
+}
+
+fn check<const N: usize>(inputs: &[View], expected: [&View; N]) -> Result<()> {
+    for (view, expected) in exactly::<N>(inputs)?.iter().zip(expected) {
+        let fits = view.dtype() == expected.dtype() && view.offset() == 0 && view.has_layout_of(expected);
+        ensure!(fits, "expected {expected:?}, found {view:?}");
+    }
+    Ok(())
+}
+
+// SAFETY: every view is checked against the sizes that the plans use. cuDNN may leave gaps in the reserve,
+// which nothing else interprets.
+unsafe impl Op for Lstm {
+    fn name(&self) -> &str {
+        "lstm"
+    }
+
+    fn outputs(&self, inputs: &[View]) -> Result<Views> {
+        let [input, weights, state, output] = self.views()?;
+        check(inputs, [&input, &weights, &state, &state])?;
+        Ok([output, state.clone(), state, self.reserve_view()?].into_iter().collect())
+    }
+
+    fn flops(&self, _: &Call) -> u64 {
+        self.sizes.flops()
+    }
+
+    fn prepare_cpu(&self, _: &Call) -> Result<CpuPlan> {
+        self.check_is_for_cpu()?;
+        Ok(cpu::forward(self.sizes, self.training))
+    }
+
+    fn prepare_cuda(&self, _: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        cuda::forward(self, compiler)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl Op for LstmGradient {
+    fn name(&self) -> &str {
+        "lstm_gradient"
+    }
+
+    fn outputs(&self, inputs: &[View]) -> Result<Views> {
+        ensure!(self.of.training, "the forward pass kept no reserve");
+        let ([input, weights, state, output], reserve) = (self.of.views()?, self.of.reserve_view()?);
+        check(inputs, [&input, &weights, &state, &state, &output, &output, &state, &state, &reserve])?;
+        let weights = if self.weights { weights } else { View::dense(self.of.dtype, &[0])? };
+        Ok([input, weights, state.clone(), state].into_iter().collect())
+    }
+
+    fn updates(&self) -> usize {
+        1
+    }
+
+    fn flops(&self, _: &Call) -> u64 {
+        self.of.sizes.flops().saturating_mul(1 + u64::from(self.weights))
+    }
+
+    fn prepare_cpu(&self, _: &Call) -> Result<CpuPlan> {
+        self.of.check_is_for_cpu()?;
+        Ok(cpu::backward(self.of.sizes, self.weights))
+    }
+
+    fn prepare_cuda(&self, _: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        cuda::backward(self, compiler)
+    }
+}

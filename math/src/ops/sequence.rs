@@ -1,0 +1,70 @@
+//! Reductions over padded sequences of different lengths.
+
+use hotloop_hl::Result;
+use hotloop_kernels::DType;
+use hotloop_kernels::elementwise::Builder;
+use hotloop_kernels::lengths::CheckLengths;
+
+use crate::Tensor;
+use crate::dispatch::apply_n;
+use crate::formula::Formula;
+use crate::tensor::require;
+
+impl Tensor {
+    /// From `[batch, steps, ...]` floats, the `[batch, ...]` largest values over the first `lengths[b]` steps of
+    /// each sequence. An empty sequence gives 0, and ties share the gradient.
+    ///
+    /// A length outside `0..=steps` is an error at the next host read or wait, and the update is skipped.
+    ///
+    /// ```
+    /// # use hotloop_math::Tensor;
+    /// let padded = Tensor::from_slice(&[1.0f32, 2.0, 9.0, 3.0, 4.0, 5.0], [2, 3])?;
+    /// let lengths = Tensor::from_slice(&[2i64, 3], [2])?;
+    /// assert_eq!(padded.sequence_max(&lengths)?.to_vec::<f32>()?, [2.0, 5.0]);
+    /// assert_eq!(padded.sequence_mean(&lengths)?.to_vec::<f32>()?, [1.5, 4.0]);
+    /// # Ok::<(), hotloop_hl::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn sequence_max(&self, lengths: &Tensor) -> Result<Tensor> {
+        let (lengths, within) = self.check_lengths("sequence_max", lengths)?;
+        if self.shape()[1] == 0 {
+            return self.sum_over(1)?.cast(self.dtype());
+        }
+        let largest = within.select(self, f64::NEG_INFINITY)?.max_keepdim(1)?;
+        lengths.gt(0)?.select(&largest, 0.0)?.squeeze(1)
+    }
+
+    /// As [`sequence_max`](Tensor::sequence_max), for the f32 mean. An empty sequence gives 0.
+    #[track_caller]
+    pub fn sequence_mean(&self, lengths: &Tensor) -> Result<Tensor> {
+        let (lengths, within) = self.check_lengths("sequence_mean", lengths)?;
+        within.select(self, 0.0)?.sum_keepdim(1)?.div(lengths.maximum(1)?)?.squeeze(1)
+    }
+
+    /// For these `[batch, steps, ...]` sequences: their checked lengths as `[batch, 1, 1...]`, and whether each
+    /// step is within its sequence as `[batch, steps, 1...]`.
+    #[track_caller]
+    pub(crate) fn check_lengths(&self, name: &'static str, lengths: &Tensor) -> Result<(Tensor, Tensor)> {
+        require!(self, name, self.dtype().is_float(), "needs floats, not {}", self.dtype());
+        require!(self, name, lengths.dtype().is_integer(), "lengths are integers, not {}", lengths.dtype());
+        require!(
+            self,
+            name,
+            self.rank() >= 2 && lengths.shape() == &self.shape()[..1],
+            "[batch, steps, ...] sequences of shape {:?} do not fit lengths of shape {:?}",
+            self.shape(),
+            lengths.shape()
+        );
+        require!(self, name, lengths.device() == self.device(), "the lengths are on {}", lengths.device());
+        let (steps, mut shape) = (self.shape()[1], vec![1; self.rank()]);
+        shape[0] = lengths.len();
+        let [lengths] = apply_n(CheckLengths { name, steps }, &[&lengths.as_indices()?])?;
+        let lengths = lengths.reshape(&shape)?;
+        shape[1] = steps;
+        let builder = Builder::new();
+        let mut formula = Formula::new(name, &builder, &shape, self.device());
+        let within = formula.input(&lengths)?.gt(formula.position(1)?);
+        let within = formula.run(within, DType::Bool)?;
+        Ok((lengths, within))
+    }
+}
