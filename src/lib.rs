@@ -1,28 +1,6 @@
 //! Hotloop: a deep-learning training runtime for CPUs and NVIDIA GPUs.
 //!
-//! ```
-//! use hotloop::{AdamW, Device, Linear, Params, Precision, Step, Worker};
-//!
-//! let _worker = Worker::on(Device::best()).seed(1).bind()?;
-//! let data = hotloop::data::digits()?;
-//! let params = Params::new(Precision::F32);
-//! let hidden = Linear::new(params.at("hidden"), 64, 128)?;
-//! let out = Linear::new(params.at("out"), 128, 10)?;
-//! let adamw = AdamW::new(&params).lr(1e-2);
-//!
-//! let mut step = Step::new(|[images, labels]| {
-//!     let logits = out.forward(&hidden.forward(&images.flatten(1)?)?.relu()?)?;
-//!     let loss = logits.cross_entropy(labels)?;
-//!     adamw.update(loss.backward()?)?;
-//!     Ok(loss)
-//! });
-//! let mut losses = Vec::new();
-//! for batch in data.train.shuffled(32) {
-//!     losses.push(step.run(batch?)?); // each stays on the device until it is read
-//! }
-//! assert!(losses[50].item::<f32>()? < losses[0].item::<f32>()?);
-//! # Ok::<(), hotloop::Error>(())
-//! ```
+//! Start with [`Params`], the layers, [`AdamW`] and [`Step`]. The README has a whole trainer, and `docs/` the manual.
 
 #![forbid(unsafe_code)]
 
@@ -58,3 +36,8 @@ fn check<T>(operation: &str, action: impl FnOnce() -> Result<T>) -> Result<T> {
     let caller = std::panic::Location::caller();
     action().map_err(|error| error.during(operation).at(caller))
 }
+
+/// The README's trainer runs as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
