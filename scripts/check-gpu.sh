@@ -2,24 +2,36 @@
 # Runs in the folder that pack-gpu.sh makes, as check.sh.
 #
 #   check.sh            the GPU tests
-#   check.sh memcheck   the tests with small shapes, under compute-sanitizer
+#   check.sh memcheck   the tests of operations and updates, under compute-sanitizer
 #   check.sh bench W..  those workloads, beside PyTorch
 set -euo pipefail
 cd "$(dirname "$0")"
+export HOTLOOP_COMMAND=$PWD/hotloop
+
+gpu_tests() { ./suite --list --ignored --skip nvrtc --skip stub_ --skip published | sed -n 's/: test$//p'; }
+
+# Runs the tests named on standard input in several processes, each after the given command. Most of their time goes to
+# compiling kernels, of which one process does little at once.
+in_shards() {
+    local names shards=6
+    names=$(cat)
+    for shard in $(seq $shards); do awk "NR % $shards == $shard - 1" <<<"$names" | xargs; done |
+        xargs -L 1 -P $shards "$@" ./suite --ignored --format terse --test-threads 4 --exact
+}
 
 case ${1:-tests} in
 tests)
     status=0
-    ./suite --ignored --format terse --skip nvrtc --skip stub_ --skip published || status=1
-    HOTLOOP_COMMAND=$PWD/hotloop ./command --ignored --format terse --skip nvrtc --skip stub_ --skip published || status=1
+    gpu_tests | grep -v '_alone$\|^workers::' | in_shards || status=1
+    gpu_tests | grep '_alone$\|^workers::' | xargs ./suite --ignored --nocapture --exact || status=1
+    ./command --ignored --format terse || status=1
     exit $status
     ;;
 memcheck)
-    # NVIDIA's own kernels are not ours to check, and failed allocations are tested on purpose.
-    compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
-        --kernel-name-exclude 'regex=nvjet|cutlass|xmma|cudnn|gemm|gemv|splitK' \
-        ./suite --ignored --format terse $(./suite --list --ignored | sed -n -E 's/^((ops|step|passes|optim|data).*cuda): test$/\1/p') \
-        --skip past_32_bits --skip two_billion --skip captures_
+    # NVIDIA's own kernels are not ours to check, and the largest shapes would take too long.
+    gpu_tests | grep '^ops::\|^optim::\|^passes::' | grep -v '_alone$\|billion\|::fused::' |
+        in_shards compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
+            --kernel-name-exclude 'regex=nvjet|cutlass|xmma|cudnn|gemm|gemv|splitK'
     ;;
 bench)
     ./hotloop bench "${@:2}" --json

@@ -109,7 +109,7 @@ fn the_cnn_compiles_with_nvrtc() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU with 40 GiB"]
-fn images_past_2_to_the_31_elements_work_on_cuda() {
+fn images_past_2_to_the_31_elements_work_on_cuda_alone() {
     crate::support::on_gpu(true, |_| {
         // The last image is 3 and all others are 1; the convolution copies them to 8 channels.
         let (batch, params) = (4097, Params::new(Precision::Bf16));

@@ -102,7 +102,7 @@ on_each_device! {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn memory_that_is_still_being_freed_is_reclaimed_for_a_new_allocation() {
+fn memory_that_is_still_being_freed_is_reclaimed_for_a_new_allocation_on_cuda_alone() {
     crate::support::on_gpu(true, |device| {
         let (first, second) = (Stream::new(device)?, Stream::new(device)?);
         device.release_cached_memory()?;

@@ -198,7 +198,7 @@ on_each_device! {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU with 16 GiB"]
-fn memory_grows_in_line_with_the_context_on_cuda() {
+fn memory_grows_in_line_with_the_context_on_cuda_alone() {
     crate::support::on_gpu(true, |_| {
         let mut config = GptConfig::GPT2;
         let mut measure = |context| {

@@ -11,6 +11,7 @@ use super::Card;
 use super::driver::{Driver, succeeded, unless_exiting};
 use super::kernel::Modules;
 use super::pool::Pool;
+use super::spare::Spares;
 use crate::library::CallError;
 use crate::{Device, Result, error};
 
@@ -43,6 +44,7 @@ pub struct Gpu {
     pub(super) pool: Option<Pool>,
     /// Whether a thread that waits for this GPU sleeps, where it would otherwise spin.
     pub(super) sleeps: AtomicBool,
+    pub(super) spares: Spares,
     pub(super) modules: Modules,
     /// Held for reading by each capture: waiting for the whole device would ruin it.
     pub(super) capturing: RwLock<()>,
@@ -79,6 +81,7 @@ impl Gpu {
             total_memory: info.total_memory,
             pool: info.memory_pools.then(|| Pool::new(card)).transpose()?,
             sleeps: AtomicBool::new(false),
+            spares: Spares::default(),
             modules: Modules::default(),
             capturing: RwLock::new(()),
         })

@@ -12,6 +12,7 @@ mod graph;
 mod kernel;
 mod nvrtc;
 mod pool;
+mod spare;
 mod stream;
 
 pub(crate) use card::Card;

@@ -51,6 +51,9 @@ impl Launcher {
     /// Memory that exists from this point of the stream; none if the GPU has too little.
     pub(crate) fn allocate(&self, len: usize) -> Result<Option<usize>> {
         let gpu = self.gpu();
+        if let Some(address) = self.take_spare(len) {
+            return Ok(Some(address));
+        }
         if len > gpu.total_memory {
             return Ok(None);
         }
@@ -98,6 +101,7 @@ impl Gpu {
     /// Waits for the frees that are still queued, and returns all free memory to the system.
     pub(crate) fn release_cached(&self) -> Result<()> {
         let Some(pool) = &self.pool else { return Ok(()) };
+        self.free_spares(None);
         self.synchronize()?;
         // SAFETY: the pool is never destroyed.
         Ok(unsafe { self.driver.cuMemPoolTrimTo(pool.0, 0) }?)

@@ -32,6 +32,11 @@ impl Launcher {
         self.raw.cast()
     }
 
+    /// The same stream, which the result does not keep alive.
+    pub(super) fn alias(&self) -> Launcher {
+        Launcher { ..*self }
+    }
+
     pub(super) fn raw(&self) -> CUstream {
         self.raw
     }
@@ -128,6 +133,7 @@ impl Drop for OwnedStream {
             record.free(&self.launcher);
         }
         let Launcher { gpu, raw } = self.launcher;
+        gpu.free_spares(Some(&self.launcher));
         // SAFETY: this is the last use of the handle; the driver lets the queued work finish.
         gpu.release(|| unsafe { gpu.driver.cuStreamDestroy_v2(raw) });
     }

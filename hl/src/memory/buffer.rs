@@ -138,7 +138,7 @@ impl Drop for Buffer {
                 }));
             }
             // SAFETY: the block came from this GPU's pool, and this stream comes after its last use.
-            Engine::Cuda(raw) => unsafe { raw.launcher().free(address) },
+            Engine::Cuda(raw) => unsafe { raw.launcher().recycle(address, len) },
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use cudarc::cublaslt::sys::{self, *};
 use hotloop_hl::cuda::{Gpu, Launcher};
@@ -82,6 +82,8 @@ pub(super) struct Product {
     layouts: [Layout; 3],
     algorithm: cublasLtMatmulAlgo_t,
     workspace: usize,
+    /// Set once that has been tried.
+    pub keeps_nan: OnceLock<bool>,
 }
 
 // SAFETY: a cuBLASLt handle may be shared between threads, and the one descriptor that changes is locked.
@@ -126,6 +128,7 @@ impl Product {
             layouts: [null_mut(); 3],
             algorithm: cublasLtMatmulAlgo_t { data: [0; 8] },
             workspace: 0,
+            keeps_nan: OnceLock::new(),
         };
         product.describe(&problem)?;
         let product = product.choose_algorithm(&problem)?.then(|| Arc::new(product));

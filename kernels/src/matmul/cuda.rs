@@ -1,6 +1,7 @@
 //! The matrix product on a GPU: cuts large batches, and runs an epilogue that cuBLASLt cannot.
 
-use hotloop_hl::{Result, error};
+use hotloop_hl::cuda::Gpu;
+use hotloop_hl::{Access, Buffer, Result, Stream, error};
 
 use super::cublas::{Operand, Problem, Product};
 use super::{Activation, Matmul, Storage};
@@ -20,6 +21,33 @@ fn operand(view: &View) -> Result<Operand> {
     })
 }
 
+/// Whether the product's activation passes NaN on. Some of cuBLASLt's kernels make a ReLU of NaN zero, which
+/// would let a diverged run go on with a finite loss, so each is tried once.
+fn keeps_nan(gpu: &Gpu, product: &Product, problem: &Problem) -> Result<bool> {
+    if let Some(&known) = product.keeps_nan.get() {
+        return Ok(known);
+    }
+    let Problem { op, dtype, sizes: [batch, m, n, k], a, b } = *problem;
+    let reach = |Operand { storage, batch_stride, .. }, rows: usize, columns: usize| {
+        batch * batch_stride + storage.leading * if storage.transposed { columns } else { rows }
+    };
+    // A stream of its own, so that this neither waits for the user's work nor takes its errors.
+    let (stream, len) = (Stream::new(gpu.device())?, batch * m * n * dtype.size());
+    let nans = Buffer::zeroed(&stream, len.max(reach(a, m, k).max(reach(b, k, n)) * dtype.size()))?;
+    stream.fill_bytes(&nans, 0..nans.len(), 0xFF)?;
+    let (out, workspace) = (Buffer::zeroed(&stream, len)?, Buffer::zeroed(&stream, product.workspace())?);
+    stream.launch_cuda(Access { reads: &[&nans], writes: &[&out, &workspace] }, |launcher| {
+        let input = nans.address();
+        let (bias, addend) = (op.bias.then_some(input), op.addend.then_some(input));
+        // SAFETY: one buffer that is as large as the largest input stands for them all.
+        unsafe { product.run(launcher, [input; 2], bias, addend, out.address(), workspace.address()) }
+    })?;
+    let mut first = [0; 4];
+    stream.read(&out, 0, &mut first[..dtype.size()])?;
+    // The result is NaN or zero, and even -0 has no bit but its sign.
+    Ok(*product.keeps_nan.get_or_init(|| u32::from_le_bytes(first).count_ones() > 1))
+}
+
 pub(super) fn plan(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
     let (output, dtype) = (&call.outputs()[0], call.outputs()[0].dtype());
     let separate_epilogue = || {
@@ -33,7 +61,9 @@ pub(super) fn plan(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<Cuda
     let pieces = |op: Matmul| -> Result<Option<Vec<_>>> {
         let piece = |first: usize| {
             let problem = Problem { op, dtype, sizes: [LARGEST_BATCH.min(batch - first), m, n, k], a, b };
-            Ok(Product::find(gpu, problem)?.map(|product| (first, product)))
+            let Some(product) = Product::find(gpu, problem)? else { return Ok(None) };
+            let is_right = op.activation.is_none() || keeps_nan(gpu, &product, &problem)?;
+            Ok(is_right.then_some((first, product)))
         };
         (0..batch).step_by(LARGEST_BATCH).map(piece).collect()
     };

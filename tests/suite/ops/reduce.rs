@@ -82,7 +82,7 @@ on_each_device! {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU with 32 GiB"]
-fn shapes_past_32_bits_work_on_cuda() {
+fn shapes_past_32_bits_work_on_cuda_alone() {
     crate::support::on_gpu(true, |_| {
         for rows in [65_537, 131_073] {
             let last_row = Tensor::arange(32_768, DType::I64)?.eq(32_767)?.unsqueeze(0)?;

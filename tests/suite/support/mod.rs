@@ -21,7 +21,7 @@ pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 ///
 /// Write `alone` first where other tests on the GPU would disturb them: counting memory, or using most of it.
 macro_rules! on_each_device {
-    (@tests $alone:literal $(fn $name:ident($device:pat_param) $body:block)+) => {$(
+    (@tests $cuda:ident $alone:literal $(fn $name:ident($device:pat_param) $body:block)+) => {$(
         mod $name {
             #[allow(unused_imports)]
             use super::*;
@@ -38,13 +38,13 @@ macro_rules! on_each_device {
 
             #[test]
             #[ignore = "needs an NVIDIA GPU"]
-            fn cuda() {
+            fn $cuda() {
                 $crate::support::on_gpu($alone, body);
             }
         }
     )+};
-    (alone $($tests:tt)+) => { on_each_device!(@tests true $($tests)+); };
-    ($($tests:tt)+) => { on_each_device!(@tests false $($tests)+); };
+    (alone $($tests:tt)+) => { on_each_device!(@tests cuda_alone true $($tests)+); };
+    ($($tests:tt)+) => { on_each_device!(@tests cuda false $($tests)+); };
 }
 
 /// A CPU device that no other test uses, so that its memory counts are this test's own.
