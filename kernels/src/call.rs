@@ -155,11 +155,11 @@ impl Call {
         // SAFETY: a plan reads only what it has written to its workspace.
         let scratch = |len| unsafe { Buffer::uninit(stream, len) };
         let scratch = (plan.workspace() > 0).then(|| scratch(plan.workspace())).transpose()?;
-        addresses.extend(outputs.iter().map(Buffer::address));
+        outputs.iter().for_each(|output| addresses.push(output.address()));
         let workspace = scratch.as_ref().map_or(0, Buffer::address);
 
-        let writes: SmallVec<[&Buffer; 4]> =
-            updated.iter().copied().chain(&outputs).chain(&scratch).collect();
+        let mut writes = SmallVec::<[&Buffer; 4]>::from_slice(updated);
+        outputs.iter().chain(&scratch).for_each(|buffer| writes.push(buffer));
         let access = Access { reads: kept, writes: &writes };
         let sync = Worker::sync_flag();
         match plan {

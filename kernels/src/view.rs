@@ -150,6 +150,7 @@ impl View {
     }
 
     /// Whether the elements are in row-major order with no gaps. The offset may be anything.
+    #[inline]
     pub fn is_dense(&self) -> bool {
         self.is_dense_in(0..self.rank())
     }

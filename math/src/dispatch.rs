@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hotloop_hl::{Buffer, Device, Result, Stream, Worker, error};
-use hotloop_kernels::{Call, Op, Views};
+use hotloop_kernels::{Call, Op, View, Views};
 use smallvec::SmallVec;
 
 use crate::site::caller;
@@ -74,17 +74,23 @@ fn launch(call: &Call, data: &[&Data], states: &[&State], device: Device) -> Res
     let (kept, updated) = data.split_at(call.first_updated().min(data.len()));
     // A tensor is a value, so it is a copy that gets changed.
     let views = &call.inputs()[kept.len()..];
-    let copies = updated.iter().zip(views).map(|(data, view)| copy_of(data, view.byte_end(), &stream));
-    let copies = copies.collect::<Result<Vec<Buffer>>>()?;
-
+    let mut copies = Vec::new();
+    for (data, view) in updated.iter().zip(views) {
+        copies.push(copy_of(data, view.byte_end(), &stream)?);
+    }
     let outputs = with_buffers(kept, |buffers| {
-        let changed = copies.iter().chain(states.iter().map(|state| &**state.buffer()));
-        call.launch(&stream, &buffers.iter().copied().chain(changed).collect::<SmallVec<[_; 4]>>())
+        let mut all = SmallVec::<[&Buffer; 4]>::from_slice(buffers);
+        copies.iter().chain(states.iter().map(|state| &**state.buffer())).for_each(|buffer| all.push(buffer));
+        call.launch(&stream, &all)
     })?;
-    let results = copies.into_iter().zip(views).chain(outputs.into_iter().zip(call.outputs()));
-    Ok(results
-        .map(|(buffer, view)| Tensor::from_parts(view.clone(), Data::Owned(Arc::new(buffer))))
-        .collect())
+
+    let mut results = Tensors::new();
+    let mut add = |(buffer, view): (Buffer, &View)| {
+        results.push(Tensor::from_parts(view.clone(), Data::Owned(Arc::new(buffer))))
+    };
+    copies.into_iter().zip(views).for_each(&mut add);
+    outputs.into_iter().zip(call.outputs()).for_each(add);
+    Ok(results)
 }
 
 /// A new buffer with the first `len` bytes of `data`.

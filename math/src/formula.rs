@@ -62,7 +62,8 @@ impl<'a> Formula<'a> {
         if self.order.is_none()
             && view.shape().iter().zip(view.strides()).all(|(&size, &stride)| size == 1 || stride > 0)
         {
-            self.order = Some(view.order());
+            // No order stands for the usual, row-major one.
+            self.order = Some(if view.is_dense() { Dims::new() } else { view.order() });
         }
         self.views.push(view);
         self.data.push(&tensor.data);

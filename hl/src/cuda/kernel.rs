@@ -108,6 +108,15 @@ impl Args {
         self
     }
 
+    /// As [`words`](Self::words), from a slice, which is faster. Returns the appended words, for patching.
+    #[inline]
+    pub fn structure(&mut self, words: &[u64]) -> &mut [u64] {
+        let start = self.words.len();
+        self.starts.push(start as u32);
+        self.words.extend_from_slice(words);
+        &mut self.words[start..]
+    }
+
     /// Appends a pointer.
     pub fn address(&mut self, address: usize) -> &mut Self {
         self.words([address as u64])
@@ -143,8 +152,8 @@ impl Launcher {
         }
         // The driver reads as many bytes as each parameter has: the low ones, on these little-endian hosts.
         let words = args.words.as_ptr().cast_mut();
-        let mut pointers: SmallVec<[*mut c_void; 12]> =
-            args.starts.iter().map(|&start| words.wrapping_add(start as usize).cast()).collect();
+        let mut pointers = SmallVec::<[*mut c_void; 12]>::new();
+        args.starts.iter().for_each(|&start| pointers.push(words.wrapping_add(start as usize).cast()));
         let (parameters, extra) = (pointers.as_mut_ptr(), std::ptr::null_mut());
         let driver = self.gpu().driver;
         // SAFETY: the caller's promise; the driver copies the arguments before it returns.

@@ -107,14 +107,14 @@ impl Access<'_> {
     /// The buffers stay locked throughout, so two threads cannot slip work in between.
     pub(crate) fn ordered<R>(self, stream: &Stream, queue_work: impl FnOnce() -> Result<R>) -> Result<R> {
         let mut buffers: SmallVec<[(&Buffer, bool); 8]> = SmallVec::new();
-        buffers.extend(self.writes.iter().map(|&buffer| (buffer, true)));
-        buffers.extend(self.reads.iter().map(|&buffer| (buffer, false)));
+        self.writes.iter().for_each(|&buffer| buffers.push((buffer, true)));
+        self.reads.iter().for_each(|&buffer| buffers.push((buffer, false)));
         // One order of locking for all threads; a write sorts before a read of the same buffer.
         buffers.sort_unstable_by_key(|&(buffer, writing)| (std::ptr::from_ref(buffer), !writing));
         buffers.dedup_by_key(|(buffer, _)| std::ptr::from_ref(*buffer));
 
         let mut locked = SmallVec::<[_; 8]>::new();
-        for (buffer, writing) in buffers {
+        for &(buffer, writing) in &buffers {
             let usage = buffer.usage.lock();
             usage.hold_up(stream, writing)?;
             locked.push((usage, writing));

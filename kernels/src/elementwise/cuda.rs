@@ -1,6 +1,8 @@
 //! The CUDA plan of an elementwise operation: picks the vector width and the launch shape.
 
-use std::sync::LazyLock;
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::sync::{Arc, LazyLock};
 
 use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid, Kernel};
@@ -19,9 +21,9 @@ use crate::{CudaPlan, DType, Frame, View};
 struct Launch {
     kernel: Kernel,
     grid: Grid,
-    ramp_starts: SmallVec<[u64; 2]>,
-    /// The kernel's `Params` after the addresses.
-    words: SmallVec<[u64; 16]>,
+    /// The kernel's `Params`, with zeros for the addresses.
+    words: Vec<u64>,
+    first_output: usize,
 }
 
 impl Launch {
@@ -34,11 +36,13 @@ impl Launch {
         inputs: &[usize],
         outputs: &[usize],
     ) -> Result<()> {
-        let word = |&address: &usize| address as u64;
-        let bases =
-            inputs.iter().map(word).chain(self.ramp_starts.iter().copied()).chain(outputs.iter().map(word));
         let mut args = Args::new();
-        args.words(bases.chain(self.words.iter().copied()));
+        let words = args.structure(&self.words);
+        words.iter_mut().zip(inputs).for_each(|(word, &address)| *word = address as u64);
+        words[self.first_output..]
+            .iter_mut()
+            .zip(outputs)
+            .for_each(|(word, &address)| *word = address as u64);
         // SAFETY: these are the words of `Params`; the rest is the caller's promise.
         unsafe { stream.launch(self.kernel, self.grid, &args) }
     }
@@ -51,18 +55,67 @@ pub(crate) fn plan(
     outputs: &[View],
     compiler: &Compiler,
 ) -> Result<CudaPlan> {
-    let nest = Nest::new(op, inputs, outputs);
-    let vector = vector_width(&nest, inputs, outputs);
     let Some((combine, _)) = op.reduce else {
-        let grid = Grid::linear((nest.kept_len() / vector).div_ceil(THREADS), THREADS as u32)?;
-        let launch = prepare(op, &nest, inputs, outputs, vector, grid, &[], compiler)?;
+        let launch = map_launch(op, inputs, outputs, compiler)?;
         // SAFETY: a frame holds the views that its plan was made for.
         return Ok(CudaPlan::new(0, move |stream, frame| unsafe {
             launch.run(stream, frame.inputs, frame.outputs)
         }));
     };
+    let nest = Nest::new(op, inputs, outputs);
+    let vector = vector_width(&nest, inputs, outputs);
     let divisor = if combine == Combine::Mean { nest.reduced_len() as f32 } else { 1.0 };
     reduction(op, &nest, inputs, &outputs[0], vector, divisor, compiler)
+}
+
+/// The launch of an operation with no reduction. Eager code repeats itself, so each thread keeps its latest.
+fn map_launch(
+    op: &Elementwise,
+    inputs: &[View],
+    outputs: &[View],
+    compiler: &Compiler,
+) -> Result<Arc<Launch>> {
+    const KEPT: usize = 32;
+    struct Known {
+        stream: u64,
+        op: Elementwise,
+        views: Vec<View>,
+        launch: Arc<Launch>,
+    }
+    thread_local! {
+        static RECENT: RefCell<VecDeque<Known>> = const { RefCell::new(VecDeque::new()) };
+    }
+
+    let stream = compiler.stream().map(hotloop_hl::Stream::id);
+    let fits = |known: &&Known| {
+        Some(known.stream) == stream
+            && known.op == *op
+            && known.views.split_at_checked(inputs.len()) == Some((inputs, outputs))
+    };
+    if let Ok(Some(launch)) =
+        RECENT.try_with(|recent| Some(recent.borrow().iter().rfind(fits)?.launch.clone()))
+    {
+        return Ok(launch);
+    }
+    let nest = Nest::new(op, inputs, outputs);
+    let vector = vector_width(&nest, inputs, outputs);
+    let grid = Grid::linear((nest.kept_len() / vector).div_ceil(THREADS), THREADS as u32)?;
+    let launch = Arc::new(prepare(op, &nest, inputs, outputs, vector, grid, &[], compiler)?);
+    if let Some(stream) = stream {
+        let _ = RECENT.try_with(|recent| {
+            let mut recent = recent.borrow_mut();
+            if recent.len() == KEPT {
+                recent.pop_front();
+            }
+            recent.push_back(Known {
+                stream,
+                op: op.clone(),
+                views: [inputs, outputs].concat(),
+                launch: launch.clone(),
+            });
+        });
+    }
+    Ok(launch)
 }
 
 fn reduction(
@@ -161,7 +214,10 @@ fn prepare(
     compiler: &Compiler,
 ) -> Result<Launch> {
     let (inner, rank) = (nest.inner_axis(), nest.sizes.len());
-    let mut words = SmallVec::from_slice(&op.expr.constants);
+    let first_output = inputs.len() + op.ramps.len();
+    let mut words = vec![0; nest.operands];
+    words[inputs.len()..].iter_mut().zip(&op.ramps).for_each(|(word, ramp)| *word = ramp.offset() as u64);
+    words.extend_from_slice(&op.expr.constants);
     words.push((nest.kept_len() / if nest.kept_is_inner { vector } else { 1 }) as u64);
     words.extend((0..rank).map(|axis| (nest.sizes[axis] / if axis == inner { vector } else { 1 }) as u64));
 
@@ -192,8 +248,7 @@ fn prepare(
         wide_index: furthest >= 1 << 31,
         reduce: op.reduce.as_ref().map(|(combine, _)| (*combine, nest.kept_is_inner)),
     };
-    let ramp_starts = op.ramps.iter().map(|ramp| ramp.offset() as u64).collect();
-    Ok(Launch { kernel: kernel(variant, compiler)?, grid, ramp_starts, words })
+    Ok(Launch { kernel: kernel(variant, compiler)?, grid, words, first_output })
 }
 
 /// Looks the kernel up by its variant, since writing the source takes longer than a launch.

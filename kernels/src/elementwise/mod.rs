@@ -53,16 +53,25 @@ impl Elementwise {
         builder: &'a Builder,
         results: &[(Term<'a>, DType)],
     ) -> Self {
-        let stored =
-            |&(term, dtype): &(Term<'a>, DType)| (term.into_term(builder).storable_as(dtype).id, dtype);
-        let results = results.iter().map(stored).collect();
+        let mut stored = SmallVec::new();
+        for &(term, dtype) in results {
+            stored.push((term.into_term(builder).storable_as(dtype).id, dtype));
+        }
         let expr = builder.0.borrow();
         let expr = Expr {
             nodes: SmallVec::from_slice(&expr.nodes),
             constants: SmallVec::from_slice(&expr.constants),
         };
         let shape = Dims::from_slice(shape);
-        Elementwise { name, expr, shape, ramps: Vec::new(), results, order: Dims::new(), reduce: None }
+        Elementwise {
+            name,
+            expr,
+            shape,
+            ramps: Vec::new(),
+            results: stored,
+            order: Dims::new(),
+            reduce: None,
+        }
     }
 
     /// The operation that converts one input to `to`, or only copies it.

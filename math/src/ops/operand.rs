@@ -116,8 +116,8 @@ pub(crate) fn map_sides<const N: usize>(
     dtype: DType,
     expression: impl for<'a> FnOnce(Term<'a>, [Term<'a>; N]) -> Term<'a>,
 ) -> Result<Tensor> {
-    let tensors: smallvec::SmallVec<[&Tensor; 3]> =
-        [first].into_iter().chain(others.iter().filter_map(|side| side.tensor())).collect();
+    let mut tensors = smallvec::SmallVec::<[&Tensor; 3]>::from_slice(&[first]);
+    others.iter().filter_map(|side| side.tensor()).for_each(|tensor| tensors.push(tensor));
     let shape = common_shape(&tensors).map_err(first.blame(name))?;
     let builder = Builder::new();
     let mut formula = Formula::new(name, &builder, &shape, first.device());
