@@ -32,7 +32,5 @@ fn main() -> Result<()> {
     println!("a.add(&b)   {:.2} us", microseconds(|| a.add(&b))?);
     println!("a.mul(2.0)  {:.2} us", microseconds(|| a.mul(2.0))?);
     println!("a.relu()    {:.2} us", microseconds(|| a.relu())?);
-    let count = std::cell::Cell::new(0.0);
-    println!("a.mul(new)  {:.2} us", microseconds(|| a.mul(count.replace(count.get() + 1.0)))?);
     Ok(())
 }

@@ -3,6 +3,7 @@
 #
 #   check.sh            the GPU tests
 #   check.sh memcheck   the tests of operations and updates, under compute-sanitizer
+#   check.sh runtime    the C and C++ tests and the checks of `doctor`; needs cmake and nvcc
 #   check.sh bench W..  those workloads, beside PyTorch
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -33,13 +34,16 @@ memcheck)
         in_shards compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
             --kernel-name-exclude 'regex=nvjet|cutlass|xmma|cudnn|gemm|gemv|splitK'
     ;;
+runtime)
+    scripts/check-runtime.sh .
+    ;;
 bench)
     ./hotloop bench "${@:2}" --json
     ./eager-cost
     python3 bench/peer.py "${@:2}"
     ;;
 *)
-    echo "usage: $0 [tests | memcheck | bench WORKLOAD...]" >&2
+    echo "usage: $0 [tests | memcheck | runtime | bench WORKLOAD...]" >&2
     exit 2
     ;;
 esac

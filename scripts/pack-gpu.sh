@@ -1,12 +1,12 @@
 #!/bin/bash
-# Packs the test suite and the command into a folder that runs on a GPU machine without Rust.
+# Packs the test suite, the command and the C library into a folder that runs on a GPU machine without Rust.
 #
 #   scripts/pack-gpu.sh [FOLDER]     then, on that machine:  FOLDER/check.sh
 set -euo pipefail
 
 cd "$(dirname "$0")/.."
 out=${1:-dist}
-mkdir -p "$out/bench"
+mkdir -p "$out"
 
 # Builds, and copies each executable that cargo names into the folder, without its hash or its symbols.
 pack() {
@@ -18,7 +18,8 @@ pack() {
 
 # The tests keep their overflow checks. The release build comes last, so that its `hotloop` is the one that stays.
 pack test --no-run --test suite --test command
-pack build --release --bin hotloop --example eager-cost
+pack build --release --workspace --lib --bin hotloop --example eager-cost --example costs --example pipeline
+strip "${CARGO_TARGET_DIR:-target}/release/libhotloop_capi.so" -o "$out/libhotloop_capi.so"
+cp -r --parents Cargo.toml capi cmake examples/*.cpp scripts/check-{runtime.sh,versions.py} bench/peer.py "$out"
 cp scripts/check-gpu.sh "$out/check.sh"
-cp bench/peer.py "$out/bench/"
 echo "packed $(du -sh "$out" | cut -f1) into $out"

@@ -17,11 +17,11 @@ use super::{Builder, Combine, Elementwise};
 use crate::cuda::{Compiler, THREADS};
 use crate::{CudaPlan, DType, Frame, View};
 
-/// One launch, but for the addresses.
+/// One launch, but for the addresses and the constants.
 struct Launch {
     kernel: Kernel,
     grid: Grid,
-    /// The kernel's `Params`, with zeros for the addresses.
+    /// The kernel's `Params`, with zeros for the addresses and the constants.
     words: Vec<u64>,
     first_output: usize,
 }
@@ -35,6 +35,7 @@ impl Launch {
         stream: &hotloop_hl::cuda::Launcher,
         inputs: &[usize],
         outputs: &[usize],
+        constants: &[u64],
     ) -> Result<()> {
         let mut args = Args::new();
         let words = args.structure(&self.words);
@@ -43,6 +44,7 @@ impl Launch {
             .iter_mut()
             .zip(outputs)
             .for_each(|(word, &address)| *word = address as u64);
+        words[self.first_output + outputs.len()..][..constants.len()].copy_from_slice(constants);
         // SAFETY: these are the words of `Params`; the rest is the caller's promise.
         unsafe { stream.launch(self.kernel, self.grid, &args) }
     }
@@ -56,10 +58,13 @@ pub(crate) fn plan(
     compiler: &Compiler,
 ) -> Result<CudaPlan> {
     let Some((combine, _)) = op.reduce else {
-        let launch = map_launch(op, inputs, outputs, compiler)?;
+        let (launch, constants) = (
+            map_launch(op, inputs, outputs, compiler)?,
+            SmallVec::<[u64; 2]>::from_slice(&op.expr.constants),
+        );
         // SAFETY: a frame holds the views that its plan was made for.
         return Ok(CudaPlan::new(0, move |stream, frame| unsafe {
-            launch.run(stream, frame.inputs, frame.outputs)
+            launch.run(stream, frame.inputs, frame.outputs, &constants)
         }));
     };
     let nest = Nest::new(op, inputs, outputs);
@@ -89,7 +94,7 @@ fn map_launch(
     let stream = compiler.stream().map(hotloop_hl::Stream::id);
     let fits = |known: &&Known| {
         Some(known.stream) == stream
-            && known.op == *op
+            && known.op.differs_only_in_constants(op)
             && known.views.split_at_checked(inputs.len()) == Some((inputs, outputs))
     };
     if let Ok(Some(launch)) =
@@ -129,6 +134,7 @@ fn reduction(
 ) -> Result<CudaPlan> {
     let (mut kept, mut reduced) = (nest.kept_len(), nest.reduced_len());
     *(if nest.kept_is_inner { &mut kept } else { &mut reduced }) /= vector;
+    let constants = op.expr.constants.clone();
     let enough_blocks = 4 * compiler.target().multiprocessors as usize;
 
     // Threads along x read neighbours in memory. `lanes` of a block's threads share each output.
@@ -156,7 +162,7 @@ fn reduction(
             prepare(op, nest, inputs, std::slice::from_ref(output), vector, grid, &tail(divisor), compiler)?;
         // SAFETY: a frame holds the views that its plan was made for.
         return Ok(CudaPlan::new(0, move |stream, frame| unsafe {
-            launch.run(stream, frame.inputs, frame.outputs)
+            launch.run(stream, frame.inputs, frame.outputs, &constants)
         }));
     }
     // Each part is laid out as the output is, so the second launch sees both as flat rows.
@@ -184,7 +190,7 @@ fn reduction(
         let partials = [frame.workspace];
         // SAFETY: as above; the workspace holds the parts, and then the second launch's own.
         unsafe {
-            first.run(stream, frame.inputs, &partials)?;
+            first.run(stream, frame.inputs, &partials, &constants)?;
             second.run(stream, &Frame { inputs: &partials, workspace: frame.workspace + rest, ..*frame })
         }
     }))
@@ -215,9 +221,8 @@ fn prepare(
 ) -> Result<Launch> {
     let (inner, rank) = (nest.inner_axis(), nest.sizes.len());
     let first_output = inputs.len() + op.ramps.len();
-    let mut words = vec![0; nest.operands];
+    let mut words = vec![0; nest.operands + op.expr.constants.len()];
     words[inputs.len()..].iter_mut().zip(&op.ramps).for_each(|(word, ramp)| *word = ramp.offset() as u64);
-    words.extend_from_slice(&op.expr.constants);
     words.push((nest.kept_len() / if nest.kept_is_inner { vector } else { 1 }) as u64);
     words.extend((0..rank).map(|axis| (nest.sizes[axis] / if axis == inner { vector } else { 1 }) as u64));
 

@@ -149,6 +149,14 @@ impl Elementwise {
         *self == Elementwise { name: self.name, ..other.clone() }
     }
 
+    /// Whether one kernel and launch serve both, given the same views.
+    fn differs_only_in_constants(&self, other: &Elementwise) -> bool {
+        let (own, theirs) = (&self.expr, &other.expr);
+        (&own.nodes, own.constants.len(), &self.results)
+            == (&theirs.nodes, theirs.constants.len(), &other.results)
+            && (&self.shape, &self.ramps, &self.reduce) == (&other.shape, &other.ramps, &other.reduce)
+    }
+
     fn is_reduced(&self, axis: usize) -> bool {
         self.reduce.as_ref().is_some_and(|(_, axes)| axes.contains(&axis))
     }
