@@ -97,6 +97,7 @@ impl Problem {
             Slot::Stats | Slot::Means => return Layout::dense([batch, heads, queries, 1]),
             Slot::Sums => return Layout::dense([batch, heads, queries, size]),
             Slot::Bias => {
+                // cuDNN 9.14 accepts a query axis of size 1 too, but then its gradients are wrong.
                 let row = bias_stride(keys);
                 return Layout { shape: [batch, 1, queries, keys], strides: [row, row, 0, 1] };
             }
