@@ -26,7 +26,7 @@ impl BatchNorm2d {
         let (weight, bias) = (params.param("weight", ones)?, params.param("bias", zeros)?);
         let (running_mean, running_variance) =
             (params.buffer("running_mean", zeros)?, params.buffer("running_var", ones)?);
-        let norm = BatchNorm { running_mean, running_variance, momentum: 0.1, eps: 1e-5 };
+        let norm = BatchNorm { running_mean, running_variance, momentum: 0.1, epsilon: 1e-5 };
         Ok(BatchNorm2d { params, weight, bias, norm })
     }
 
@@ -39,8 +39,8 @@ impl BatchNorm2d {
 
     /// Sets what is added to the variance before its root is taken. It is 1e-5 at first.
     #[must_use]
-    pub fn eps(mut self, eps: f64) -> BatchNorm2d {
-        self.norm.eps = eps;
+    pub fn epsilon(mut self, epsilon: f64) -> BatchNorm2d {
+        self.norm.epsilon = epsilon;
         self
     }
 

@@ -124,7 +124,7 @@ fn images_past_2_to_the_31_elements_work_on_cuda_alone() {
         assert_eq!(ends(&pooled)?.values, [1.0, 3.0]);
         let gradients = pooled.index(0, batch - 1)?.sum()?.backward()?;
         assert_eq!(gradients.of(&weight)?.to_vec::<f32>()?, [3.0 * 128.0 * 128.0; 8]);
-        let normalised = BatchNorm2d::new(params, 8)?.eps(0.0).forward(&features)?;
+        let normalised = BatchNorm2d::new(params, 8)?.epsilon(0.0).forward(&features)?;
         assert_eq!(ends(&normalised)?.values, [-1.0 / 64.0, 64.0]);
         Ok(())
     });

@@ -49,7 +49,7 @@ KERNEL(THREADS) statistics_parts(const T *__restrict__ images, float4 *parts, u6
 }
 
 KERNEL(THREADS) statistics_join(const f32 *weight, f32 *running_mean, f32 *running_variance, f32 *means, f32 *inverses,
-                                f32 *scales, const float4 *parts, u64 count, u64 rows, f32 eps, f32 momentum) {
+                                f32 *scales, const float4 *parts, u64 count, u64 rows, f32 epsilon, f32 momentum) {
     const u64 channel = blockIdx.x;
     parts += channel * count;
     // Read early, so that these loads wait together with those of the parts.
@@ -65,7 +65,7 @@ KERNEL(THREADS) statistics_join(const f32 *weight, f32 *running_mean, f32 *runni
     squares = across<THREADS>(squares, Sum());
     if (threadIdx.x != 0) return;
 
-    const f32 inverse = 1.0f / sqrtf(squares / rows + eps), unbiased = squares / (rows - 1);
+    const f32 inverse = 1.0f / sqrtf(squares / rows + epsilon), unbiased = squares / (rows - 1);
     means[channel] = mean += origin;
     inverses[channel] = inverse;
     scales[channel] = inverse * gain;

@@ -50,7 +50,7 @@ impl Parts {
     }
 }
 
-pub(super) fn statistics(Statistics { eps, momentum }: Statistics, images: &View) -> CpuPlan {
+pub(super) fn statistics(Statistics { epsilon, momentum }: Statistics, images: &View) -> CpuPlan {
     let parts @ Parts { rows, channels, .. } = Parts::of(images);
     // SAFETY: a frame holds the views that its plan was made for, and each vector is a different one.
     CpuPlan::new(8 * parts.len(), move |frame| unsafe {
@@ -78,8 +78,10 @@ pub(super) fn statistics(Statistics { eps, momentum }: Statistics, images: &View
             let around =
                 sums.clone().map(|(count, (means, squares))| squares[c] + count * (means[c] - mean).powi(2));
             let squares: f64 = around.sum();
-            let (inverse, unbiased) =
-                (1.0 / (squares / rows as f64 + f64::from(eps)).sqrt(), (squares / (rows - 1) as f64) as f32);
+            let (inverse, unbiased) = (
+                1.0 / (squares / rows as f64 + f64::from(epsilon)).sqrt(),
+                (squares / (rows - 1) as f64) as f32,
+            );
             (means[c], inverses[c], scales[c]) = (mean as f32, inverse as f32, inverse as f32 * weight[c]);
             if unbiased.is_finite() {
                 running_means[c] = (1.0 - momentum) * running_means[c] + momentum * means[c];

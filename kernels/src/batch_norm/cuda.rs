@@ -40,7 +40,7 @@ pub(super) fn statistics(op: Statistics, images: &View, compiler: &Compiler) -> 
         for &address in frame.inputs[1..].iter().chain(frame.outputs) {
             args.address(address);
         }
-        args.address(frame.workspace).size(parts).size(rows).float(op.eps).float(op.momentum);
+        args.address(frame.workspace).size(parts).size(rows).float(op.epsilon).float(op.momentum);
         // SAFETY: the arguments match the kernels, and describe the frame's views.
         unsafe {
             launch(stream, sum.0, sum.1, &[&[frame.inputs[0], frame.workspace, rows]])?;

@@ -18,7 +18,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views, image};
 #[derive(Clone, Copy, Debug)]
 pub struct Statistics {
     /// What is added to the variance before its root is taken.
-    pub eps: f32,
+    pub epsilon: f32,
     /// The batch's share of the new running values.
     pub momentum: f32,
 }

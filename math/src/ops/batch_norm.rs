@@ -20,7 +20,7 @@ pub struct BatchNorm {
     /// A batch's share of the new running values.
     pub momentum: f64,
     /// What is added to the variance before its root is taken.
-    pub eps: f64,
+    pub epsilon: f64,
 }
 
 /// A `[channels]` vector as something that broadcasts over images.
@@ -36,11 +36,16 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward(&self, input: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<Tensor> {
         const NAME: &str = "batch_norm";
-        let (momentum, eps, dtype) = (self.momentum, self.eps, input.dtype());
+        let (momentum, epsilon, dtype) = (self.momentum, self.epsilon, input.dtype());
         let channels = self.running_mean.shape().iter().product();
         require!(input, NAME, dtype.is_float(), "needs floats, not {dtype}");
         require!(input, NAME, (0.0..=1.0).contains(&momentum), "momentum is {momentum}, outside 0 to 1");
-        require!(input, NAME, eps.is_finite() && eps >= 0.0, "eps is {eps}, which is negative or not finite");
+        require!(
+            input,
+            NAME,
+            epsilon.is_finite() && epsilon >= 0.0,
+            "epsilon is {epsilon}, which is negative or not finite"
+        );
         require!(
             input,
             NAME,
@@ -57,7 +62,7 @@ impl BatchNorm {
             );
         }
         if !Modes::current().training || input.is_empty() {
-            let scale = self.running_variance.get()?.add(eps)?.rsqrt()?.mul(weight)?;
+            let scale = self.running_variance.get()?.add(epsilon)?.rsqrt()?.mul(weight)?;
             let centred = input.cast(DType::F32)?.sub(per_channel(&self.running_mean.get()?)?)?;
             return centred.mul(per_channel(&scale)?)?.add(per_channel(bias)?)?.cast(dtype);
         }
@@ -65,7 +70,7 @@ impl BatchNorm {
         let input = input.channels_last(dtype)?;
         let weight = weight.laid_out_as(&View::dense(DType::F32, &[channels])?)?;
         let statistics = apply_to_states(
-            Statistics { eps: eps as f32, momentum: momentum as f32 },
+            Statistics { epsilon: epsilon as f32, momentum: momentum as f32 },
             &[&input, &weight],
             &[&self.running_mean, &self.running_variance],
         )?;

@@ -16,8 +16,12 @@ impl Normalised for Tensor {
     fn normalised(&self, weight: &Tensor, bias: &Tensor, training: bool) -> Result<Tensor> {
         let _modes = Modes::current().with_training(training).enter();
         let state = |value: f64| State::init(|| Tensor::ones(weight.shape(), DType::F32)?.mul(value));
-        let norm =
-            BatchNorm { running_mean: state(0.5)?, running_variance: state(3.0)?, momentum: 0.1, eps: 1e-5 };
+        let norm = BatchNorm {
+            running_mean: state(0.5)?,
+            running_variance: state(3.0)?,
+            momentum: 0.1,
+            epsilon: 1e-5,
+        };
         norm.forward(self, weight, bias)
     }
 }
@@ -64,7 +68,7 @@ on_each_device! {
 
     fn running_statistics_move_once_a_replay_and_only_in_training(_) {
         let (layer, [mean, variance]) = layer(1)?;
-        let layer = layer.momentum(0.5).eps(0.5);
+        let layer = layer.momentum(0.5).epsilon(0.5);
         let mut step = Step::new(|[x]| layer.forward(x));
         let x = Tensor::from_slice(&[1f32, 3.0, 5.0], [3, 1, 1, 1])?;
         step.prepare([&x])?;
@@ -84,6 +88,6 @@ on_each_device! {
         assert_fails(layer.forward(&x.slice(0, ..1)?), &["batch_norm", "more than one value", "ops/batch_norm.rs"]);
         assert_fails(layer.forward(&x.transpose(0, 1)?), &["[batch, 2, height, width]", "[2, 3, 1, 1]"]);
         assert_fails(layer.clone().momentum(2.0).forward(&x), &["momentum is 2"]);
-        assert_fails(layer.eps(f64::NAN).forward(&x), &["eps is NaN"]);
+        assert_fails(layer.epsilon(f64::NAN).forward(&x), &["epsilon is NaN"]);
     }
 }
