@@ -113,17 +113,19 @@ on_each_device! {
     }
 
     fn training_repeats_bit_for_bit(device) {
-        let (width, size, steps) = if device.is_cuda() { (256, 64, 50) } else { (32, 16, 6) };
+        let (widths, size, steps) = if device.is_cuda() { ([64, 256], 64, 50) } else { ([5, 32], 16, 6) };
         let (start, batch) = (Worker::generator(), batch(size, steps)?);
         for (precision, ragged) in PRECISIONS.into_iter().flat_map(|precision| [(precision, false), (precision, true)]) {
-            let train = || {
+            let train = |width| {
                 Worker::set_generator(start);
                 let training = Training::new(precision, width)?;
                 let mut step = training.step(ragged);
                 (0..5).try_for_each(|_| step.run(batch.each_ref()).map(drop))?;
                 weights(&training.params)
             };
-            assert!(train()? == train()?, "{precision}, ragged: {ragged}");
+            for width in widths {
+                assert!(train(width)? == train(width)?, "{width} units in {precision}, ragged: {ragged}");
+            }
         }
     }
 
@@ -133,7 +135,7 @@ on_each_device! {
         for lengths in [None, Some(&lengths)] {
             let gradients = |precision| -> Result<Vec<Tensor>> {
                 Worker::set_generator(start);
-                let Training { params, model, .. } = Training::new(precision, 128)?;
+                let Training { params, model, .. } = Training::new(precision, 256)?;
                 // So small a loss would vanish in a type with a narrower range than bf16's.
                 let all = model.forward(&tokens, lengths)?.cross_entropy(&labels)?.mul(1e-9)?.backward()?;
                 params.all().iter().map(|param| param.gradient(&all).unwrap().cast(DType::F32)).collect()
@@ -146,8 +148,8 @@ on_each_device! {
     }
 
     fn padding_changes_nothing_and_its_output_is_zero(_) {
-        for precision in PRECISIONS {
-            let lstm = Lstm::new(Params::new(precision), 3, 8, 2)?;
+        for (precision, hidden) in PRECISIONS.into_iter().flat_map(|precision| [(precision, 8), (precision, 136)]) {
+            let lstm = Lstm::new(Params::new(precision), 3, hidden, 2)?;
             let (x, lengths) = (Tensor::normal([2, 4, 3], 0.0, 1.0)?, Tensor::from_slice(&[4i32, 4], [2])?);
             let run = |steps: usize, padding: f32| -> Result<[Tensor; 4]> {
                 let padded = Tensor::full([2, steps, 3], padding, DType::F32)?.with_slice(1, 0, &x)?.tracked()?;

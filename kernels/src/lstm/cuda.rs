@@ -13,8 +13,26 @@ use crate::cuda::{Compiler, Source, THREADS};
 use crate::op::Scratch;
 use crate::{CudaPlan, DType, Frame};
 
-/// Best first.
-const ALGORITHMS: [cudnnRNNAlgo_t; 1] = [cudnnRNNAlgo_t::CUDNN_RNN_ALGO_STANDARD];
+/// The ways to run `op`, fastest first.
+///
+/// The standard algorithm launches kernels for every step. The one for small layers runs all steps in one, and
+/// is up to several times faster until the batch has more units than the GPU takes at once. It gains only on f32
+/// operands, yet is less precise than IEEE f32, so it serves the narrow types and TF32. cuDNN's algorithm for
+/// large persistent layers measures slower than the standard one.
+fn methods(op: &Lstm, stream: &Stream, tf32: bool) -> impl Iterator<Item = Method> {
+    /// The most units of a small layer, and the share of a batch's units that suits one multiprocessor.
+    const SMALL: usize = 128;
+    let Sizes { batch, hidden, .. } = op.sizes;
+    let at_once = SMALL * stream.gpu().map_or(0, |gpu| gpu.target().multiprocessors as usize);
+    let is_small = hidden <= SMALL && batch * hidden <= at_once;
+    let small = Method {
+        algorithm: cudnnRNNAlgo_t::CUDNN_RNN_ALGO_PERSIST_STATIC_SMALL_H,
+        dtype: DType::F32,
+        tf32: true,
+    };
+    let standard = Method { algorithm: cudnnRNNAlgo_t::CUDNN_RNN_ALGO_STANDARD, dtype: op.dtype, tf32 };
+    (is_small && (tf32 || op.dtype != DType::F32)).then_some(small).into_iter().chain([standard])
+}
 
 /// `op` with a method and its reserve, or none if cuDNN is missing or cannot take the case.
 pub(super) fn choose(op: Lstm, stream: &Stream, tf32: bool) -> Result<Option<Lstm>> {
@@ -40,18 +58,17 @@ pub(super) fn choose(op: Lstm, stream: &Stream, tf32: bool) -> Result<Option<Lst
             method
         }
     };
-    let with =
-        |method| Ok(Lstm { method: Some(method), reserve: Network::new(&op, method, stream)?.reserve, ..op });
-    method.map(with).transpose()
+    let Some(method) = method else { return Ok(None) };
+    let reserve = Network::new(&op, method, stream)?.reserve;
+    Ok(Some(Lstm { dtype: method.dtype, method: Some(method), reserve, ..op }))
 }
 
 fn first_that_runs(op: &Lstm, stream: &Stream, tf32: bool) -> Result<Option<Method>> {
-    for algorithm in ALGORITHMS {
-        let method = Method { algorithm, tf32 };
-        match try_out(op, method, stream) {
+    for method in methods(op, stream, tf32) {
+        match try_out(&Lstm { dtype: method.dtype, ..*op }, method, stream) {
             Ok(()) => return Ok(Some(method)),
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
-            Err(error) => log::debug!("cuDNN declines {op:?} with {algorithm:?}: {error}"),
+            Err(error) => log::debug!("cuDNN declines {op:?} with {method:?}: {error}"),
         }
     }
     log::warn!("using slower kernels of Hotloop's own: cuDNN cannot run this LSTM in {}", op.dtype);

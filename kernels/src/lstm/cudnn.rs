@@ -70,6 +70,7 @@ entry_points! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Method {
     pub algorithm: cudnnRNNAlgo_t,
+    pub dtype: DType,
     pub tf32: bool,
 }
 
@@ -124,13 +125,13 @@ impl Network {
         let Sizes { steps, batch, inputs, hidden, layers } = op.sizes;
         let lengths = vec![steps as i32; batch];
         let [steps, batch, inputs, hidden, layers] = [steps, batch, inputs, hidden, layers].map(|n| n as i32);
-        let math = match op.dtype {
+        let math = match method.dtype {
             DType::F32 if method.tf32 => cudnnMathType_t::CUDNN_DEFAULT_MATH,
             DType::F32 => cudnnMathType_t::CUDNN_FMA_MATH,
             _ => cudnnMathType_t::CUDNN_TENSOR_OP_MATH,
         };
         let (dtype, layout) =
-            (data_type(op.dtype), cudnnRNNDataLayout_t::CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED);
+            (data_type(method.dtype), cudnnRNNDataLayout_t::CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED);
         let Network { rnn, data, plain, weight_bytes, workspace, reserve, mode, .. } = &mut network;
         // SAFETY: each descriptor is made before it is used, and each array has the length given with it.
         handle.lend(|handle| unsafe {

@@ -81,8 +81,8 @@ pub struct LstmGradient {
 }
 
 impl Lstm {
-    /// The operation for `stream`'s device, or none if that has no fused form for this case. A CPU takes
-    /// only f32, and a GPU needs cuDNN. The gradient needs `training`.
+    /// The operation for `stream`'s device, or none if that has no fused form for this case. A GPU needs cuDNN.
+    /// The gradient needs `training`.
     pub fn on(
         stream: &Stream,
         sizes: Sizes,
@@ -102,7 +102,12 @@ impl Lstm {
             return cuda::choose(op, stream, tf32);
         }
         let reserve = if training { cpu::reserve(sizes) } else { 0 };
-        Ok((dtype == DType::F32).then_some(Lstm { reserve, ..op }))
+        Ok(Some(Lstm { dtype: DType::F32, reserve, ..op }))
+    }
+
+    /// The type of the operands: the one that was asked for, or f32 where that is faster.
+    pub fn dtype(&self) -> DType {
+        self.dtype
     }
 
     /// The views of an input, the weights, a state and an output.

@@ -164,16 +164,16 @@ fn fused(input: &Tensor, layers: &[Weights], [hidden, cell]: [&Tensor; 2]) -> Re
     let ([steps, batch, inputs], modes) = (input.dims()?, Modes::current());
     let sizes = Sizes { steps, batch, inputs, hidden: hidden.shape()[2], layers: layers.len() };
     let stream = Worker::stream_on(input.device())?;
-    let dtype = if stream.gpu().is_some() { input.dtype() } else { DType::F32 };
     let training =
         modes.gradients && layers.iter().flatten().chain([input, hidden, cell]).any(Tensor::is_tracked);
-    let Some(op) = lstm::Lstm::on(&stream, sizes, dtype, training, modes.tf32)? else {
+    let Some(op) = lstm::Lstm::on(&stream, sizes, input.dtype(), training, modes.tf32)? else {
         return basic(input, layers, [hidden, cell]);
     };
 
     let parts =
         [0..2, 2..4].into_iter().flat_map(|kind| layers.iter().flat_map(move |own| &own[kind.clone()]));
     let weights = Tensor::concat(&parts.map(|part| part.flatten(0)).collect::<Result<Vec<_>>>()?, 0)?;
+    let dtype = op.dtype();
     let inputs = [dense(input, dtype)?, dense(&weights, dtype)?, dense(hidden, dtype)?, dense(cell, dtype)?];
     let [output, hidden, cell, reserve] = apply_n(op, &inputs.each_ref())?;
     let mut results = [output, hidden, cell];
