@@ -3,19 +3,20 @@
 //! Run it with `cargo run --release --example pipeline`. It does the same work on one stream and on two,
 //! and times both with events.
 
+use hotloop::hl::HostBuffer;
 use hotloop::{DType, Device, Event, Result, Stream, Tensor, Worker};
 
 const BATCHES: usize = 16;
-const LAYERS: usize = 8;
+const LAYERS: usize = 2;
 
 /// Passes each batch through a few layers on the worker's stream, after uploading it on `uploads`.
 /// Returns the sum of the mean outputs, and the milliseconds taken.
-fn run(batches: &[Vec<f32>], weight: &Tensor, uploads: &Stream) -> Result<(f32, f64)> {
+fn run(batches: &mut [HostBuffer], weight: &Tensor, uploads: &Stream) -> Result<(f32, f64)> {
     let (compute, [width, _]) = (Worker::stream()?, weight.dims()?);
     let (start, end) = (Event::new(compute.device())?, Event::new(compute.device())?);
-    let upload = |values: &Vec<f32>| -> Result<(Tensor, Event)> {
+    let upload = |values: &mut HostBuffer| -> Result<(Tensor, Event)> {
         let _on_uploads = Worker::use_stream(uploads);
-        Ok((Tensor::from_slice(values, [width, width])?, uploads.mark()?))
+        Ok((Tensor::from_host(values, DType::F32, [width, width])?, uploads.mark()?))
     };
 
     // Without this, the sync flag would wait for each kernel, and nothing could overlap.
@@ -41,14 +42,16 @@ fn main() -> Result<()> {
     let _worker = Worker::on(device).seed(1).bind()?;
     let width = if device.is_cuda() { 2048 } else { 256 };
     let weight = Tensor::normal([width, width], 0.0, (2.0 / width as f64).sqrt())?;
-    let batches = (0..BATCHES).map(|_| Tensor::uniform([width, width], 0.0, 1.0)?.to_vec());
-    let batches = batches.collect::<Result<Vec<_>>>()?;
+    // In pinned memory, which a GPU copies from with no help from the host.
+    let batches = (0..BATCHES)
+        .map(|_| HostBuffer::from_bytes(device, &Tensor::uniform([width, width], 0.0, 1.0)?.to_bytes()?));
+    let mut batches = batches.collect::<Result<Vec<_>>>()?;
 
     let (same, other) = (Worker::stream()?, Stream::new(device)?);
     // The first run compiles the kernels and fills the memory pool.
-    run(&batches, &weight, &other)?;
-    let (serial, serial_ms) = run(&batches, &weight, &same)?;
-    let (overlapped, overlapped_ms) = run(&batches, &weight, &other)?;
+    run(&mut batches, &weight, &other)?;
+    let (serial, serial_ms) = run(&mut batches, &weight, &same)?;
+    let (overlapped, overlapped_ms) = run(&mut batches, &weight, &other)?;
     println!("{device}: one stream {serial_ms:.1} ms, two streams {overlapped_ms:.1} ms");
     assert_eq!(serial, overlapped);
     Ok(())

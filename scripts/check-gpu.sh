@@ -11,19 +11,20 @@ export HOTLOOP_COMMAND=$PWD/hotloop
 
 gpu_tests() { ./suite --list --ignored --skip nvrtc --skip stub_ --skip published | sed -n 's/: test$//p'; }
 
-# Runs the tests named on standard input in several processes, each after the given command. Most of their time goes to
-# compiling kernels, of which one process does little at once.
+# Runs the tests named on standard input in $1 processes, each after the command that follows. Most of their time goes
+# to compiling kernels, of which one process does little at once.
 in_shards() {
-    local names shards=6
+    local names shards=$1
+    shift
     names=$(cat)
-    for shard in $(seq $shards); do awk "NR % $shards == $shard - 1" <<<"$names" | xargs; done |
-        xargs -L 1 -P $shards "$@" ./suite --ignored --format terse --test-threads 4 --exact
+    for shard in $(seq "$shards"); do awk "NR % $shards == $shard - 1" <<<"$names" | xargs; done |
+        xargs -L 1 -P "$shards" "$@" ./suite --ignored --format terse --test-threads 4 --exact
 }
 
 case ${1:-tests} in
 tests)
     status=0
-    gpu_tests | grep -v '_alone$\|^workers::' | in_shards || status=1
+    gpu_tests | grep -v '_alone$\|^workers::' | in_shards 6 || status=1
     gpu_tests | grep '_alone$\|^workers::' | xargs ./suite --ignored --nocapture --exact || status=1
     ./command --ignored --format terse || status=1
     exit $status
@@ -31,7 +32,7 @@ tests)
 memcheck)
     # NVIDIA's own kernels are not ours to check, and the largest shapes would take too long.
     gpu_tests | grep '^ops::\|^optim::\|^passes::' | grep -v '_alone$\|billion\|::fused::' |
-        in_shards compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
+        in_shards 12 compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
             --kernel-name-exclude 'regex=nvjet|cutlass|xmma|cudnn|gemm|gemv|splitK'
     ;;
 runtime)

@@ -34,7 +34,7 @@ pub(crate) enum Plan {
 pub struct Prepared {
     pub(crate) call: Call,
     pub(crate) plan: Plan,
-    pub(crate) stream: u64,
+    stream: u64,
 }
 
 impl Call {
@@ -126,10 +126,13 @@ impl Call {
     /// Queues the call on `stream`, with one buffer for each input, and returns the outputs' buffers.
     /// With the worker's sync flag on, it waits and returns the kernel's own error.
     pub fn launch(&self, stream: &Stream, inputs: &[&Buffer]) -> Result<SmallVec<[Buffer; 1]>> {
-        self.try_launch(stream, inputs).map_err(|error| self.blame(error).on(stream.device()))
+        self.plan(stream)
+            .and_then(|plan| self.launch_plan(&plan, stream, inputs))
+            .map_err(|error| self.blame(error).on(stream.device()))
     }
 
-    fn try_launch(&self, stream: &Stream, inputs: &[&Buffer]) -> Result<SmallVec<[Buffer; 1]>> {
+    #[inline]
+    fn launch_plan(&self, plan: &Plan, stream: &Stream, inputs: &[&Buffer]) -> Result<SmallVec<[Buffer; 1]>> {
         ensure!(
             inputs.len() == self.inputs.len(),
             "{} buffers for {} inputs",
@@ -146,7 +149,6 @@ impl Call {
             ensure!(buffer.device() == stream.device(), "an operand is on {}", buffer.device());
             addresses.push(buffer.address_of(0, view.byte_end())? + view.byte_offset());
         }
-        let plan = self.plan(stream)?;
         let mut outputs = SmallVec::<[Buffer; 1]>::new();
         for view in &self.outputs {
             // SAFETY: a plan writes every element of its outputs, which have no gaps.
@@ -170,7 +172,7 @@ impl Call {
                 stream.launch_cuda(access, |launcher| unsafe { plan.run(launcher, &frame) })?;
             }
             Plan::Cpu(plan) => {
-                let (call, small) = (self.clone(), is_small(self.cost()));
+                let (call, plan, small) = (self.clone(), plan.clone(), is_small(self.cost()));
                 stream.launch_cpu(access, sync || small, move |status| {
                     // SAFETY: as above.
                     let run =
@@ -239,6 +241,20 @@ impl Prepared {
     /// The call.
     pub fn call(&self) -> &Call {
         &self.call
+    }
+
+    /// As [`Call::launch`], on the stream that the plan was made for.
+    pub fn launch(&self, stream: &Stream, inputs: &[&Buffer]) -> Result<SmallVec<[Buffer; 1]>> {
+        ensure!(self.is_for(stream), "the call was prepared for another stream");
+        self.call
+            .launch_plan(&self.plan, stream, inputs)
+            .map_err(|error| self.call.blame(error).on(stream.device()))
+    }
+
+    /// Whether the plan was made for `stream`.
+    #[inline]
+    pub fn is_for(&self, stream: &Stream) -> bool {
+        self.stream == stream.id()
     }
 
     /// The bytes of scratch memory that a launch needs.

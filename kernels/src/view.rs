@@ -25,7 +25,18 @@ pub struct View {
 impl Clone for View {
     #[inline]
     fn clone(&self) -> Self {
-        View { shape: Dims::from_slice(&self.shape), strides: Dims::from_slice(&self.strides), ..*self }
+        View { shape: copied(&self.shape), strides: copied(&self.strides), ..*self }
+    }
+}
+
+/// With no call of `memcpy` for the usual ranks.
+#[inline]
+fn copied(dims: &[usize]) -> Dims {
+    match dims.len() {
+        len @ ..=4 => {
+            Dims::from_buf_and_len(std::array::from_fn(|axis| dims.get(axis).copied().unwrap_or(0)), len)
+        }
+        _ => Dims::from_slice(dims),
     }
 }
 

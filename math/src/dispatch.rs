@@ -1,9 +1,12 @@
 //! The one place that every operation passes through: it is launched now, or appended to a recording.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use hotloop_hl::{Buffer, Device, Result, Stream, Worker, error};
-use hotloop_kernels::{Call, Op, View, Views};
+use hotloop_kernels::{Call, Op, Prepared, View, Views};
 use smallvec::SmallVec;
 
 use crate::site::caller;
@@ -91,6 +94,64 @@ fn launch(call: &Call, data: &[&Data], states: &[&State], device: Device) -> Res
     copies.into_iter().zip(views).for_each(&mut add);
     outputs.into_iter().zip(call.outputs()).for_each(add);
     Ok(results)
+}
+
+/// Runs an operation with one output as [`dispatch`] does, but remembers its plan: eager code repeats itself,
+/// and making a small operation costs the host more than all else but its launch.
+///
+/// `is_same` says whether an earlier call with these views and this caller had the operation that `make` makes.
+#[track_caller]
+#[inline]
+pub(crate) fn dispatch_repeated<O: Op>(
+    is_same: impl Fn(&O) -> bool,
+    make: impl FnOnce() -> O,
+    views: &Views,
+    data: &[&Data],
+    device: Device,
+) -> Result<Tensor> {
+    const KEPT: usize = 64;
+    thread_local! {
+        static RECENT: RefCell<VecDeque<Rc<Prepared>>> = const { RefCell::new(VecDeque::new()) };
+    }
+    if recorder::is_recording() || data.iter().any(|data| data.device() != device) {
+        return only(dispatch(Arc::new(make()), views.clone(), data, &[], device)?);
+    }
+    let (stream, caller) = (Worker::stream_on(device)?, caller());
+    let fits = |known: &&Rc<Prepared>| {
+        let call = known.call();
+        std::ptr::eq(call.caller(), caller)
+            && known.is_for(&stream)
+            && call.inputs() == &views[..]
+            && call.op_as().is_some_and(&is_same)
+    };
+    let prepared = match RECENT.try_with(|recent| recent.borrow().iter().rfind(fits).cloned()) {
+        Ok(Some(known)) => known,
+        _ => {
+            let call =
+                Call::new(Arc::new(make()), views.clone(), caller).map_err(|error| error.on(device))?;
+            let prepared = Rc::new(call.prepare(&stream)?);
+            let _ = RECENT.try_with(|recent| {
+                let mut recent = recent.borrow_mut();
+                if recent.len() == KEPT {
+                    recent.pop_front();
+                }
+                recent.push_back(prepared.clone());
+            });
+            prepared
+        }
+    };
+    let call = prepared.call();
+    let launched = with_buffers(data, |buffers| only(prepared.launch(&stream, buffers)?).map(Arc::new));
+    Ok(Tensor::from_parts(
+        call.outputs()[0].clone(),
+        Data::Owned(launched.map_err(|error| call.blame(error))?),
+    ))
+}
+
+/// The result of an operation that has one.
+#[inline]
+pub(crate) fn only<T>(mut results: SmallVec<[T; 1]>) -> Result<T> {
+    results.pop().ok_or_else(|| error!(Invalid, "an operation gave no result"))
 }
 
 /// A new buffer with the first `len` bytes of `data`.

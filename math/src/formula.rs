@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use hotloop_hl::{Device, Generator, Result, Worker, error};
 use hotloop_kernels::elementwise::{Builder, Combine, Elementwise, Term};
-use hotloop_kernels::{DType, Dims, View, Views};
+use hotloop_kernels::{DType, Dims, Op, View, Views};
 use smallvec::SmallVec;
 
 use crate::Tensor;
-use crate::dispatch::dispatch;
+use crate::dispatch::{dispatch, dispatch_repeated, only};
 use crate::site::blame;
 use crate::step::recorder;
 use crate::tensor::Data;
@@ -110,7 +110,16 @@ impl<'a> Formula<'a> {
     #[track_caller]
     #[inline]
     pub fn run(self, result: Term<'a>, dtype: DType) -> Result<Tensor> {
-        self.finish(result, dtype, |op| op)
+        // With an input, no ramp and a row-major result, the views and the expression decide the whole operation.
+        if self.views.is_empty()
+            || !self.ramps.is_empty()
+            || self.order.as_ref().is_some_and(|order| !order.is_empty())
+        {
+            return self.finish(result, dtype, |op| op);
+        }
+        let is_same = |op: &Elementwise| op.name() == self.name && op.is_plainly(self.builder, result, dtype);
+        let make = || Elementwise::new(self.name, self.shape, self.builder, &[(result, dtype)]);
+        dispatch_repeated(is_same, make, &self.views, &self.data, self.device)
     }
 
     /// Runs the operation that combines `result` over `axes`, which keep size 1.
@@ -129,8 +138,7 @@ impl<'a> Formula<'a> {
     ) -> Result<Tensor> {
         let op = Elementwise::new(self.name, self.shape, self.builder, &[(result, dtype)]);
         let op = close(op.with_ramps(self.ramps).in_order(self.order.unwrap_or_default()));
-        let mut results = dispatch(Arc::new(op), self.views, &self.data, &[], self.device)?;
-        results.pop().ok_or_else(|| error!(Invalid, "an expression gave no result"))
+        only(dispatch(Arc::new(op), self.views, &self.data, &[], self.device)?)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
-use hotloop_hl::{Buffer, Device, Result, Worker, ensure, error};
+use hotloop_hl::{Buffer, Device, HostBuffer, Result, Stream, Worker, ensure, error};
 use hotloop_kernels::{DType, Element, View};
 
 use crate::dispatch::with_buffers;
@@ -27,19 +27,33 @@ impl Tensor {
         shape: impl AsRef<[usize]>,
         device: Device,
     ) -> Result<Tensor> {
-        let upload = || {
-            let view = View::dense(dtype, shape.as_ref())?;
-            let found = bytes.len() as f64 / dtype.size() as f64;
-            ensure!(
-                view.byte_end() == bytes.len(),
-                "shape {:?} has {} elements, not {found}",
-                view.shape(),
-                view.len()
-            );
-            let buffer = Buffer::from_bytes(&Worker::stream_on(device)?, bytes)?;
-            Ok(Tensor::from_parts(view, Data::Owned(Arc::new(buffer))))
+        let upload = |stream: &Stream| Buffer::from_bytes(stream, bytes);
+        Self::uploaded(bytes.len(), dtype, shape.as_ref(), device, upload)
+            .map_err(blame("from_slice", device))
+    }
+
+    /// As [`from_bytes`](Tensor::from_bytes) on the worker's device, but straight from a host buffer, with no
+    /// staging copy. The upload is only queued; touching `host` again waits for it.
+    #[track_caller]
+    pub fn from_host(host: &mut HostBuffer, dtype: DType, shape: impl AsRef<[usize]>) -> Result<Tensor> {
+        let (device, len) = (Worker::device(), host.len());
+        let upload = |stream: &Stream| {
+            let buffer = Buffer::zeroed(stream, len)?;
+            stream.upload(host, &buffer, 0).map(|()| buffer)
         };
-        upload().map_err(blame("from_slice", device))
+        Self::uploaded(len, dtype, shape.as_ref(), device, upload).map_err(blame("from_host", device))
+    }
+
+    fn uploaded(
+        len: usize,
+        dtype: DType,
+        shape: &[usize],
+        device: Device,
+        upload: impl FnOnce(&Stream) -> Result<Buffer>,
+    ) -> Result<Tensor> {
+        let (view, found) = (View::dense(dtype, shape)?, len as f64 / dtype.size() as f64);
+        ensure!(view.byte_end() == len, "shape {shape:?} has {} elements, not {found}", view.len());
+        Ok(Tensor::from_parts(view, Data::Owned(Arc::new(upload(&Worker::stream_on(device)?)?))))
     }
 
     /// Waits for the elements, and returns them in row-major order, converted to `T`.

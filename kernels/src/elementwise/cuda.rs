@@ -1,8 +1,6 @@
 //! The CUDA plan of an elementwise operation: picks the vector width and the launch shape.
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid, Kernel};
@@ -17,11 +15,11 @@ use super::{Builder, Combine, Elementwise};
 use crate::cuda::{Compiler, THREADS};
 use crate::{CudaPlan, DType, Frame, View};
 
-/// One launch, but for the addresses and the constants.
+/// One launch, but for the addresses.
 struct Launch {
     kernel: Kernel,
     grid: Grid,
-    /// The kernel's `Params`, with zeros for the addresses and the constants.
+    /// The kernel's `Params`, with zeros for the addresses.
     words: Vec<u64>,
     first_output: usize,
 }
@@ -35,7 +33,6 @@ impl Launch {
         stream: &hotloop_hl::cuda::Launcher,
         inputs: &[usize],
         outputs: &[usize],
-        constants: &[u64],
     ) -> Result<()> {
         let mut args = Args::new();
         let words = args.structure(&self.words);
@@ -44,7 +41,6 @@ impl Launch {
             .iter_mut()
             .zip(outputs)
             .for_each(|(word, &address)| *word = address as u64);
-        words[self.first_output + outputs.len()..][..constants.len()].copy_from_slice(constants);
         // SAFETY: these are the words of `Params`; the rest is the caller's promise.
         unsafe { stream.launch(self.kernel, self.grid, &args) }
     }
@@ -57,70 +53,18 @@ pub(crate) fn plan(
     outputs: &[View],
     compiler: &Compiler,
 ) -> Result<CudaPlan> {
+    let nest = Nest::new(op, inputs, outputs);
+    let vector = vector_width(&nest, inputs, outputs);
     let Some((combine, _)) = op.reduce else {
-        let (launch, constants) = (
-            map_launch(op, inputs, outputs, compiler)?,
-            SmallVec::<[u64; 2]>::from_slice(&op.expr.constants),
-        );
+        let grid = Grid::linear((nest.kept_len() / vector).div_ceil(THREADS), THREADS as u32)?;
+        let launch = prepare(op, &nest, inputs, outputs, vector, grid, &[], compiler)?;
         // SAFETY: a frame holds the views that its plan was made for.
         return Ok(CudaPlan::new(0, move |stream, frame| unsafe {
-            launch.run(stream, frame.inputs, frame.outputs, &constants)
+            launch.run(stream, frame.inputs, frame.outputs)
         }));
     };
-    let nest = Nest::new(op, inputs, outputs);
-    let vector = vector_width(&nest, inputs, outputs);
     let divisor = if combine == Combine::Mean { nest.reduced_len() as f32 } else { 1.0 };
     reduction(op, &nest, inputs, &outputs[0], vector, divisor, compiler)
-}
-
-/// The launch of an operation with no reduction. Eager code repeats itself, so each thread keeps its latest.
-fn map_launch(
-    op: &Elementwise,
-    inputs: &[View],
-    outputs: &[View],
-    compiler: &Compiler,
-) -> Result<Arc<Launch>> {
-    const KEPT: usize = 32;
-    struct Known {
-        stream: u64,
-        op: Elementwise,
-        views: Vec<View>,
-        launch: Arc<Launch>,
-    }
-    thread_local! {
-        static RECENT: RefCell<VecDeque<Known>> = const { RefCell::new(VecDeque::new()) };
-    }
-
-    let stream = compiler.stream().map(hotloop_hl::Stream::id);
-    let fits = |known: &&Known| {
-        Some(known.stream) == stream
-            && known.op.differs_only_in_constants(op)
-            && known.views.split_at_checked(inputs.len()) == Some((inputs, outputs))
-    };
-    if let Ok(Some(launch)) =
-        RECENT.try_with(|recent| Some(recent.borrow().iter().rfind(fits)?.launch.clone()))
-    {
-        return Ok(launch);
-    }
-    let nest = Nest::new(op, inputs, outputs);
-    let vector = vector_width(&nest, inputs, outputs);
-    let grid = Grid::linear((nest.kept_len() / vector).div_ceil(THREADS), THREADS as u32)?;
-    let launch = Arc::new(prepare(op, &nest, inputs, outputs, vector, grid, &[], compiler)?);
-    if let Some(stream) = stream {
-        let _ = RECENT.try_with(|recent| {
-            let mut recent = recent.borrow_mut();
-            if recent.len() == KEPT {
-                recent.pop_front();
-            }
-            recent.push_back(Known {
-                stream,
-                op: op.clone(),
-                views: [inputs, outputs].concat(),
-                launch: launch.clone(),
-            });
-        });
-    }
-    Ok(launch)
 }
 
 fn reduction(
@@ -134,7 +78,6 @@ fn reduction(
 ) -> Result<CudaPlan> {
     let (mut kept, mut reduced) = (nest.kept_len(), nest.reduced_len());
     *(if nest.kept_is_inner { &mut kept } else { &mut reduced }) /= vector;
-    let constants = op.expr.constants.clone();
     let enough_blocks = 4 * compiler.target().multiprocessors as usize;
 
     // Threads along x read neighbours in memory. `lanes` of a block's threads share each output.
@@ -162,7 +105,7 @@ fn reduction(
             prepare(op, nest, inputs, std::slice::from_ref(output), vector, grid, &tail(divisor), compiler)?;
         // SAFETY: a frame holds the views that its plan was made for.
         return Ok(CudaPlan::new(0, move |stream, frame| unsafe {
-            launch.run(stream, frame.inputs, frame.outputs, &constants)
+            launch.run(stream, frame.inputs, frame.outputs)
         }));
     }
     // Each part is laid out as the output is, so the second launch sees both as flat rows.
@@ -190,7 +133,7 @@ fn reduction(
         let partials = [frame.workspace];
         // SAFETY: as above; the workspace holds the parts, and then the second launch's own.
         unsafe {
-            first.run(stream, frame.inputs, &partials, &constants)?;
+            first.run(stream, frame.inputs, &partials)?;
             second.run(stream, &Frame { inputs: &partials, workspace: frame.workspace + rest, ..*frame })
         }
     }))
@@ -221,8 +164,10 @@ fn prepare(
 ) -> Result<Launch> {
     let (inner, rank) = (nest.inner_axis(), nest.sizes.len());
     let first_output = inputs.len() + op.ramps.len();
-    let mut words = vec![0; nest.operands + op.expr.constants.len()];
+    let mut words = Vec::with_capacity(32);
+    words.resize(nest.operands, 0);
     words[inputs.len()..].iter_mut().zip(&op.ramps).for_each(|(word, ramp)| *word = ramp.offset() as u64);
+    words.extend_from_slice(&op.expr.constants);
     words.push((nest.kept_len() / if nest.kept_is_inner { vector } else { 1 }) as u64);
     words.extend((0..rank).map(|axis| (nest.sizes[axis] / if axis == inner { vector } else { 1 }) as u64));
 

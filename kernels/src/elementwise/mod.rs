@@ -149,12 +149,14 @@ impl Elementwise {
         *self == Elementwise { name: self.name, ..other.clone() }
     }
 
-    /// Whether one kernel and launch serve both, given the same views.
-    fn differs_only_in_constants(&self, other: &Elementwise) -> bool {
-        let (own, theirs) = (&self.expr, &other.expr);
-        (&own.nodes, own.constants.len(), &self.results)
-            == (&theirs.nodes, theirs.constants.len(), &other.results)
-            && (&self.shape, &self.ramps, &self.reduce) == (&other.shape, &other.ramps, &other.reduce)
+    /// Whether this is what [`new`](Self::new) would make of one result, with no ramps or reduction.
+    #[inline]
+    pub fn is_plainly<'a>(&self, builder: &'a Builder, result: Term<'a>, dtype: DType) -> bool {
+        let id = result.into_term(builder).storable_as(dtype).id;
+        self.results[..] == [(id, dtype)]
+            && self.ramps.is_empty()
+            && self.reduce.is_none()
+            && self.expr == *builder.0.borrow()
     }
 
     fn is_reduced(&self, axis: usize) -> bool {

@@ -79,7 +79,7 @@ impl Instruction {
 
     /// Checks the places, and returns how much of the arena they reach.
     fn check(&self, stream: &Stream) -> Result<usize> {
-        ensure!(self.prepared.stream == stream.id(), "the call was prepared for another stream");
+        ensure!(self.prepared.is_for(stream), "the call was prepared for another stream");
         ensure!(self.places.len() == self.views().count(), "the places do not match the operands");
         // For each operand, its buffer (0 for the arena) and the range of its bytes.
         let mut spans = Vec::new();

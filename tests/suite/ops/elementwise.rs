@@ -121,6 +121,14 @@ on_each_device! {
         assert!(floats.relu()?.to_vec::<f32>()?[2].is_nan());
     }
 
+    fn one_line_can_run_with_other_constants_shapes_and_layouts(device) {
+        let mut host = hotloop::hl::HostBuffer::from_bytes(device, &[1, 2, 3, 4])?;
+        let x = Tensor::from_host(&mut host, DType::U8, [2, 2])?;
+        let cases = [(x.clone(), 2), (x.clone(), 3), (x.t()?, 3), (x.slice(0, 1..)?, 3), (x.slice(0, ..1)?, 3), (x, 2)];
+        let products = cases.iter().map(|(x, factor)| x.mul(*factor)?.to_vec::<u8>()).collect::<Result<Vec<_>>>()?;
+        assert_eq!(products, [&[2, 4, 6, 8][..], &[3, 6, 9, 12], &[3, 9, 6, 12], &[9, 12], &[3, 6], &[2, 4, 6, 8]]);
+    }
+
     fn display_shows_the_elements_or_their_ends(_) {
         let matrix = Tensor::from_slice(&[1.0f32, -2.5, 3e-7, 40.0], [2, 2])?;
         assert_eq!(format!("{matrix:.1}"), "[[   1.0,   -2.5],\n [3.0e-7,   40.0]]");
