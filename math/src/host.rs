@@ -7,6 +7,7 @@ use bytemuck::Zeroable;
 use hotloop_hl::{Buffer, Device, Filling, HostBuffer, Result, Stream, Worker, ensure, error};
 use hotloop_kernels::{DType, Element, View};
 
+use crate::autograd::Role;
 use crate::dispatch::with_buffers;
 use crate::site::blame;
 use crate::step::recorder;
@@ -130,7 +131,9 @@ impl Tensor {
             Filling::copy_of(&Worker::stream_on(device)?, buffers[0], start..start + view.byte_end())
         });
         let copy = Tensor::from_parts(view, Data::Owned(Arc::new(copy.map_err(self.blame("to_device"))?)));
-        Ok(copy.with_gradient(&[self], |back, _| back.gradient.to_device(back.inputs[0].device())))
+        Ok(copy
+            .with_gradient(&[self], |back, _| back.gradient.to_device(back.inputs[0].device()))
+            .in_role(Role::Linear))
     }
 
     #[track_caller]

@@ -26,7 +26,7 @@ mod state;
 mod step;
 mod tensor;
 
-pub use autograd::{Backward, Gradients, Leaf};
+pub use autograd::{Backward, Gradients, Leaf, MARKS, MOST_WEIGHTS};
 pub use axis::{Axes, Axis};
 pub use hotloop_kernels::elementwise::{IntoTerm, Term};
 pub use hotloop_kernels::{DType, Element, View, bf16, custom, f16};

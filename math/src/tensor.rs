@@ -7,7 +7,7 @@ use hotloop_hl::{Buffer, Device, Error, Result};
 use hotloop_kernels::{DType, View};
 
 use crate::Axis;
-use crate::autograd::Edge;
+use crate::autograd::{Edge, Note};
 use crate::state::Snapshot;
 use crate::step::ValueId;
 
@@ -31,6 +31,7 @@ pub struct Tensor {
     pub(crate) view: View,
     pub(crate) data: Data,
     pub(crate) edge: Option<Edge>,
+    pub(crate) note: Option<Arc<Note>>,
 }
 
 #[derive(Clone)]
@@ -55,16 +56,31 @@ impl Data {
             Data::Recorded { device, .. } => *device,
         }
     }
+
+    /// The same for clones, and for no other data that is alive in the same recording.
+    pub fn id(&self) -> usize {
+        match self {
+            Data::Owned(buffer) => Arc::as_ptr(buffer).addr(),
+            Data::Snapshot(snapshot) => Arc::as_ptr(snapshot).addr(),
+            // An address is even.
+            Data::Recorded { value, .. } => 2 * value + 1,
+        }
+    }
 }
 
 impl Tensor {
     pub(crate) fn from_parts(view: View, data: Data) -> Tensor {
-        Tensor { view, data, edge: None }
+        Tensor { view, data, edge: None, note: None }
     }
 
     /// The same data under another view, with no gradient.
     pub(crate) fn with_view(&self, view: View) -> Tensor {
         Tensor::from_parts(view, self.data.clone())
+    }
+
+    /// Whether both are one view of the same data.
+    pub(crate) fn is(&self, other: &Tensor) -> bool {
+        self.data.id() == other.data.id() && self.view == other.view
     }
 
     /// The size of each axis.

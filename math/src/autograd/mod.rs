@@ -2,12 +2,17 @@
 //! back to its inputs.
 
 mod backward;
+mod gradients;
+mod role;
+mod weights;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use backward::Gradients;
+pub use gradients::Gradients;
 use hotloop_hl::{Result, error};
+pub(crate) use role::{Divisor, Note, Role};
+pub use weights::{MARKS, MOST_WEIGHTS};
 
 use crate::site::{Caller, Site, caller};
 use crate::tensor::require;
@@ -37,19 +42,13 @@ pub(crate) struct JointBackward<'a> {
 
 type Rule = dyn Fn(&JointBackward) -> Result<Vec<Option<Tensor>>> + Send + Sync;
 
-/// How many things a loss averages over.
-#[derive(Clone)]
-pub(crate) enum Count {
-    Fixed(usize),
-    /// An f32 scalar.
-    OnDevice(Tensor),
-}
-
 /// One output of a node.
 #[derive(Clone)]
 pub(crate) struct Edge {
     node: Arc<Node>,
     output: usize,
+    /// Its number of elements.
+    len: usize,
 }
 
 struct Node {
@@ -61,7 +60,14 @@ struct Node {
     outputs: Vec<Tensor>,
     /// None for a leaf.
     rule: Option<Box<Rule>>,
-    count: Option<Count>,
+    role: Role,
+    /// Whether a sum, a mean or a divisor lies below it, with only linear operations between.
+    shows_weight: bool,
+    /// The first node below it, itself included, that reads a tensor with no gradient: data. None if it depends on
+    /// tracked tensors and plain numbers alone.
+    trunk: Option<u64>,
+    /// Whether an input comes from a result of `backward`.
+    uses_gradient: bool,
     site: Site,
     caller: Caller,
 }
@@ -77,7 +83,10 @@ impl Node {
             inputs: Vec::new(),
             outputs: Vec::new(),
             rule: None,
-            count: None,
+            role: Role::Other,
+            shows_weight: false,
+            trunk: None,
+            uses_gradient: false,
             site,
             caller: caller(),
         }
@@ -108,7 +117,7 @@ impl Leaf {
 
     /// `value`, with its gradient going to this leaf. All values of one leaf have one shape.
     pub fn track(&self, value: &Tensor) -> Tensor {
-        Tensor { edge: Some(Edge { node: self.0.clone(), output: 0 }), ..value.detach() }
+        Tensor { edge: Some(Edge { node: self.0.clone(), output: 0, len: value.len() }), ..value.bare() }
     }
 }
 
@@ -118,11 +127,6 @@ impl Default for Leaf {
     }
 }
 
-#[inline]
-fn is_tracking(inputs: &[&Tensor]) -> bool {
-    inputs.iter().any(|input| input.edge.is_some()) && Modes::current().gradients
-}
-
 /// Gives `outputs` the rule for their inputs' gradients, if any input is tracked.
 ///
 /// A gradient that the rule returns is summed over broadcast axes, and converted to its input's type.
@@ -130,23 +134,28 @@ fn is_tracking(inputs: &[&Tensor]) -> bool {
 pub(crate) fn attach(
     outputs: &mut [Tensor],
     inputs: &[&Tensor],
-    count: Option<Count>,
     rule: impl Fn(&JointBackward) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
 ) {
-    if !is_tracking(inputs) {
+    if inputs.iter().all(|input| input.edge.is_none() && input.note.is_none()) || !Modes::current().gradients
+    {
+        return;
+    }
+    let gradient = inputs.iter().find(|input| input.is_gradient());
+    if inputs.iter().all(|input| input.edge.is_none()) {
+        // A note and not a node, so that a running sum of gradients holds on to nothing.
+        outputs.iter_mut().for_each(|output| output.note = gradient.and_then(|own| own.note.clone()));
         return;
     }
     let mut node = Node::leaf();
     node.parents = inputs.iter().map(|input| input.edge.clone()).collect();
     node.inputs = inputs.iter().map(|input| input.detach()).collect();
-    node.outputs = outputs.iter().map(Tensor::detach).collect();
+    node.outputs = outputs.iter().map(Tensor::bare).collect();
     node.rule = Some(Box::new(rule));
-    // A loss that is scaled, or has a penalty added, still averages over what its first mean did.
-    let inherited = || node.parents.iter().flatten().find_map(|edge| edge.node.count.clone());
-    node.count = count.or_else(inherited).filter(|_| outputs.iter().all(|output| output.len() == 1));
+    let trunk = |parent: &Option<Edge>| parent.as_ref().map_or(Some(node.id), |edge| edge.node.trunk);
+    (node.trunk, node.uses_gradient) = (node.parents.iter().filter_map(trunk).min(), gradient.is_some());
     let node = Arc::new(node);
     for (output, tensor) in outputs.iter_mut().enumerate().filter(|(_, tensor)| tensor.dtype().is_float()) {
-        tensor.edge = Some(Edge { node: node.clone(), output });
+        (tensor.edge, tensor.note) = (Some(Edge { node: node.clone(), output, len: tensor.len() }), None);
     }
 }
 
@@ -167,7 +176,7 @@ impl Tensor {
     /// The same values, with no gradient flowing through them.
     #[inline]
     pub fn detach(&self) -> Tensor {
-        self.with_view(self.view.clone())
+        self.bare().noted_as(self)
     }
 
     /// Whether a gradient would flow through this tensor.
@@ -182,23 +191,12 @@ impl Tensor {
     #[track_caller]
     #[inline]
     pub fn with_gradient(
-        self,
-        inputs: &[&Tensor],
-        rule: impl Fn(&Backward, usize) -> Result<Tensor> + Send + Sync + 'static,
-    ) -> Tensor {
-        self.with_counted_gradient(inputs, None, rule)
-    }
-
-    #[track_caller]
-    #[inline]
-    pub(crate) fn with_counted_gradient(
         mut self,
         inputs: &[&Tensor],
-        count: Option<Count>,
         rule: impl Fn(&Backward, usize) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Tensor {
         self.edge = None;
-        attach(std::slice::from_mut(&mut self), inputs, count, move |joint| {
+        attach(std::slice::from_mut(&mut self), inputs, move |joint| {
             let Some(gradient) = &joint.gradients[0] else { return Ok(Vec::new()) };
             let back = Backward { gradient, inputs: joint.inputs, output: &joint.outputs[0] };
             joint

@@ -9,6 +9,7 @@ use hotloop_kernels::matmul::Activation;
 
 use super::arithmetic::float_of;
 use super::operand::{Scalar, Side, map_sides};
+use crate::autograd::Role;
 use crate::formula::{Draw, Formula, map};
 use crate::tensor::require;
 use crate::{Backward, Tensor};
@@ -62,8 +63,6 @@ functions! {
     sqrt -> float_of: |x| x.sqrt(), from output |g, y| g / (y * 2.0);
     /// One over the square root.
     rsqrt -> float_of: |x| 1.0 / x.sqrt(), from output |g, y| g * y * y * y * -0.5;
-    /// One over the value.
-    recip -> float_of: |x| 1.0 / x, from output |g, y| -(g * y * y);
     /// e to the power of the value.
     exp -> float_of: |x| x.exp(), from output |g, y| g * y;
     /// The natural logarithm.
@@ -100,7 +99,18 @@ impl Tensor {
     /// The value with its sign changed.
     #[track_caller]
     pub fn neg(&self) -> Result<Tensor> {
-        Ok(map("neg", [self], self.dtype(), |[x]| -x)?.with_gradient(&[self], |back, _| back.gradient.neg()))
+        let result = map("neg", [self], self.dtype(), |[x]| -x)?;
+        Ok(result.with_gradient(&[self], |back, _| back.gradient.neg()).in_role(Role::Linear))
+    }
+
+    /// One over the value.
+    #[track_caller]
+    pub fn recip(&self) -> Result<Tensor> {
+        let result =
+            map("recip", [self], float_of(self.dtype()), |[x]| 1.0 / x)?.with_gradient(&[self], |back, _| {
+                map("recip", [back.gradient, back.output], back.gradient.dtype(), |[g, y]| -(g * y * y))
+            });
+        Ok(result.divided_by(Some(self)))
     }
 
     /// x where that is above 0, and `slope` times x elsewhere.
@@ -133,11 +143,12 @@ impl Tensor {
         let (low, high) = (Side::Scalar(low.into()), Side::Scalar(high.into()));
         let dtype = high.promote(low.promote(self.dtype()));
         let result = map_sides("clamp", self, [low, high], dtype, |x, [low, high]| x.max(low).min(high))?;
-        Ok(result.with_gradient(&[self], |back, _| {
+        let result = result.with_gradient(&[self], |back, _| {
             map("clamp", [back.gradient, input(back), back.output], back.gradient.dtype(), |[g, x, y]| {
                 x.eq(y).select(g, 0.0)
             })
-        }))
+        });
+        Ok(result.floor_of(self))
     }
 
     /// Zeroes each element with the given probability, and scales the others to keep the mean.

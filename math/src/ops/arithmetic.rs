@@ -5,7 +5,7 @@ use hotloop_kernels::DType;
 use hotloop_kernels::elementwise::Term;
 
 use super::operand::{Operand, Side, map_sides};
-use crate::autograd::no_gradient;
+use crate::autograd::{Role, no_gradient};
 use crate::formula::map;
 use crate::{Backward, Tensor};
 
@@ -45,7 +45,11 @@ impl Tensor {
         if dtype == self.dtype() {
             return Ok(self.clone());
         }
-        Ok(map("cast", [self], dtype, |[x]| x)?.with_gradient(&[self], |back, _| Ok(back.gradient.clone())))
+        let result = map("cast", [self], dtype, |[x]| x)?;
+        Ok(result
+            .with_gradient(&[self], |back, _| Ok(back.gradient.clone()))
+            .in_role(Role::Linear)
+            .noted_as(self))
     }
 
     /// `rule` is given the second operand too, whether that is a tensor or a number.
@@ -77,6 +81,7 @@ impl Tensor {
             |a, b| a + b,
             |back, _, _| Ok(back.gradient.clone()),
         )
+        .map(|sum| sum.in_role(Role::Linear))
     }
 
     /// The difference.
@@ -86,7 +91,7 @@ impl Tensor {
         let rule = |back: &Backward, index, _: Side| {
             if index == 0 { Ok(back.gradient.clone()) } else { back.gradient.neg() }
         };
-        self.binary("sub", other, other.promote(self.dtype()), |a, b| a - b, rule)
+        Ok(self.binary("sub", other, other.promote(self.dtype()), |a, b| a - b, rule)?.in_role(Role::Linear))
     }
 
     /// `scale` times this tensor plus `other_scale` times `other`, in one pass and with one rounding.
@@ -95,7 +100,8 @@ impl Tensor {
         let dtype = float_of(self.dtype().promote(other.dtype()));
         let sum = map("scaled_add", [self, other], dtype, |[a, b]| a * scale + b * other_scale)?;
         Ok(sum
-            .with_gradient(&[self, other], move |back, index| back.gradient.mul([scale, other_scale][index])))
+            .with_gradient(&[self, other], move |back, index| back.gradient.mul([scale, other_scale][index]))
+            .in_role(Role::Linear))
     }
 
     /// The product, element by element.
@@ -112,6 +118,7 @@ impl Tensor {
                 map_sides("mul", back.gradient, [factor], back.gradient.dtype(), |g, [factor]| g * factor)
             },
         )
+        .map(|product| product.in_role(Role::Product))
     }
 
     /// The quotient, as a float.
@@ -128,6 +135,7 @@ impl Tensor {
                 _ => slope("div", back, second, |g, a, b| -(g * (a / b / b))),
             },
         )
+        .map(|quotient| quotient.in_role(Role::Quotient).divided_by(other.tensor()))
     }
 
     /// Each element to the power of `exponent`, as a float.
@@ -159,6 +167,7 @@ impl Tensor {
                 slope("maximum", back, second, if index == 0 { to_larger } else { to_smaller })
             },
         )
+        .map(|larger| larger.floor_of(self))
     }
 
     /// The smaller of the two, or NaN if either is. At a tie they share the gradient.
@@ -185,11 +194,12 @@ impl Tensor {
             sides[1].promote(sides[0].promote(tensors.first().map_or(DType::Bool, |tensor| tensor.dtype())));
         let result = map_sides("select", self, sides, dtype, |test, [a, b]| test.select(a, b))?;
         let (condition, first_is_then) = (self.detach(), sides[0].tensor().is_some());
-        Ok(result.with_gradient(&tensors, move |back, index| {
+        let result = result.with_gradient(&tensors, move |back, index| {
             map("select", [back.gradient, &condition], back.gradient.dtype(), |[g, test]| {
                 if index == 0 && first_is_then { test.select(g, 0.0) } else { test.select(0.0, g) }
             })
-        }))
+        });
+        Ok(result.in_role(Role::Linear).reading_data())
     }
 }
 

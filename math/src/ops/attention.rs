@@ -148,7 +148,7 @@ impl Attention {
 
         let [mut output, stats] = apply_n(forward, &Vec::from_iter(&inputs))?;
         let sources = packed.as_ref().map_or(&qkv[..], std::slice::from_ref);
-        attach(std::slice::from_mut(&mut output), sources, None, move |back| {
+        attach(std::slice::from_mut(&mut output), sources, move |back| {
             let (output, Some(gradient)) = (&back.outputs[0], &back.gradients[0]) else {
                 return Ok(Vec::new());
             };

@@ -77,7 +77,7 @@ impl BatchNorm {
         let (mean, scale) = (per_channel(&statistics[0])?, per_channel(&statistics[2])?);
         let operands = [&input, &mean, &scale, &per_channel(bias)?];
         let mut output = [map(NAME, operands, dtype, |[x, mean, scale, bias]| (x - mean) * scale + bias)?];
-        attach(&mut output, &[&input, &weight, bias], None, move |back| {
+        attach(&mut output, &[&input, &weight, bias], move |back| {
             let Some(gradient) = &back.gradients[0] else { return Ok(Vec::new()) };
             let (gradient, input) = (gradient.channels_last(dtype)?, &back.inputs[0]);
             let [weight, bias, slope] =

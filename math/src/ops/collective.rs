@@ -27,7 +27,7 @@ fn run(
         Some(ranks) => apply_n(Communicate { ranks, collective }, &[&dense])?,
         None => [alone(dense).map_err(input.blame(collective.name()))?],
     };
-    attach(&mut result, &[input], None, move |_| Err(no_gradient(collective.name())));
+    attach(&mut result, &[input], move |_| Err(no_gradient(collective.name())));
     let [result] = result;
     Ok(result)
 }

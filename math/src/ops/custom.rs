@@ -19,7 +19,7 @@ impl Tensor {
         }
         let mut outputs = apply_n(op.clone(), &Vec::from_iter(&dense))?;
         let name = format!("{op:?}");
-        attach(&mut outputs, inputs, None, move |_| Err(crate::autograd::no_gradient(&name)));
+        attach(&mut outputs, inputs, move |_| Err(crate::autograd::no_gradient(&name)));
         Ok(outputs)
     }
 }

@@ -27,7 +27,9 @@ impl Tensor {
         let table = if table.strides()[1] == 1 { table } else { table.contiguous()? };
         let [picked] = apply_n(GatherRows, &[&table, &indices.as_indices()?])?;
         let (picked, indices) = (picked.reshape([indices.shape(), row_shape].concat())?, indices.clone());
-        Ok(picked.with_gradient(&[self], move |back, _| back.gradient.scatter_add_rows(&indices, rows)))
+        Ok(picked
+            .with_gradient(&[self], move |back, _| back.gradient.scatter_add_rows(&indices, rows))
+            .reading_data())
     }
 
     /// The reverse of [`gather_rows`](Tensor::gather_rows): `rows` slices, each the sum of those of this
@@ -57,7 +59,7 @@ impl Tensor {
         let [keys] = apply_n(SortIndices { rows }, &[&indices.as_indices()?])?;
         let [sums] = apply_n(ScatterAddRows { rows }, &[&values, &keys])?;
         let (sums, indices) = (sums.reshape([&[rows], row_shape].concat())?, indices.clone());
-        Ok(sums.with_gradient(&[self], move |back, _| back.gradient.gather_rows(&indices)))
+        Ok(sums.with_gradient(&[self], move |back, _| back.gradient.gather_rows(&indices)).reading_data())
     }
 
     /// The elements whose positions along `axis` are `indices`, and along the other axes those of the indices

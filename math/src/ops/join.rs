@@ -4,7 +4,7 @@ use hotloop_hl::{Result, error};
 use hotloop_kernels::Dims;
 use hotloop_kernels::copy::Concat;
 
-use crate::autograd::attach;
+use crate::autograd::{Role, attach};
 use crate::dispatch::apply_n;
 use crate::site::caller;
 use crate::tensor::require;
@@ -20,10 +20,11 @@ impl Tensor {
         };
         let axis = axis.resolve(first.shape()).map_err(first.blame("concat"))?;
         let [joined] = apply_n(Concat { axis }, &parts)?;
-        Ok(joined.with_gradient(&parts, move |back, index| {
+        let joined = joined.with_gradient(&parts, move |back, index| {
             let start: usize = back.inputs[..index].iter().map(|part| part.shape()[axis]).sum();
             back.gradient.slice(axis, start..start + back.inputs[index].shape()[axis])
-        }))
+        });
+        Ok(joined.in_role(Role::Rearranged))
     }
 
     /// Joins `parts`, which have one shape, along a new axis.
@@ -83,7 +84,7 @@ impl Tensor {
         parts: &mut [Tensor],
         join: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
     ) {
-        attach(parts, &[self], None, move |back| {
+        attach(parts, &[self], move |back| {
             let parts = back.gradients.iter().zip(back.outputs);
             let parts = parts.map(|(gradient, part)| gradient.clone().map_or_else(|| part.full_like(0), Ok));
             Ok(vec![Some(join(&parts.collect::<Result<Vec<_>>>()?)?)])

@@ -1,11 +1,13 @@
 //! Losses. Each mean tells the gradients how many things it averaged over.
 
+use std::sync::Arc;
+
 use hotloop_hl::Result;
 use hotloop_kernels::elementwise::{Builder, Combine};
 use hotloop_kernels::{DType, softmax};
 
 use crate::Tensor;
-use crate::autograd::Count;
+use crate::autograd::{Divisor, Role};
 use crate::dispatch::apply_n;
 use crate::formula::{Formula, map};
 use crate::tensor::require;
@@ -58,10 +60,13 @@ impl CrossEntropy {
         let mut formula = Formula::new(NAME, &builder, losses.shape(), losses.device());
         let part = formula.input(&losses)? / formula.input(&count)?.max(1.0);
         let mean = formula.reduce(part, DType::F32, Combine::Sum, &[0])?.reshape([])?;
-        Ok(mean.with_counted_gradient(&[&rows], Some(Count::OnDevice(count.clone())), move |back, _| {
+        let counted = |_| Arc::new(Divisor { source: (labels.bare(), self.ignore), ..Divisor::of(&count) });
+        let role = Role::MeanLoss { rows: labels.len(), counted: self.ignore.map(counted) };
+        let mean = mean.with_gradient(&[&rows], move |back, _| {
             let share = map(NAME, [back.gradient, &count], DType::F32, |[g, count]| g / count.max(1.0))?;
             self.gradient(&back.inputs[0], &targets, &share.broadcast_to(targets.shape())?)
-        }))
+        });
+        Ok(mean.in_role(role).reading_data())
     }
 
     /// The f32 loss of each label.
@@ -71,7 +76,7 @@ impl CrossEntropy {
         let losses = self.losses(&rows, &targets)?;
         let losses = losses
             .with_gradient(&[&rows], move |back, _| self.gradient(&back.inputs[0], &targets, back.gradient));
-        losses.reshape(labels.shape())
+        losses.reading_data().reshape(labels.shape())
     }
 
     /// The logits as a matrix, the checked labels, and how many of those count.
@@ -162,9 +167,7 @@ impl Tensor {
         if !self.is_empty() {
             return self.mean();
         }
-        Ok(self
-            .sum()?
-            .with_counted_gradient(&[self], Some(Count::Fixed(0)), |back, _| Ok(back.inputs[0].clone())))
+        Ok(self.sum()?.with_gradient(&[self], |back, _| Ok(back.inputs[0].clone())).in_role(Role::Mean(0)))
     }
 
     /// Broadcasting here would silently compare every sample with every other.

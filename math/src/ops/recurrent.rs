@@ -205,7 +205,7 @@ fn recur(op: Recurrence, operands: [&Tensor; 6]) -> Result<[Tensor; 3]> {
     let inputs = Vec::from_iter(&inputs);
     let [history, cell, reserve] = apply_n(op, &inputs)?;
     let mut results = [history.slice(0, 1..)?, history.index(0, steps)?, cell];
-    attach(&mut results, &inputs, None, move |back| {
+    attach(&mut results, &inputs, move |back| {
         let gradients = dense_gradients(back.gradients, back.outputs)?;
         let operands = Vec::from_iter([&back.inputs[1], &reserve].into_iter().chain(&gradients));
         let [of_gates, of_biases, of_hidden, of_cell] = apply_n(RecurrenceGradient(op), &operands)?;
@@ -241,7 +241,7 @@ fn whole_stack(
     let inputs = [dense(input, dtype)?, dense(&weights, dtype)?, dense(hidden, dtype)?, dense(cell, dtype)?];
     let [output, hidden, cell, reserve] = apply_n(op, &inputs.each_ref())?;
     let mut results = [output, hidden, cell];
-    attach(&mut results, &inputs.each_ref(), None, move |back| {
+    attach(&mut results, &inputs.each_ref(), move |back| {
         let gradients = dense_gradients(back.gradients, back.outputs)?;
         let operands = back.inputs.iter().chain(&back.outputs[..1]).chain(&gradients).chain([&reserve]);
         let [_, found @ ..] =

@@ -4,7 +4,7 @@ use hotloop_hl::Result;
 use hotloop_kernels::DType;
 use hotloop_kernels::elementwise::{Builder, Combine};
 
-use crate::autograd::Count;
+use crate::autograd::Role;
 use crate::formula::{Formula, map};
 use crate::{Axes, Axis, Tensor};
 
@@ -20,8 +20,13 @@ impl Tensor {
     /// The sum over `axes`, which keep size 1, stored as `dtype`.
     #[track_caller]
     pub(crate) fn sum_as(&self, axes: &[usize], dtype: DType) -> Result<Tensor> {
-        Ok(self.reduced("sum", Combine::Sum, axes, dtype)?.with_gradient(&[self], |back, _| {
+        let sum = self.reduced("sum", Combine::Sum, axes, dtype)?.with_gradient(&[self], |back, _| {
             back.gradient.cast(back.inputs[0].dtype())?.broadcast_to(back.inputs[0].shape())
+        });
+        Ok(sum.in_role(if axes.is_empty() {
+            Role::Linear
+        } else {
+            Role::Sum { over_first_axis: axes.contains(&0) }
         }))
     }
 
@@ -37,15 +42,12 @@ impl Tensor {
     pub fn mean_keepdim(&self, axes: impl Axes) -> Result<Tensor> {
         let axes = axes.resolve_all(self.shape()).map_err(self.blame("mean"))?;
         let count: usize = axes.iter().map(|&axis| self.shape()[axis]).product();
-        let mean = self.reduced("mean", Combine::Mean, &axes, DType::F32)?;
-        Ok(mean.with_counted_gradient(
-            &[self],
-            (self.len() != 1).then_some(Count::Fixed(count)),
-            move |back, _| {
+        let mean =
+            self.reduced("mean", Combine::Mean, &axes, DType::F32)?.with_gradient(&[self], move |back, _| {
                 let share = map("mean", [back.gradient], back.inputs[0].dtype(), |[g]| g / count as f64)?;
                 share.broadcast_to(back.inputs[0].shape())
-            },
-        ))
+            });
+        Ok(mean.in_role(if axes.is_empty() { Role::Linear } else { Role::Mean(count) }))
     }
 
     /// The f32 mean of the squared distances from the mean, over `axes`, which keep size 1. It divides by the

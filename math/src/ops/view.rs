@@ -7,6 +7,7 @@ use hotloop_kernels::copy::Paste;
 use hotloop_kernels::elementwise::Builder;
 use hotloop_kernels::{Dims, View};
 
+use crate::autograd::Role;
 use crate::dispatch::apply_n;
 use crate::formula::Formula;
 use crate::tensor::require;
@@ -33,7 +34,10 @@ impl Tensor {
         let mut formula = Formula::new("copy", &builder, self.shape(), self.device());
         let value = formula.input(self)?;
         formula.in_order(packed.order());
-        Ok(formula.run(value, packed.dtype())?.with_gradient(&[self], |back, _| Ok(back.gradient.clone())))
+        Ok(formula
+            .run(value, packed.dtype())?
+            .with_gradient(&[self], |back, _| Ok(back.gradient.clone()))
+            .in_role(Role::Linear))
     }
 
     /// The same elements, in row-major order, under another shape.
@@ -50,7 +54,9 @@ impl Tensor {
         };
         Ok(self
             .with_view(view)
-            .with_gradient(&[self], |back, _| back.gradient.reshape(back.inputs[0].shape())))
+            .with_gradient(&[self], |back, _| back.gradient.reshape(back.inputs[0].shape()))
+            .in_role(Role::Rearranged)
+            .noted_as(self))
     }
 
     /// Merges the axes from `first` on into one: `flatten(1)` makes a batch of images a matrix.
@@ -104,7 +110,10 @@ impl Tensor {
         let view = self.view.permute(&axes).map_err(self.blame("permute"))?;
         let mut inverse = axes.clone();
         axes.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place);
-        Ok(self.with_view(view).with_gradient(&[self], move |back, _| back.gradient.permute(&inverse[..])))
+        Ok(self
+            .with_view(view)
+            .with_gradient(&[self], move |back, _| back.gradient.permute(&inverse[..]))
+            .in_role(Role::Rearranged))
     }
 
     /// Swaps two axes.
@@ -126,7 +135,10 @@ impl Tensor {
     #[track_caller]
     pub fn broadcast_to(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
         let view = self.view.broadcast_to(shape.as_ref()).map_err(self.blame("broadcast_to"))?;
-        Ok(self.with_view(view).with_gradient(&[self], |back, _| Ok(back.gradient.clone())))
+        Ok(self
+            .with_view(view)
+            .with_gradient(&[self], |back, _| Ok(back.gradient.clone()))
+            .in_role(Role::Linear))
     }
 
     /// The positions in `range` along `axis`.
@@ -158,9 +170,10 @@ impl Tensor {
         );
         require!(self, "slice", step > 0, "the step is 0");
         let view = self.view.slice(axis, start, (end - start).div_ceil(step), step)?;
-        Ok(self.with_view(view).with_gradient(&[self], move |back, _| {
+        let part = self.with_view(view).with_gradient(&[self], move |back, _| {
             back.inputs[0].full_like(0)?.pasted(Paste { axis, start, step }, back.gradient)
-        }))
+        });
+        Ok(part.in_role(Role::Rearranged))
     }
 
     /// The slice at `position` along `axis`, without that axis.
