@@ -1,0 +1,55 @@
+// Which attention weights dropout keeps. The backward pass draws the same bits again, so none are stored.
+//
+// Each 16 x 16 square of a head's [query, key] matrix takes 32 consecutive Philox blocks, squares and heads in row-major
+// order. The weight at (r, c) of a square uses block 4 (r % 8) + c % 8 / 2, its word r / 8 + 2 (c / 8), and that word's
+// low 16 bits if c is even or its high ones if c is odd. So one block is just what one thread holds of the square.
+
+// Philox4x32-10, with cuRAND's layout of the counter.
+INLINE void philox(u32 (&words)[4], u64 seed, u64 block) {
+    u32 a = block >> 16, b = block >> 48, c = block & 0xFFFF, d = 0;
+    u32 key_low = seed, key_high = seed >> 32;
+    UNROLL for (int round = 0; round < 10; round++) {
+        const u64 low = 0xD2511F53ull * a, high = 0xCD9E8D57ull * c;
+        a = (u32)(high >> 32) ^ b ^ key_low, b = high;
+        c = (u32)(low >> 32) ^ d ^ key_high, d = low;
+        key_low += 0x9E3779B9, key_high += 0xBB67AE85;
+    }
+    words[0] = a, words[1] = b, words[2] = c, words[3] = d;
+}
+
+// Transposes an 8 x 8 matrix of 16-bit values that is spread over the warp.
+INLINE u32 transpose_8x8(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
+// One bit for each value of an Accumulator<COLUMNS>.
+template <int COLUMNS> struct Dropout {
+    u32 kept[(COLUMNS + 63) / 64] = {};
+
+    // The accumulator starts at (row, column): a query and a key, or if TRANSPOSED a key and a query.
+    template <bool TRANSPOSED> INLINE void draw(const Problem &p, int batch, int head, int row, int column) {
+        if (!DROPOUT) return;
+        const u32 query = TRANSPOSED ? column : row, key = TRANSPOSED ? row : column;
+        const u32 across = divide_up(p.keys, 16), limit = p.drop_below << 16;
+        const u64 square = (p.head_index(batch, head) * divide_up(p.queries, 16) + query / 16) * across + key / 16;
+        const u64 seed = p.generator[0];
+        u64 block = p.generator[1] + square * 32 + lane();
+        UNROLL for (int first = 0; first < COLUMNS / 2; first += 8, block += TRANSPOSED ? across * 32 : 32) {
+            u32 words[4];
+            philox(words, seed, block);
+            UNROLL for (int i = 0; i < 4; i++) {
+                const u32 word = TRANSPOSED ? transpose_8x8(words[i % 2 * 2 + i / 2]) : words[i];
+                if (word << 16 >= limit) kept[first / 32] |= 1u << (first + 2 * i) % 32;
+                if (word >= limit) kept[first / 32] |= 2u << (first + 2 * i) % 32;
+            }
+        }
+    }
+
+    INLINE bool keeps(int i) const { return !DROPOUT || kept[i / 32] >> i % 32 & 1; }
+
+    // Zeroes what is dropped. The caller scales its result by `keep_scale`, once.
+    INLINE void apply(Accumulator<COLUMNS> &weights) const {
+        UNROLL for (int i = 0; i < weights.COUNT; i++) weights.at[i] = keeps(i) ? weights.at[i] : 0.0f;
+    }
+};

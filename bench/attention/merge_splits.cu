@@ -1,0 +1,51 @@
+// Joins the results of a split-KV forward pass, weighting each split by its share of the softmax's denominator. A block
+// takes one query of one head. Its threads form teams, each of which takes some of the splits in a fixed order.
+
+constexpr int THREADS = 256, TEAM = HEAD / 4, TEAMS = THREADS / TEAM;
+
+struct Arguments {
+    Problem problem;
+    const f32 *split_out, *split_stats;
+    u32 splits;
+};
+
+// Four columns of an unnormalised result, whose weights are relative to exp(peak).
+struct Partial {
+    float4 out;
+    f32 peak, sum;
+
+    INLINE void merge(const Partial &other) {
+        const f32 top = fmaxf(peak, other.peak), mine = __expf(peak - top), theirs = __expf(other.peak - top);
+        out = {out.x * mine + other.out.x * theirs, out.y * mine + other.out.y * theirs, out.z * mine + other.out.z * theirs,
+               out.w * mine + other.out.w * theirs};
+        peak = top, sum = sum * mine + other.sum * theirs;
+    }
+};
+
+typedef Partial Shared[TEAMS][TEAM];
+extern "C" __device__ const u32 shared_bytes = sizeof(Shared);
+
+extern "C" __global__ void __launch_bounds__(THREADS) merge_splits(const __grid_constant__ Arguments a) {
+    const Problem &p = a.problem;
+    Shared &partials = shared_as<Shared>();
+    const int team = threadIdx.x / TEAM, member = threadIdx.x % TEAM;
+    wait_for_previous_kernel();
+
+    Partial total = {{}, -UNATTENDED, 0};
+    _Pragma("unroll 4") for (u32 split = team; split < a.splits; split += TEAMS) {
+        const i64 index = (i64)blockIdx.x * a.splits + split;
+        const f32 stat = a.split_stats[index];
+        const float4 out = ((const float4 *)a.split_out)[index * TEAM + member];
+        total.merge({out, stat == UNATTENDED ? -UNATTENDED : stat, stat == UNATTENDED ? 0.0f : 1.0f});
+    }
+    partials[team][member] = total;
+    __syncthreads();
+    if (team > 0 || 4 * member >= p.size) return;
+    UNROLL for (int other = 1; other < TEAMS; other++) total.merge(partials[other][member]);
+
+    const u32 query = blockIdx.x % p.queries, head = blockIdx.x / p.queries;
+    const f32 normalise = total.sum == 0 ? 0.0f : 1 / total.sum;
+    ((uint2 *)p.out.row(head / p.heads, head % p.heads, query))[member] = {pack(total.out.x * normalise, total.out.y * normalise),
+                                                                           pack(total.out.z * normalise, total.out.w * normalise)};
+    if (member == 0) p.stats[blockIdx.x] = total.sum == 0 ? UNATTENDED : total.peak + __logf(total.sum);
+}
