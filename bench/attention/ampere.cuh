@@ -23,7 +23,7 @@ template <int ROWS, int COLUMNS, class RowAt> INLINE void gather_tile(Tile<ROWS,
     UNROLL for (int skip = 0; skip < ROWS; skip += AT_ONCE) {
         const u16 *from = row_at(row, skip) + chunk * 8;
         UNROLL for (int column = 0; column < COLUMNS; column += PANEL)
-            copy_async(to.address(to.swizzle(row + skip % 8, chunk), skip / 8 * 8, column), from + column,
+            copy_async(to.address(swizzle(row + skip % 8, chunk), skip / 8 * 8, column), from + column,
                        skip < rows - row && column < width - chunk * 8);
     }
 }
@@ -49,7 +49,7 @@ INLINE void mma(f32 *d, const u32 *a, const u32 (&b)[4]) {
 // d = a b^T, for the rows of `a` from `row` on.
 template <int M, int N, int ROWS, int INNER>
 INLINE void matmul_transposed(Accumulator<N> (&d)[M], const Tile<ROWS, INNER> &a, int row, const Tile<N, INNER> &b) {
-    const u32 swizzled = b.swizzle(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
+    const u32 swizzled = swizzle(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
     UNROLL for (int slab = 0; slab < M; slab++) d[slab].fill(0);
     UNROLL for (int k = 0; k < INNER; k += 16) {
         u32 left[M][4], right[4];
@@ -68,7 +68,7 @@ INLINE void matmul_transposed(Accumulator<N> (&d)[M], const Tile<ROWS, INNER> &a
 template <int M, int N, int INNER, int COLUMNS>
 INLINE void matmul_add(Accumulator<N> (&d)[M], const Operand<INNER> (&a)[M], const Tile<INNER, COLUMNS> &b,
                        int first_panel = 0) {
-    const u32 swizzled = b.swizzle(lane() % 16, lane() / 16) + first_panel * b.PANEL_BYTES;
+    const u32 swizzled = block_chunk() + first_panel * b.PANEL_BYTES;
     UNROLL for (int k = 0; k < INNER; k += 16)
         UNROLL for (int column = 0; column < N; column += 16) {
             u32 right[4];

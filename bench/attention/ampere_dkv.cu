@@ -3,7 +3,7 @@
 
 constexpr int KEY_TILE = 16 * SLABS * WARPS;
 // At size 256 the registers hold only half of dK's and dV's columns, so two blocks compute the same scores.
-constexpr int COLUMNS = HEAD == 256 ? 128 : HEAD, PARTS = HEAD / COLUMNS;
+constexpr int COLUMNS = HEAD == 256 ? 128 : HEAD, HALVES = HEAD / COLUMNS;
 static_assert(TERMS_TILE % QUERY_TILE == 0, "a tile of row terms would pass their end");
 
 struct Arguments {
@@ -23,17 +23,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) ampere_dkv(const _
     const Problem &p = a.problem;
     Shared &s = shared_as<Shared>();
     u32 index, tile;
-    a.schedule.locate(blockIdx.x / PARTS, index, tile);
-    const int batch = index / p.key_heads, key_head = index - batch * p.key_heads, column = blockIdx.x % PARTS * COLUMNS;
+    a.schedule.locate(blockIdx.x / HALVES, index, tile);
+    const int batch = index / (p.key_heads * p.parts), part = index - batch * p.key_heads * p.parts, key_head = part / p.parts;
+    const Span heads = p.heads_of(part);
+    const int column = blockIdx.x % HALVES * COLUMNS;
     const int first = tile * KEY_TILE, warp_row = warp_index() * 16 * SLABS;
     wait_for_previous_kernel();
 
     // Downwards, so that with a causal mask all blocks of a head start on the same queries.
     const Span tiles = p.query_tiles<QUERY_TILE>(batch, first, KEY_TILE);
-    int next_tile = tiles.end - 1, next_member = 0;
+    int next_tile = tiles.end - 1, next_head = heads.begin;
     const auto load_queries = [&](int stage) {
         if (next_tile < tiles.begin) return;
-        const int head = key_head * p.group + next_member, query = next_tile * QUERY_TILE;
+        const int head = next_head, query = next_tile * QUERY_TILE;
         load_tile(s.q[stage], p.q, batch, head, query, p.queries, p.size);
         load_tile(s.d_out[stage], p.d_out, batch, head, query, p.queries, p.size);
         if (threadIdx.x < QUERY_TILE / 2)
@@ -53,8 +55,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) ampere_dkv(const _
     }
 
     for (int stage = 0; next_tile >= tiles.begin; stage ^= 1) {
-        const int head = key_head * p.group + next_member, query = next_tile * QUERY_TILE;
-        if (++next_member == p.group) next_member = 0, next_tile--;
+        const int head = next_head, query = next_tile * QUERY_TILE;
+        if (++next_head == heads.end) next_head = heads.begin, next_tile--;
         wait_copies();
         load_queries(stage ^ 1);
         Accumulator<QUERY_TILE> scores[SLABS], gradient[SLABS];
@@ -65,7 +67,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) ampere_dkv(const _
             Dropout<QUERY_TILE> dropout;
             dropout.draw<true>(p, batch, head, first + warp_row + 16 * slab, query);
             rows[slab].set_head(head);
-            softmax_gradient(p, rows[slab], query, TermsByColumn{s.terms[stage]}, dropout, scores[slab], gradient[slab], [] {});
+            const TermsByColumn<> terms = {s.terms[stage] + lane() % 4};
+            softmax_gradient(p, rows[slab], query, terms, dropout, scores[slab], gradient[slab], [] {});
             weights[slab].round_from(scores[slab]), ds[slab].round_from(gradient[slab]);
         }
         matmul_add(dv, weights, s.d_out[stage], column / PANEL);
@@ -75,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) ampere_dkv(const _
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
         dk[slab].scale(p.scale);
         if (DROPOUT) dv[slab].scale(p.keep_scale);
-        store_slab(dk[slab], p.dk, batch, key_head, first + warp_row + 16 * slab, p.keys, column, p.size);
-        store_slab(dv[slab], p.dv, batch, key_head, first + warp_row + 16 * slab, p.keys, column, p.size);
+        store_slab(dk[slab], p.dk, batch, part, first + warp_row + 16 * slab, p.keys, column, p.size);
+        store_slab(dv[slab], p.dv, batch, part, first + warp_row + 16 * slab, p.keys, column, p.size);
     }
 }

@@ -20,7 +20,7 @@ SHAPES = [
     "64x12x197x64",
     "64x6x256x64,causal",
 ]
-EVERYTHING = "causal,before=150,offset=20,documents=-200,padding,mask=bq,bias=hq,cap=5.0,dropout=0.2"
+EVERYTHING = "causal,before=150,offset=20,documents=-200,padding,holes,mask=bq,bias=hq,cap=5.0,dropout=0.2"
 # A case that begins with one of these names stands for all of its list, each with the rest of the case appended.
 SUITES = {
     "shapes": SHAPES,
@@ -29,6 +29,8 @@ SUITES = {
         "layout=heads",
         "causal",
         "causal,f16",
+        "causal,PARTS=1",
+        "3x14/2x500x64,causal,PARTS=3",
         "queries=1,keys=1",
         "causal,queries=700,keys=130",
         "causal,queries=70,keys=900",
@@ -39,6 +41,7 @@ SUITES = {
         "causal,queries=1500,keys=1500,documents=-400",
         "queries=1500,keys=1500,documents=-90",
         "causal,padding",
+        "5x4/2x900x64,padding,holes",
         "mask=bhq",
         "mask=k,bias=hk",
         "bias=bhq,bias_f32",
@@ -77,12 +80,15 @@ def compile_report(kernel: Kernel) -> str:
     return f"{kernel.name}: {', '.join(facts)}"
 
 
-def work(jobs: list[tuple[str, Case]], results: Connection) -> None:
+def perform(action: str, case: Case) -> tuple[bool, str]:
     import measurements
 
-    actions = {"check": measurements.check, "time": measurements.time, "launch": measurements.launch_only}
-    for action, case in jobs:
-        results.send(actions[action](case))
+    return {"check": measurements.check, "time": measurements.time, "launch": measurements.launch_only}[action](case)
+
+
+def work(jobs: list[tuple[str, Case]], results: Connection) -> None:
+    for job in jobs:
+        results.send(perform(*job))
 
 
 def run_isolated(jobs: list[tuple[str, Case]], timeout: float) -> bool:
@@ -124,6 +130,12 @@ def main() -> None:
             action = word
         else:
             jobs += [(action, case) for case in expand(word)]
+
+    if all(action == "launch" for action, _ in jobs):
+        # In this one process, for the tool that watches it.
+        for action, case in jobs:
+            print(f"{action} {case.text}: {perform(action, case)[1]}", flush=True)
+        return
 
     needed = list({kernel: None for _, case in jobs for kernel in kernels(case, options.architecture).values()})
     runs = [job for job in jobs if job[0] != "compile"]

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from ctypes import c_float, c_int, c_int64, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 
@@ -23,8 +24,11 @@ class Strided(ctypes.Structure):
 class Problem(ctypes.Structure):
     _fields_ = [
         *((name, Strided) for name in ["q", "k", "v", "out", "d_out", "dq", "dk", "dv", "mask", "bias"]),
-        *((name, c_void_p) for name in ["stats", "terms", "padding", "documents", "offsets", "generator"]),
-        *((name, c_int) for name in ["batch", "heads", "key_heads", "queries", "keys", "size", "group", "padded_queries"]),
+        *((name, c_void_p) for name in ["stats", "terms", "padding", "real_keys", "documents", "offsets", "generator"]),
+        *(
+            (name, c_int)
+            for name in ["batch", "heads", "key_heads", "queries", "keys", "size", "group", "parts", "padded_queries"]
+        ),
         *((name, c_int) for name in ["offset_stride", "before", "after", "drop_below"]),
         *((name, c_float) for name in ["keep_scale", "scale", "cap"]),
     ]
@@ -137,7 +141,7 @@ def drop_below(case: Case) -> int:
 
 
 class Attention:
-    """The outputs, workspace and launches for one set of inputs. `prepare` runs once for a packing of documents."""
+    """The outputs, workspace and launches for one set of inputs. `prepare` runs once for a batch, and not for each layer."""
 
     def __init__(self, case: Case, inputs: Inputs) -> None:
         major, minor = torch.cuda.get_device_capability()
@@ -149,13 +153,26 @@ class Attention:
         like = {"out": inputs.q} | ({} if case.engine == "decode" else {"dq": inputs.q, "dk": inputs.k, "dv": inputs.v})
         self.results = {name: each.new_empty(each.transpose(1, 2).shape).transpose(1, 2) for name, each in like.items()}
         self.results["stats"] = torch.empty(inputs.q.shape[:3], device="cuda")
+        self.parts = self.count_parts()
+        # Where the backward kernel writes dK and dV.
+        self.key_gradients = [self.results.get("dk"), self.results.get("dv")]
+        if self.parts > 1:
+            self.workspace.append(inputs.k.new_empty(2, case.batch, case.key_heads * self.parts, case.keys, case.size))
+            self.key_gradients = list(self.workspace[-1])
         self.problem = self.describe()
         self.prepare: list[Launch] = []
         self.forward: list[Launch] = []
         self.backward: list[Launch] = []
         if inputs.boundaries is not None:
             self.plan_documents(inputs.boundaries)
+        if inputs.padding is not None:
+            fields = (pointer(inputs.padding), c_void_p(self.problem.real_keys), c_int(case.keys))
+            self.prepare.append(Launch(self.kernels["padding_spans"], case.batch, 32, *fields))
         {"hopper": self.plan_hopper, "ampere": self.plan_ampere, "decode": self.plan_decode}[case.engine]()
+        if self.parts > 1:
+            blocks = case.batch * divide_up(case.keys * case.key_heads * case.size // 8, 256)
+            wholes = (strided(self.results["dk"]), strided(self.results["dv"]))
+            self.backward.append(Launch(self.kernels["sum_parts"], blocks, 256, self.problem, *wholes))
         if case.has_bias_gradient and inputs.bias is not None:
             self.plan_bias_gradient(inputs.bias)
 
@@ -163,17 +180,30 @@ class Attention:
         self.workspace.append(torch.empty(words, device="cuda"))
         return pointer(self.workspace[-1])
 
+    def count_parts(self) -> int:
+        """Enough for nearly one wave of key tiles, or two under a causal mask, where the first is twice as long as the mean."""
+        case = self.case
+        if case.engine == "decode":
+            return 1
+        tiles = case.batch * case.key_heads * divide_up(case.keys, 64 if case.head == 256 else 128)
+        wanted = math.ceil((1.8 if case.causal else 0.9) * self.processors / tiles)
+        return min(case.tuned("", "PARTS", wanted), case.heads // case.key_heads)
+
     def describe(self) -> Problem:
         case, inputs = self.case, self.inputs
         padded_queries = divide_up(case.queries, TERMS_TILE) * TERMS_TILE
         return Problem(
             **{name: strided(getattr(inputs, name)) for name in ["q", "k", "v", "d_out", "mask", "bias"]},
-            **{name: strided(self.results.get(name)) for name in ["out", "dq", "dk", "dv"]},
+            **{name: strided(self.results.get(name)) for name in ["out", "dq"]},
+            dk=strided(self.key_gradients[0]),
+            dv=strided(self.key_gradients[1]),
+            parts=self.parts,
             **{name: pointer(getattr(inputs, name)) for name in ["padding", "offsets", "generator"]},
             **{name: getattr(case, name) for name in ["batch", "heads", "key_heads", "queries", "keys", "size", "cap"]},
             stats=pointer(self.results["stats"]),
             terms=self.scratch(2 * case.batch * case.heads * padded_queries),
             documents=self.scratch(2 * case.batch * case.keys) if case.documents else None,
+            real_keys=self.scratch(4 * case.batch) if case.padding else None,
             group=case.heads // case.key_heads,
             padded_queries=padded_queries,
             offset_stride=1,
@@ -194,6 +224,11 @@ class Attention:
         case = self.case
         bytes_per_head = 4 * case.keys * case.size * case.key_heads / case.heads
         return self.schedule(kernel, case.batch * case.heads, tiles, SECTION_BYTES / bytes_per_head)
+
+    def section(self, tiles: int) -> float:
+        """Two waves of key tiles, so that under a causal mask each block pairs a long one with a short one. Short heads get
+        three, as the L2 cache holds them, and a tile then waits less for the one before it."""
+        return min(self.processors, (3 if tiles <= 8 else 2) * self.processors / tiles)
 
     def plan_documents(self, boundaries: Tensor) -> None:
         sizes = (c_int * 3)(*boundaries.shape, self.case.keys)
@@ -219,14 +254,12 @@ class Attention:
         shares = case.batch * case.heads * self.problem.padded_queries // TERMS_TILE * case.head // 64
         sums, counters = self.scratch(shares * 64 * 64), self.scratch(shares)
         self.plan_row_terms(counters)
-        # Two waves to a section: with a causal mask, each block then pairs a long key tile with a short one.
         tiles = divide_up(case.keys, key_tile)
-        schedule = self.schedule(kernel.name, case.batch * case.key_heads, tiles, 2 * self.processors / tiles)
-        turn = c_uint(case.tuned(kernel.name, "TURN", tiles))
-        tensors = [inputs.q, inputs.k, inputs.v, inputs.d_out, results["dk"], results["dv"]]
+        schedule = self.schedule(kernel.name, case.batch * case.key_heads * self.parts, tiles, self.section(tiles))
+        tensors = [inputs.q, inputs.k, inputs.v, inputs.d_out, *self.key_gradients]
         maps = map(tensor_map, tensors, [TERMS_TILE, key_tile, key_tile, TERMS_TILE, 16, 16])
         blocks = min(self.processors, schedule.heads * schedule.tiles)
-        self.backward.append(Launch(kernel, blocks, 512, *maps, self.problem, schedule, sums, counters, turn))
+        self.backward.append(Launch(kernel, blocks, 512, *maps, self.problem, schedule, sums, counters))
 
     def plan_ampere(self) -> None:
         case = self.case
@@ -236,7 +269,7 @@ class Attention:
             rows = 16 * kernel["SLABS"] * kernel["WARPS"]
             if name == "ampere_dkv":
                 tiles, parts = divide_up(case.keys, rows), 2 if case.head == 256 else 1
-                schedule = self.schedule(name, case.batch * case.key_heads, tiles, 4 * self.processors / tiles)
+                schedule = self.schedule(name, case.batch * case.key_heads * self.parts, tiles, 4 * self.processors / tiles)
             else:
                 schedule = self.by_queries(name, divide_up(case.queries, rows))
             launches.append(Launch(kernel, schedule.heads * schedule.tiles * parts, 32 * kernel["WARPS"], self.problem, schedule))

@@ -23,30 +23,27 @@ INLINE u32 transpose_8x8(u32 pair) {
     return pair;
 }
 
-// One bit for each value of an Accumulator<COLUMNS>.
+// Sixteen random bits for each value of an Accumulator<COLUMNS>.
 template <int COLUMNS> struct Dropout {
-    u32 kept[(COLUMNS + 63) / 64] = {};
+    u32 pairs[COLUMNS / 4], limit;
 
     // The accumulator starts at (row, column): a query and a key, or if TRANSPOSED a key and a query.
     template <bool TRANSPOSED> INLINE void draw(const Problem &p, int batch, int head, int row, int column) {
         if (!DROPOUT) return;
         const u32 query = TRANSPOSED ? column : row, key = TRANSPOSED ? row : column;
-        const u32 across = divide_up(p.keys, 16), limit = p.drop_below << 16;
+        const u32 across = divide_up(p.keys, 16);
+        limit = p.drop_below << 16;
         const u64 square = (p.head_index(batch, head) * divide_up(p.queries, 16) + query / 16) * across + key / 16;
         const u64 seed = p.generator[0];
         u64 block = p.generator[1] + square * 32 + lane();
-        UNROLL for (int first = 0; first < COLUMNS / 2; first += 8, block += TRANSPOSED ? across * 32 : 32) {
+        UNROLL for (int first = 0; first < COLUMNS / 4; first += 4, block += TRANSPOSED ? across * 32 : 32) {
             u32 words[4];
             philox(words, seed, block);
-            UNROLL for (int i = 0; i < 4; i++) {
-                const u32 word = TRANSPOSED ? transpose_8x8(words[i % 2 * 2 + i / 2]) : words[i];
-                if (word << 16 >= limit) kept[first / 32] |= 1u << (first + 2 * i) % 32;
-                if (word >= limit) kept[first / 32] |= 2u << (first + 2 * i) % 32;
-            }
+            UNROLL for (int i = 0; i < 4; i++) pairs[first + i] = TRANSPOSED ? transpose_8x8(words[i % 2 * 2 + i / 2]) : words[i];
         }
     }
 
-    INLINE bool keeps(int i) const { return !DROPOUT || kept[i / 32] >> i % 32 & 1; }
+    INLINE bool keeps(int i) const { return !DROPOUT || pairs[i / 2] << (i % 2 ? 0 : 16) >= limit; }
 
     // Zeroes what is dropped. The caller scales its result by `keep_scale`, once.
     INLINE void apply(Accumulator<COLUMNS> &weights) const {

@@ -39,6 +39,8 @@ def random_inputs(case: Case) -> Inputs:
         # Padding on the right, and in the last entry on the left, which under a causal mask leaves whole rows masked.
         padding = torch.arange(case.keys) < torch.randint(case.keys // 2, case.keys + 1, (case.batch, 1))
         padding[-1] = padding[-1].flip(0)
+        if case.holes:
+            padding[1:] &= torch.rand(case.batch - 1, case.keys) < 0.8
         inputs.padding = padding.cuda()
     if case.mask:
         mask = torch.rand(broadcast(case.mask)) < 0.7

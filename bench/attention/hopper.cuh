@@ -15,6 +15,10 @@ INLINE bool elect_one() {
 template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// Short of registers, ptxas computes what depends on threadIdx again in each round of a loop, and reading threadIdx takes
+// over 100 cycles while wgmma runs. It cannot see through this.
+INLINE u32 in_register(u32 value) { return __shfl_sync(WHOLE_WARP, value, lane()); }
+
 template <class Ready> INLINE void spin_until(Ready ready) {
 #if WATCHDOG
     for (const i64 start = clock64(); !ready();)
@@ -47,7 +51,16 @@ struct Barrier {
                      : "memory");
     }
 
-    // Waits for the end of the phase with this parity. A new barrier counts as having just ended an odd phase.
+    // Whether the phase with this parity has ended. A new barrier counts as having just ended an odd phase.
+    INLINE bool test(u32 parity) {
+        u32 ended;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(ended)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+        return ended;
+    }
+
     INLINE void wait(u32 parity) {
         spin_until([&] {
             u32 ended;
@@ -74,6 +87,12 @@ template <int DEPTH> struct Pipeline {
         emptied[n % DEPTH].wait(~(n / DEPTH) & 1);
         return filled[n % DEPTH];
     }
+
+    // For a producer that fills the buffer with ordinary stores, and arrives once for each warp.
+    INLINE void publish(u32 n) { filled[n % DEPTH].arrive_as_warp(); }
+
+    // While wgmma loads shared memory, even a wait that succeeds at once takes over 100 cycles. This asks ahead of time.
+    INLINE bool is_free(u32 n) { return emptied[n % DEPTH].test(~(n / DEPTH) & 1); }
 
     INLINE void wait(u32 n) { filled[n % DEPTH].wait(n / DEPTH & 1); }
     INLINE void release(u32 n) { emptied[n % DEPTH].arrive_as_warp(); }
@@ -150,10 +169,10 @@ template <int PENDING> INLINE void wait_stores_read() { asm volatile("cp.async.b
 template <int PENDING> INLINE void wait_stores_written() { asm volatile("cp.async.bulk.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Writes 16 rows of one panel from an operand's registers.
-template <int ROWS> INLINE void write_rows(Tile<ROWS, PANEL> &to, int row, const u32 *from) {
+template <int ROWS> INLINE void write_rows(Tile<ROWS, PANEL> &to, int row, const u32 *from, u32 chunk = block_chunk()) {
     UNROLL for (int column = 0; column < PANEL; column += 16, from += 4)
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         to.address(to.swizzle(lane() % 16, lane() / 16), row, column)),
+                         to.address(chunk, row, column)),
                      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                      : "memory");
 }

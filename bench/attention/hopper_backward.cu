@@ -16,7 +16,7 @@ constexpr int QUERY_TILE = TERMS_TILE, PANELS = HEAD / PANEL;
 constexpr bool SPLIT_COLUMNS = HEAD == 256;
 constexpr int COLUMNS = SPLIT_COLUMNS ? HEAD / 2 : HEAD;
 static_assert(KEY_TILE == (SPLIT_COLUMNS ? 64 : 128), "each key group has 64 keys");
-constexpr int KEY_WARPS = 8, DQ_WARPS = 4, ADDERS = 3;
+constexpr int KEY_WARPS = 8, DQ_WARPS = 4, ADDERS = 3, ANNOUNCEMENTS = 2 * ADDERS;
 static_assert(SHARE_STAGES <= ADDERS, "an adder would be handed a share before it has taken the last");
 
 // One panel of a dQ tile, in the order in which the dQ group's threads hold it.
@@ -31,34 +31,33 @@ struct Arguments {
     // [batch, head, query tile, panel]: the sums of the shares so far, and how many they hold.
     Share *sums;
     u32 *counters;
-    // Key tiles before this one walk the query tiles downwards, and the others upwards. With a causal mask the tiles of
-    // each kind then read the same queries at about the same time, from the L2 cache.
-    u32 turn;
 };
 
 enum StepFlags : u32 {
-    LAST_OF_KEYS = 1,  // dK and dV are complete after this step
-    LAST_SHARE = 2,    // dQ is complete after this step
-    NO_SHARE = 4,      // no query sees these keys; the step is wholly masked, and only gives dK and dV their zeros
-    STOP = 8,
+    FIRST_OF_KEYS = 1,  // K and V are new
+    LAST_OF_KEYS = 2,   // dK and dV are complete after this step
+    LAST_SHARE = 4,     // dQ is complete after this step
+    NO_SHARE = 8,       // no query sees these keys; the step is wholly masked, and only gives dK and dV their zeros
+    STOP = 16,
 };
+
+// Where a share goes: its index in `sums`, and the number of shares that go there before it.
+struct alignas(8) Addition {
+    u32 sum, rank;
+};
+constexpr u32 NO_MORE = ~0u;
 
 struct alignas(16) Step {
     u32 flags;
-    i32 query, head, batch;
-    i32 key, key_head;
-    // The index of the dQ tile's first panel in `sums`, and the number of shares that go before this one.
-    u32 sum, rank;
+    i32 query;
+    // Of the first panel.
+    Addition addition;
+    i32 head, batch, key, part;
 };
 
 // Steps have no barriers of their own: the ring is longer than the loader can be ahead of the last reader.
 constexpr int STEP_RING = 16;
 static_assert(STAGES + DS_STAGES + 2 <= STEP_RING, "a step could be overwritten while it is in use");
-
-struct Addition {
-    u32 sum, rank;
-};
-constexpr u32 NO_MORE = ~0u;
 
 struct Shared {
     Tile<KEY_TILE, HEAD> k[KEY_STAGES], v[KEY_STAGES];
@@ -67,47 +66,61 @@ struct Shared {
     Share shares[SHARE_STAGES];
     RowTerms terms[STAGES][QUERY_TILE / 2];
     Step steps[STEP_RING];
-    Addition additions[ADDERS];
+    Addition additions[ANNOUNCEMENTS];
     Pipeline<KEY_STAGES> keys;
     Pipeline<STAGES> queries;
     Pipeline<DS_STAGES> gradients;
     // Share n lies in buffer n % SHARE_STAGES and goes to adder n % ADDERS: an adder is busy for longer than its buffer.
-    Barrier share_ready[ADDERS], share_free[SHARE_STAGES];
+    // It is announced before it is computed, so that the adder waits for its rank without holding the buffer.
+    Barrier share_announced[ANNOUNCEMENTS], share_ready[ADDERS], share_free[SHARE_STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_LIMIT, "the tiles do not fit in shared memory");
 extern "C" __device__ const u32 shared_bytes = sizeof(Shared);
+
+struct Queries {
+    const Tile<QUERY_TILE, HEAD> &q, &d_out;
+    TermsByColumn<TERMS_AHEAD> terms;
+    i32 first;
+};
 
 INLINE void load_tiles(const Arguments &a, Shared &s) {
     const Problem &p = a.problem;
     u32 n = 0;
     for (u32 item = 0, ticket = a.schedule.draw(); a.schedule.is_work(ticket); item++) {
-        u32 head, key_tile;
-        a.schedule.locate(ticket, head, key_tile);
-        const i32 batch = head / p.key_heads, key_head = head - batch * p.key_heads, key = key_tile * KEY_TILE;
-        const Span tiles = p.query_tiles<QUERY_TILE>(batch, key, KEY_TILE);
-        const bool unseen = tiles.begin >= tiles.end, upwards = key_tile >= a.turn;
-        int tile = unseen ? 0 : upwards ? tiles.begin : tiles.end - 1, member = 0;
-        int left = unseen ? 1 : (tiles.end - tiles.begin) * p.group;
+        u32 index, key_tile;
+        a.schedule.locate(ticket, index, key_tile);
+        const u32 batch = index / (p.key_heads * p.parts), part = index - batch * p.key_heads * p.parts;
+        const i32 key = key_tile * KEY_TILE;
+        const Span heads = p.heads_of(part), tiles = p.query_tiles<QUERY_TILE>(batch, key, KEY_TILE);
+        const bool unseen = tiles.begin >= tiles.end;
+        // Downwards, so that with a causal mask all key tiles start on the same queries, and each trails the one before.
+        int tile = unseen ? 0 : tiles.end - 1, head = heads.begin;
+        int left = unseen ? 1 : (tiles.end - tiles.begin) * (heads.end - heads.begin);
         for (bool first = true; left > 0; first = false, left--, n++) {
             // Drawn late, so that work goes to the block that will be free first, but with a wait left to hide it.
             if (left == 1) ticket = a.schedule.draw();
-            const i32 query = tile * QUERY_TILE, query_head = key_head * p.group + member;
+            const i32 query = tile * QUERY_TILE;
             const Span sharers = p.key_tiles<KEY_TILE>(batch, query, QUERY_TILE);
-            const u32 flags = (left == 1 ? LAST_OF_KEYS : 0) | (unseen ? NO_SHARE : key_tile + 1 == sharers.end ? LAST_SHARE : 0);
-            const u32 dq_tile = (batch * p.heads + query_head) * (p.padded_queries / QUERY_TILE) + tile;
-            s.steps[n % STEP_RING] = {flags, query, query_head, batch, key, key_head, dq_tile * PANELS, key_tile - sharers.begin};
+            const u32 flags = (first ? FIRST_OF_KEYS : 0) | (left == 1 ? LAST_OF_KEYS : 0) |
+                              (unseen ? NO_SHARE : key_tile + 1 == sharers.end ? LAST_SHARE : 0);
+            const u32 dq_tile = (batch * p.heads + head) * (p.padded_queries / QUERY_TILE) + tile;
+            const Addition addition = {dq_tile * PANELS, key_tile - sharers.begin};
+            s.steps[n % STEP_RING] = {flags, query, addition, head, (i32)batch, key, (i32)part};
             Barrier &done = s.queries.acquire(n);
             done.arrive_expecting(2 * sizeof s.q[0] + sizeof s.terms[0]);
-            a.q.load(s.q[n % STAGES], done, query, query_head, batch);
-            a.d_out.load(s.d_out[n % STAGES], done, query, query_head, batch);
+            a.q.load(s.q[n % STAGES], done, query, head, batch);
+            a.d_out.load(s.d_out[n % STAGES], done, query, head, batch);
             bulk_load(s.terms[n % STAGES], p.terms + (u64)dq_tile * (QUERY_TILE / 2), sizeof s.terms[0], done);
+            if (key_tile >= PREFETCH && !unseen)
+                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(a.sums + addition.sum), "n"(PANELS * (int)sizeof(Share)));
             if (first) {
+                const int key_head = part / p.parts;
                 Barrier &keys_done = s.keys.acquire(item);
                 keys_done.arrive_expecting(2 * sizeof s.k[0]);
                 a.k.load(s.k[item % KEY_STAGES], keys_done, key, key_head, batch);
                 a.v.load(s.v[item % KEY_STAGES], keys_done, key, key_head, batch);
             }
-            if (++member == p.group) member = 0, tile += upwards ? 1 : -1;
+            if (++head == heads.end) head = heads.begin, tile--;
         }
     }
     s.steps[n % STEP_RING].flags = STOP;
@@ -122,8 +135,8 @@ INLINE void store_key_gradients(const Arguments &a, Shared &s, int warp, u32 n, 
     if (DROPOUT) dv.scale(p.keep_scale);
     if constexpr (SPLIT_COLUMNS) {
         const int first = step.key + warp % 4 * 16, column = warp / 4 * COLUMNS;
-        store_slab(dk, p.dk, step.batch, step.key_head, first, p.keys, column, p.size);
-        store_slab(dv, p.dv, step.batch, step.key_head, first, p.keys, column, p.size);
+        store_slab(dk, p.dk, step.batch, step.part, first, p.keys, column, p.size);
+        store_slab(dv, p.dv, step.batch, step.part, first, p.keys, column, p.size);
     } else {
         // They leave through the warp's own rows of the next two dS buffers.
         UNROLL for (int i = 0; i < 2 * PANELS; i++) {
@@ -131,106 +144,136 @@ INLINE void store_key_gradients(const Arguments &a, Shared &s, int warp, u32 n, 
             else wait_panels_read<1>();
             const int panel = i % PANELS;
             store_panel(i < PANELS ? a.dv : a.dk, (i < PANELS ? dv : dk).at + panel * PANEL / 2, s.ds[(n + i % 2) % DS_STAGES],
-                        16 * warp, panel * PANEL, step.key + 16 * warp, step.key_head, step.batch);
+                        16 * warp, panel * PANEL, step.key + 16 * warp, step.part, step.batch);
         }
     }
 }
 
+// Both forms of a step's first half give dS, and leave dV += P^T dO running. They call `meanwhile` once dP is there.
+
+// S and dP are started together.
+template <class Keys, class Meanwhile>
+INLINE void differentiate_at_once(const Problem &p, const Step &step, Queries &queries, const ScoreRows<true> &rows, int row,
+                                  Keys &k, Keys &v, int, Accumulator<COLUMNS> &dv, Operand<QUERY_TILE> &ds, Meanwhile meanwhile) {
+    Accumulator<QUERY_TILE> scores, gradient;
+    start_matmul<HEAD>(scores, k, k_major(queries.q), false);
+    start_matmul<HEAD>(gradient, v, k_major(queries.d_out), false);
+    const int query = queries.first;
+    auto &terms = queries.terms;
+    terms.fetch_log_sums();
+    Dropout<QUERY_TILE> dropout;
+    dropout.draw<true>(p, step.batch, step.head, step.key + row, query);
+    wait_matmuls<1>(scores);
+    softmax_gradient(p, rows, query, terms, dropout, scores, gradient, [&] {
+        terms.fetch_deltas();
+        wait_matmuls<0>(gradient);
+        meanwhile();
+    });
+    Operand<QUERY_TILE> weights;
+    weights.round_from(scores), ds.round_from(gradient);
+    start_matmul(dv, weights, mn_major(queries.d_out), true);
+}
+
+// Beside 128 columns of dK and dV there are no registers for both S and dP. So P is rounded to half the registers before
+// dP is started, at the price of one more rounding in dS.
+template <class Keys, class Meanwhile>
+INLINE void differentiate_in_turn(const Problem &p, const Step &step, Queries &queries, const ScoreRows<true> &rows, int row,
+                                  Keys &k, Keys &v, int first_panel, Accumulator<COLUMNS> &dv, Operand<QUERY_TILE> &ds,
+                                  Meanwhile meanwhile) {
+    Accumulator<QUERY_TILE> scores, factors, gradient;
+    start_matmul<HEAD>(scores, k, k_major(queries.q), false);
+    const int query = queries.first;
+    auto &terms = queries.terms;
+    terms.fetch_log_sums();
+    wait_matmuls<0>(scores);
+
+    // What dP - D will be multiplied by: P times the cap's slope, negated where the weight is dropped.
+    factors.fill(1);
+    recompute_weights(p, rows, query, terms, scores, &factors);
+    factors.multiply(scores);
+    Dropout<QUERY_TILE> dropout;
+    dropout.draw<true>(p, step.batch, step.head, step.key + row, query);
+    UNROLL for (int i = 0; i < factors.COUNT; i++) factors.at[i] = dropout.keeps(i) ? factors.at[i] : -factors.at[i];
+    Operand<QUERY_TILE> rounded;
+    rounded.round_from(factors);
+
+    constexpr bool FACTORS_ARE_WEIGHTS = !SOFT_CAP && !DROPOUT;
+    if constexpr (!FACTORS_ARE_WEIGHTS) {
+        Operand<QUERY_TILE> weights;
+        dropout.apply(scores);
+        weights.round_from(scores);
+        start_matmul(dv, weights, mn_major(queries.d_out, first_panel), true);
+        wait_matmuls<0>(dv);
+    }
+    pin(rounded);
+    start_matmul<HEAD>(gradient, v, k_major(queries.d_out), false);
+    if constexpr (FACTORS_ARE_WEIGHTS) start_matmul(dv, rounded, mn_major(queries.d_out, first_panel), true);
+    terms.fetch_deltas();
+    wait_matmuls<FACTORS_ARE_WEIGHTS ? 1 : 0>(gradient);
+    meanwhile();
+
+    rounded.widen_to(factors);
+    UNROLL for (int i = 0; i < gradient.COUNT; i++) {
+        const f32 factor = factors.at[i];
+        gradient.at[i] = DROPOUT ? fmaxf(factor, 0) * p.keep_scale * gradient.at[i] - fabsf(factor) * terms.delta(i)
+                                 : factor * (gradient.at[i] - terms.delta(i));
+    }
+    ds.round_from(gradient);
+}
+
 INLINE void compute_key_gradients(const Arguments &a, Shared &s, int warp) {
     const Problem &p = a.problem;
-    const int row = 16 * (SPLIT_COLUMNS ? warp % 4 : warp);
-    const int first_panel = SPLIT_COLUMNS ? warp / 4 * (COLUMNS / PANEL) : 0;
+    const int row = 16 * (SPLIT_COLUMNS ? warp % 4 : warp), first_panel = SPLIT_COLUMNS ? warp / 4 * (COLUMNS / PANEL) : 0;
+    const u32 own_pair = in_register(lane() % 4), own_chunk = in_register(block_chunk());
     u32 n = 0;
     for (u32 item = 0;; item++) {
         s.queries.wait(n);
         const Step &opening = s.steps[n % STEP_RING];
-        if (opening.flags & STOP) break;
+        u32 flags = opening.flags;
+        i32 query = opening.query;
+        if (flags & STOP) break;
         ScoreRows<true> rows;
         rows.set_rows(p, opening.batch, 0, opening.key + row);
         Accumulator<COLUMNS> dk, dv;
         dk.fill(0), dv.fill(0);
         pin(dk), pin(dv);
         s.keys.wait(item);
-#if KEYS_IN_REGISTERS
+#if HEAD == 64
         Operand<HEAD> k, v;
         s.k[item % KEY_STAGES].read_rows(k, row), s.v[item % KEY_STAGES].read_rows(v, row);
+        #define differentiate differentiate_at_once
 #else
         auto k = k_major(s.k[item % KEY_STAGES], row / 64 * 64), v = k_major(s.v[item % KEY_STAGES], row / 64 * 64);
+        #define differentiate differentiate_in_turn
 #endif
         for (bool first = true;; first = false) {
             const Step &step = s.steps[n % STEP_RING];
-            const u32 stage = n % STAGES;
-            const auto q = k_major(s.q[stage]), d_out = k_major(s.d_out[stage]);
-            const TermsByColumn terms = {s.terms[stage]};
-            Accumulator<QUERY_TILE> scores, gradient;
-            Operand<QUERY_TILE> weights, ds;
-            Dropout<QUERY_TILE> dropout;
-            start_matmul<HEAD>(scores, k, q, false);
-            if (!ROUND_EARLY) start_matmul<HEAD>(gradient, v, d_out, false);
-            const int query = step.query;
-            const bool last = step.flags & LAST_OF_KEYS;
+            Queries queries = {s.q[n % STAGES], s.d_out[n % STAGES], {s.terms[n % STAGES] + own_pair}, query};
+            const bool last = flags & LAST_OF_KEYS;
             rows.set_head(step.head);
-            dropout.draw<true>(p, step.batch, step.head, step.key + row, query);
-            wait_matmuls<ROUND_EARLY ? 0 : 1>(scores);
-            if (DEFER && !first) s.queries.release(n - 1);
-            const auto start_dv = [&] { start_matmul(dv, weights, mn_major(s.d_out[stage], first_panel), true); };
-            if constexpr (ROUND_EARLY) {
-                Accumulator<QUERY_TILE> factors;
-                Operand<QUERY_TILE> rounded;
-                factors.fill(1);
-                recompute_weights(p, rows, query, terms, scores, &factors);
-                factors.multiply(scores);
-                rounded.round_from(factors);
-                if constexpr (SOFT_CAP || DROPOUT) {
-                    dropout.apply(scores);
-                    weights.round_from(scores);
-                    start_dv();
-                    wait_matmuls<0>(dv, rounded);
-                    start_matmul<HEAD>(gradient, v, d_out, false);
-                    wait_matmuls<0>(gradient);
-                } else {
-                    pin(rounded);
-                    start_matmul<HEAD>(gradient, v, d_out, false);
-                    start_matmul(dv, rounded, mn_major(s.d_out[stage], first_panel), true);
-                    wait_matmuls<1>(gradient);
-                }
-                centre_gradient(p, terms, dropout, gradient);
-                rounded.widen_to(factors);
-                gradient.multiply(factors);
-                ds.round_from(gradient);
-            } else {
-                softmax_gradient(p, rows, query, terms, dropout, scores, gradient, [&] {
-                    if (HOLD) pin(scores), s.queries.wait(n);
-                    wait_matmuls<0>(gradient);
-                });
-                weights.round_from(scores), ds.round_from(gradient);
-                start_dv();
-            }
-            if (!STORE_EARLY) start_matmul(dk, ds, mn_major(s.q[stage], first_panel), true);
+            Operand<QUERY_TILE> ds;
+            bool ds_is_free;
+            differentiate(p, step, queries, rows, row, k, v, first_panel, dv, ds, [&] { ds_is_free = s.gradients.is_free(n); });
+            start_matmul(dk, ds, mn_major(queries.q, first_panel), true);
 
-            Barrier &written = s.gradients.acquire(n);
+            if (!ds_is_free) s.gradients.acquire(n);
             if (first) wait_panels_read<0>();
-            if (!SPLIT_COLUMNS || warp < 4) write_rows(s.ds[n % DS_STAGES], row, ds.at);
-            if (STORE_EARLY) start_matmul(dk, ds, mn_major(s.q[stage], first_panel), true);
-            fence_async_shared();
-            written.arrive_as_warp();
+            if (!SPLIT_COLUMNS || warp < 4) write_rows(s.ds[n % DS_STAGES], row, ds.at, own_chunk);
+            s.gradients.publish(n);
 
-            if (!DEFER) {
-                wait_matmuls<0>(dk, dv);
-                s.queries.release(n);
+            if (!last) {
+                s.queries.wait(n + 1);
+                flags = s.steps[(n + 1) % STEP_RING].flags, query = s.steps[(n + 1) % STEP_RING].query;
             }
-            n++;
+            wait_matmuls<0>(dk, dv);
+            s.queries.release(n++);
             if (last) break;
-            s.queries.wait(n);
         }
         s.keys.release(item);
-        if (DEFER) {
-            wait_matmuls<0>(dk, dv);
-            s.queries.release(n - 1);
-        }
         store_key_gradients(a, s, warp, n, dk, dv);
     }
-    s.gradients.acquire(n).arrive_as_warp();
+    s.gradients.acquire(n);
+    s.gradients.publish(n);
     wait_panels_read<0>();
 }
 
@@ -242,73 +285,85 @@ INLINE void wait_for_rank(const u32 *counter, u32 rank) {
     });
 }
 
-INLINE void compute_query_gradients(const Arguments &a, Shared &s) {
+// Reads the sum of the earlier shares.
+INLINE void read_sum(const Share &sum, Accumulator<PANEL> &dq) {
+    UNROLL for (int i = 0; i < PANEL / 8; i++) {
+        const float4 quad = __ldcg(&sum.quads[i][threadIdx.x % WARPGROUP]);
+        dq.at[4 * i] = quad.x, dq.at[4 * i + 1] = quad.y, dq.at[4 * i + 2] = quad.z, dq.at[4 * i + 3] = quad.w;
+    }
+}
+
+// Drops the cache lines that this warp has read of a sum, so that they are never written back to DRAM.
+INLINE void discard_sum(const Share &sum, int warp) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(&sum.quads[lane() / 4][32 * warp + lane() % 4 * 8]) : "memory");
+}
+
+INLINE void compute_query_gradients(const Arguments &a, Shared &s, int warp) {
     const Problem &p = a.problem;
-    const int thread = threadIdx.x % WARPGROUP;
     u32 handed = 0;
-    const auto hand_over = [&](Addition addition, auto fill) {
-        s.share_free[handed % SHARE_STAGES].wait(~(handed / SHARE_STAGES) & 1);
-        fill(s.shares[handed % SHARE_STAGES]);
-        if (thread == 0) s.additions[handed % ADDERS] = addition;
-        fence_async_shared();
-        s.share_ready[handed % ADDERS].arrive_as_warp();
-        handed++;
+    const auto announce = [&](Addition addition) {
+        if (warp == 0 && elect_one()) {
+            s.additions[handed % ANNOUNCEMENTS] = addition;
+            s.share_announced[handed % ANNOUNCEMENTS].arrive();
+        }
     };
     for (u32 n = 0, item = 0;; n++) {
         s.gradients.wait(n);
         const Step &step = s.steps[n % STEP_RING];
         const u32 flags = step.flags;
+        Addition addition = step.addition;
+        // The reader fences for the writers of dS, who have less time to spare.
+        fence_async_shared();
         if (flags & STOP) break;
-        s.keys.wait(item);
-        _Pragma("unroll 1") for (int panel = 0; panel < PANELS; panel++) {
+        if (flags & FIRST_OF_KEYS) s.keys.wait(item);
+        _Pragma("unroll 1") for (int panel = 0; panel < PANELS; panel++, addition.sum++) {
             Accumulator<PANEL> dq;
-            const bool resumes = flags & LAST_SHARE && step.rank > 0;
+            const bool resumes = flags & LAST_SHARE && addition.rank > 0, hands_over = !(flags & (LAST_SHARE | NO_SHARE));
             if (resumes) {
-                wait_for_rank(a.counters + step.sum + panel, step.rank);
-                const Share &sum = a.sums[step.sum + panel];
-                UNROLL for (int i = 0; i < PANEL / 8; i++) {
-                    const float4 quad = __ldcg(&sum.quads[i][thread]);
-                    dq.at[4 * i] = quad.x, dq.at[4 * i + 1] = quad.y, dq.at[4 * i + 2] = quad.z, dq.at[4 * i + 3] = quad.w;
-                }
+                wait_for_rank(a.counters + addition.sum, addition.rank);
+                read_sum(a.sums[addition.sum], dq);
             }
             pin(dq);
             start_matmul<KEY_TILE>(dq, mn_major(s.ds[n % DS_STAGES]), mn_major(s.k[item % KEY_STAGES], panel), resumes);
+            if (hands_over) {
+                announce(addition);
+                s.share_free[handed % SHARE_STAGES].wait(~(handed / SHARE_STAGES) & 1);
+            }
             wait_matmuls<0>(dq);
             if (panel == PANELS - 1) {
                 s.gradients.release(n);
                 if (flags & LAST_OF_KEYS) s.keys.release(item++);
             }
-#if DISCARD
-            if (resumes) asm volatile("discard.global.L2 [%0], 128;" ::"l"(&a.sums[step.sum + panel].quads[lane() / 4][thread / 32 * 32 + lane() % 4 * 8]) : "memory");
-#endif
-            if (flags & LAST_SHARE) {
+            if (hands_over) {
+                UNROLL for (int i = 0; i < PANEL / 8; i++)
+                    s.shares[handed % SHARE_STAGES].quads[i][threadIdx.x % WARPGROUP] = {dq.at[4 * i], dq.at[4 * i + 1],
+                                                                                         dq.at[4 * i + 2], dq.at[4 * i + 3]};
+                s.share_ready[handed++ % ADDERS].arrive_as_warp();
+            } else if (flags & LAST_SHARE) {
+                if (resumes) discard_sum(a.sums[addition.sum], warp);
                 dq.scale(p.scale);
-                store_slab(dq, p.dq, step.batch, step.head, step.query + thread / 32 * 16, p.queries, panel * PANEL, p.size);
-            } else if (!(flags & NO_SHARE)) {
-                hand_over({step.sum + panel, step.rank}, [&](Share &share) {
-                    UNROLL for (int i = 0; i < PANEL / 8; i++)
-                        share.quads[i][thread] = make_float4(dq.at[4 * i], dq.at[4 * i + 1], dq.at[4 * i + 2], dq.at[4 * i + 3]);
-                });
+                store_slab(dq, p.dq, step.batch, step.head, step.query + 16 * warp, p.queries, panel * PANEL, p.size);
             }
         }
     }
-    for (int i = 0; i < ADDERS; i++) hand_over({NO_MORE, 0}, [](Share &) {});
+    for (int i = 0; i < ADDERS; i++, handed++) announce({NO_MORE, 0});
 }
 
 INLINE void add_shares(const Arguments &a, Shared &s, int adder) {
     for (u32 n = adder;; n += ADDERS) {
-        s.share_ready[adder].wait(n / ADDERS & 1);
-        const Addition addition = s.additions[adder];
-        const u32 buffer = n % SHARE_STAGES;
-        if (addition.sum == NO_MORE) return s.share_free[buffer].arrive();
+        s.share_announced[n % ANNOUNCEMENTS].wait(n / ANNOUNCEMENTS & 1);
+        const Addition addition = s.additions[n % ANNOUNCEMENTS];
+        if (addition.sum == NO_MORE) return;
         u32 *counter = a.counters + addition.sum;
-        if (addition.rank == 0) {
-            bulk_store(a.sums + addition.sum, &s.shares[buffer], sizeof(Share));
-        } else {
-            if (!UNORDERED) wait_for_rank(counter, addition.rank);
+        if (addition.rank > 0) {
+            wait_for_rank(counter, addition.rank);
             fence_async_global();
-            bulk_add_f32(a.sums + addition.sum, &s.shares[buffer], sizeof(Share));
         }
+        s.share_ready[adder].wait(n / ADDERS & 1);
+        fence_async_shared();
+        const u32 buffer = n % SHARE_STAGES;
+        if (addition.rank == 0) bulk_store(a.sums + addition.sum, &s.shares[buffer], sizeof(Share));
+        else bulk_add_f32(a.sums + addition.sum, &s.shares[buffer], sizeof(Share));
         commit_stores();
         wait_stores_read<0>();
         s.share_free[buffer].arrive();
@@ -325,6 +380,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) hopper_backward(c
     if (warp == LOADER && elect_one()) {
         a.q.prefetch(), a.k.prefetch(), a.v.prefetch(), a.d_out.prefetch(), a.dk.prefetch(), a.dv.prefetch();
         s.keys.init(1, KEY_WARPS + DQ_WARPS), s.queries.init(1, KEY_WARPS), s.gradients.init(KEY_WARPS, DQ_WARPS);
+        for (Barrier &announced : s.share_announced) announced.init(1);
         for (Barrier &ready : s.share_ready) ready.init(DQ_WARPS);
         for (Barrier &free : s.share_free) free.init(1);
         fence_async_shared();
@@ -339,7 +395,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) hopper_backward(c
         }
     } else if (warp >= KEY_WARPS) {
         shrink_registers<DQ_REGISTERS>();
-        compute_query_gradients(a, s);
+        compute_query_gradients(a, s, warp - KEY_WARPS);
     } else {
         grow_registers<KEY_REGISTERS>();
         compute_key_gradients(a, s, warp);

@@ -107,28 +107,24 @@ INLINE void attend(const Arguments &a, Shared &s, int warp) {
 
     const auto start_scores = [&] {
         s.keys.wait(step);
-        if (PING_PONG) turns.wait();
+        turns.wait();
         start_matmul<HEAD>(scores, k_major(s.q[item % QUERY_STAGES], warp / 4 * 64), k_major(s.k[step % STAGES]), false);
-        if (PING_PONG == 2) turns.pass();
     };
     const auto start_values = [&](bool add) {
         s.values.wait(step - 1);
         start_matmul(out, weights, mn_major(s.v[(step - 1) % STAGES]), add);
     };
     const auto weigh = [&](auto await_scores) {
-        if (PING_PONG == 1) turns.pass();
-        Dropout<KEY_TILE> dropout;
-        dropout.draw<false>(p, work.batch, work.head, work.query + 16 * warp, key);
+        turns.pass();
         await_scores();
         s.keys.release(step);
         if (key + KEY_TILE == work.end_key) s.queries.release(item);
         rows.finish(p, scores, key);
         softmax.absorb(p, scores, rescale);
+        Dropout<KEY_TILE> dropout;
+        dropout.draw<false>(p, work.batch, work.head, work.query + 16 * warp, key);
         dropout.apply(scores);
         pin(scores);
-        // This wait has already succeeded, but its branch ends the basic block. Without that, ptxas moves the wait for
-        // P V above the softmax.
-        if (HOLD && step > 0) s.values.wait(step - 1);
     };
     const auto finish_values = [&] {
         wait_matmuls<0>(out);
@@ -149,9 +145,6 @@ INLINE void attend(const Arguments &a, Shared &s, int warp) {
             start_values(add);
             weigh([&] { wait_matmuls<1>(scores); });
             finish_values();
-#if SKIP_RESCALE
-            if (__any_sync(WHOLE_WARP, rescale[0] != 1 || rescale[1] != 1))
-#endif
             out.scale_rows(rescale);
             pin(out);
             advance();
@@ -173,7 +166,7 @@ INLINE void attend(const Arguments &a, Shared &s, int warp) {
         advance();
         store_result(a, s, warp, ended, ended_softmax, out);
     }
-    if (PING_PONG) turns.finish();
+    turns.finish();
     wait_panels_read<0>();
 }
 

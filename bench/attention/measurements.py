@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from time import sleep
 
 import torch
 from cuda_launch import Attention, Inputs
@@ -11,7 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from variants import Case
 
-ROUNDS = 7
+ROUNDS = 5
 # Timed calls go round this many sets of inputs, so that none finds its data in the L2 cache.
 INPUT_SETS = 4
 # The reference of a longer causal case covers only its last queries and keys.
@@ -112,13 +113,15 @@ def microseconds(steps: Sequence[Step]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         run(steps)
-        run(steps)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
     for event in events:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1000 / (2 * INPUT_SETS)
+    milliseconds = list(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+    # These kernels reach the card's power limit. Without a rest, each case would slow the next.
+    sleep(4 * sum(milliseconds) / 1000)
+    return statistics.median(milliseconds) * 1000 / INPUT_SETS
 
 
 def time(case: Case) -> tuple[bool, str]:

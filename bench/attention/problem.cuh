@@ -31,6 +31,12 @@ struct alignas(8) Span {
     i32 begin, end;
 };
 
+// The first and last keys of a batch entry that are not padding, and whether there is padding between them.
+struct alignas(16) RealKeys {
+    Span span;
+    bool has_holes;
+};
+
 // What the backward pass needs of two adjacent queries: the softmax's log-sum-exp in base 2, and D = rowsum(dO * O).
 struct alignas(16) RowTerms {
     float2 log_sum, delta;
@@ -54,6 +60,8 @@ struct Problem {
     RowTerms *terms;
     // [batch, key]: 0 for a key that is padding.
     const u8 *padding;
+    // [batch]
+    const RealKeys *real_keys;
     // [batch, key]: the document that holds each position.
     const Span *documents;
     // [batch], by `offset_stride`: the position of query 0 among the keys.
@@ -64,6 +72,9 @@ struct Problem {
     i32 batch, heads, key_heads, queries, keys, size;
     // Query heads to a key head (GQA).
     i32 group;
+    // The backward pass divides a group between this many blocks, so that few key heads can still fill the GPU. If it is
+    // above 1, dk and dv have a head for each part, and sum_parts.cu adds those up.
+    i32 parts;
     // `queries` rounded up to a multiple of TERMS_TILE.
     i32 padded_queries;
     i32 offset_stride;
@@ -79,7 +90,10 @@ struct Problem {
         return terms + head_index(b, head) * (padded_queries / 2) + query / 2;
     }
 
-    // The causal mask, the window and the documents leave each query one span of keys, and each key one span of
+    // The query heads that go into one head of dk and dv.
+    INLINE Span heads_of(u32 part) const { return {(i32)(part * group / parts), (i32)((part + 1) * group / parts)}; }
+
+    // The causal mask, the window, the documents and padding leave each query one span of keys, and each key one span of
     // queries. Neither end ever falls as the position rises. The two functions must be exact inverses even where a span
     // is empty, or the backward pass would wait for a tile that never comes.
     INLINE Span keys_of(int b, int query) const {
@@ -88,6 +102,7 @@ struct Problem {
         if (DOCUMENTS) span = position < 0 ? Span{0, 0} : position >= keys ? Span{keys, keys} : documents[(i64)b * keys + position];
         if (CAUSAL) span.end = min(span.end, position + 1);
         if (WINDOW) span = {max(span.begin, position - before), min(span.end, position + after + 1)};
+        if (PADDING) span = {max(span.begin, real_keys[b].span.begin), min(span.end, real_keys[b].span.end)};
         return span;
     }
 
@@ -100,6 +115,8 @@ struct Problem {
         }
         if (CAUSAL) span.begin = max(span.begin, key - shift);
         if (WINDOW) span = {max(span.begin, key - shift - after), min(span.end, key - shift + before + 1)};
+        if (PADDING && key < real_keys[b].span.begin) span.end = 0;
+        if (PADDING && key >= real_keys[b].span.end) span.begin = queries;
         return span;
     }
 

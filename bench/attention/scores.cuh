@@ -17,10 +17,12 @@ INLINE f32 fast_tanh(f32 x) {
 // ones. Such queries are not: their results are never stored, and their log-sum of UNATTENDED stops their gradients.
 template <bool TRANSPOSED> struct ScoreRows {
     // Whether a row's visible columns can start late, and whether they can stop early.
-    static constexpr bool TESTS_BEGIN = TRANSPOSED || WINDOW || DOCUMENTS, TESTS_END = !TRANSPOSED || WINDOW || DOCUMENTS;
+    static constexpr bool TESTS_BEGIN = TRANSPOSED || WINDOW || DOCUMENTS || PADDING;
+    static constexpr bool TESTS_END = !TRANSPOSED || WINDOW || DOCUMENTS;
 
     i32 batch, head[2], position[2];
     Span visible[2];
+    bool has_holes;
 
     INLINE void set_row(const Problem &p, int half, int row_batch, int row_head, int row) {
         batch = row_batch, head[half] = row_head;
@@ -31,6 +33,7 @@ template <bool TRANSPOSED> struct ScoreRows {
         } else {
             position[half] = max(0, min(row, p.queries - 1));
             visible[half] = p.keys_of(batch, position[half]);
+            has_holes = PADDING && p.real_keys[batch].has_holes;
         }
     }
 
@@ -56,7 +59,7 @@ template <bool TRANSPOSED> struct ScoreRows {
         }
         if constexpr (BIAS) visit<N>(p, p.bias, column, [&](int i, Bias bias) { scores.at[i] += widen(bias); });
         if constexpr (MASK) visit<N>(p, p.mask, column, [&](int i, u8 counts) { scores.at[i] = counts ? scores.at[i] : -INF; });
-        if constexpr (PADDING && !TRANSPOSED) mask_padding(p, scores, column);
+        if (PADDING && !TRANSPOSED && has_holes) mask_holes(p, scores, column);
         mask_spans(scores, column);
     }
 
@@ -71,15 +74,14 @@ template <bool TRANSPOSED> struct ScoreRows {
         UNROLL for (int i = 0; i < N / 2; i++) use(i, column_of(i) < left ? __ldg(rows[half_of(i)] + column_of(i) * step) : T(0));
     }
 
-    template <int N> INLINE void mask_padding(const Problem &p, Accumulator<N> &scores, int column) const {
-        u32 real[(N + 31) / 32], all = WHOLE_WARP;
+    template <int N> INLINE void mask_holes(const Problem &p, Accumulator<N> &scores, int column) const {
+        u32 real[(N + 31) / 32];
         UNROLL for (int word = 0; word * 32 < N; word++) {
             const int key = min(column + word * 32 + lane(), p.keys - 1);
-            all &= real[word] = __ballot_sync(WHOLE_WARP, __ldg(p.padding + (i64)batch * p.keys + key));
+            real[word] = __ballot_sync(WHOLE_WARP, __ldg(p.padding + (i64)batch * p.keys + key)) >> thread_column();
         }
-        if (all == WHOLE_WARP) return;
         UNROLL for (int i = 0; i < scores.COUNT; i++)
-            if (!(real[column_of(i) / 32] >> thread_column() & 1u << column_of(i) % 32)) scores.at[i] = -INF;
+            if (!(real[column_of(i) / 32] & 1u << column_of(i) % 32)) scores.at[i] = -INF;
     }
 
     // Most tiles lie wholly inside the spans, and pay only for the vote.

@@ -43,13 +43,20 @@ struct OnlineSoftmax {
     }
 };
 
-// The RowTerms of transposed scores, whose columns are queries: read from shared memory as they are needed.
-struct TermsByColumn {
+// The RowTerms of transposed scores, whose columns are queries. They are read from shared memory as they are needed,
+// except that those of the first AHEAD columns are fetched beforehand, to hide the latency under a matmul.
+template <int AHEAD = 0> struct TermsByColumn {
+    // Those of the thread's first two columns.
     const RowTerms *terms;
+    float2 log_sums[AHEAD / 8 + 1], deltas[AHEAD / 8 + 1];
 
-    INLINE const RowTerms &pair(int i) const { return terms[lane() % 4 + i / 4 * 4]; }
-    INLINE f32 log_sum(int i) const { const float2 both = pair(i).log_sum; return i % 2 ? both.y : both.x; }
-    INLINE f32 delta(int i) const { const float2 both = pair(i).delta; return i % 2 ? both.y : both.x; }
+    INLINE const RowTerms &pair(int block) const { return terms[4 * block]; }
+    INLINE void fetch_log_sums() { UNROLL for (int block = 0; block < AHEAD / 8; block++) log_sums[block] = pair(block).log_sum; }
+    INLINE void fetch_deltas() { UNROLL for (int block = 0; block < AHEAD / 8; block++) deltas[block] = pair(block).delta; }
+
+    static INLINE f32 pick(float2 both, int i) { return i % 2 ? both.y : both.x; }
+    INLINE f32 log_sum(int i) const { return pick(column_of(i) < AHEAD ? log_sums[i / 4] : pair(i / 4).log_sum, i); }
+    INLINE f32 delta(int i) const { return pick(column_of(i) < AHEAD ? deltas[i / 4] : pair(i / 4).delta, i); }
 };
 
 // The RowTerms of a thread's two queries, in a warp that holds 16 from `first` on.
@@ -78,13 +85,6 @@ INLINE void recompute_weights(const Problem &p, const ScoreRows<TRANSPOSED> &row
     UNROLL for (int i = 0; i < scores.COUNT; i++) scores.at[i] = fast_exp2(fmaf(scores.at[i], unit, -terms.log_sum(i)));
 }
 
-// Turns dO V^T into dP - D.
-template <int N, class Terms>
-INLINE void centre_gradient(const Problem &p, const Terms &terms, const Dropout<N> &dropout, Accumulator<N> &gradient) {
-    UNROLL for (int i = 0; i < gradient.COUNT; i++)
-        gradient.at[i] = gradient.at[i] * (!DROPOUT ? 1.0f : dropout.keeps(i) ? p.keep_scale : 0.0f) - terms.delta(i);
-}
-
 // Turns Q K^T in `scores` into the weights that dropout keeps, and dO V^T in `gradient` into dS = P (dP - D), the
 // gradient of the scaled scores. `gradient` is not touched before `await_gradient` is called, so its matmul can overlap
 // the exponentials.
@@ -95,7 +95,8 @@ INLINE void softmax_gradient(const Problem &p, const ScoreRows<TRANSPOSED> &rows
     // There are no registers in which to hold the cap's slopes, so they go straight into the gradient.
     if (!through_cap) recompute_weights(p, rows, column, terms, scores);
     await_gradient();
-    centre_gradient(p, terms, dropout, gradient);
+    UNROLL for (int i = 0; i < gradient.COUNT; i++)
+        gradient.at[i] = gradient.at[i] * (!DROPOUT ? 1.0f : dropout.keeps(i) ? p.keep_scale : 0.0f) - terms.delta(i);
     if (through_cap) recompute_weights(p, rows, column, terms, scores, &gradient);
     gradient.multiply(scores);
     dropout.apply(scores);

@@ -104,14 +104,17 @@ template <int COLUMNS> struct Operand {
 // The columns that fill the 128 bytes over which a row is swizzled.
 constexpr int PANEL = 64;
 
+// The byte offset of a 16-byte chunk in a panel of a Tile.
+INLINE u32 swizzle(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+
+// The chunk whose address this lane gives to ldmatrix or stmatrix, for a 16 x 16 block in an operand's order.
+INLINE u32 block_chunk() { return swizzle(lane() % 16, lane() / 16); }
+
 // A row-major matrix in shared memory, stored as panels of 64 columns. The 16-byte chunks of each row are permuted by
 // the row's low three bits, which is TMA's and wgmma's 128-byte swizzle and frees ldmatrix of bank conflicts.
 template <int ROWS, int COLUMNS> struct alignas(1024) Tile {
     static constexpr int PANEL_BYTES = ROWS * 128;
     u16 elements[ROWS * COLUMNS];
-
-    // The byte offset of a chunk of the first panel.
-    static INLINE u32 swizzle(u32 row, u32 chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 
     // The address of a `swizzle` offset after a move by a multiple of 8 rows and by columns whose chunk has no bit in
     // common with the offset's. Split so, the part that varies by lane is computed once.
@@ -123,7 +126,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Tile {
     INLINE void read_block(u32 *to, int row, int column) const {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(address(swizzle(lane() % 16, lane() / 16), row, column))
+                     : "r"(address(block_chunk(), row, column))
                      : "memory");
     }
 

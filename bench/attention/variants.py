@@ -27,7 +27,9 @@ class Case:
     offset: int | None = None
     # The length of the packed documents, or if negative the largest of their random lengths.
     documents: int = 0
+    # Key padding at one end, and with `holes` also here and there.
     padding: bool = False
+    holes: bool = False
     # The dimensions that a mask or bias has in full, out of "bhq"; "k" for the keys alone.
     mask: str = ""
     bias: str = ""
@@ -113,11 +115,13 @@ def by_head(case: Case, **choices: tuple[int, int, int]) -> dict[str, int]:
 def tile_sizes(case: Case) -> dict[str, dict[str, int]]:
     """The kernels that the case needs, each with its own defines."""
     chosen: dict[str, dict[str, int]] = {"document_spans": {}} if case.documents else {}
+    if case.padding:
+        chosen["padding_spans"] = {}
     if case.engine == "hopper":
-        groups = 3 if case.queries > 256 and not (case.mask or case.bias or case.dropout) else 2
+        groups = 3 if case.queries > 256 and not (case.mask or case.bias or case.dropout or case.cap) else 2
         chosen["hopper_forward"] = by_head(
             case, GROUPS=(groups, 2, 2), KEY_TILE=(128, 128, 64), STAGES=(4, 2, 2), QUERY_STAGES=(2, 2, 1)
-        ) | {"PING_PONG": 1, "HOLD": 1, "SKIP_RESCALE": 0, "WATCHDOG": 0}
+        ) | {"WATCHDOG": 0}
         chosen["hopper_backward"] = by_head(
             case,
             KEY_TILE=(128, 128, 64),
@@ -125,11 +129,9 @@ def tile_sizes(case: Case) -> dict[str, dict[str, int]]:
             STAGES=(4, 3, 2),
             DS_STAGES=(3, 2, 2),
             SHARE_STAGES=(3, 2, 1),
-            KEYS_IN_REGISTERS=(1, 0, 0),
-            ROUND_EARLY=(0, 1, 1),
             KEY_REGISTERS=(208, 208, 208),
             DQ_REGISTERS=(64, 64, 64),
-        ) | {"DEFER": 0, "HOLD": 0, "STORE_EARLY": 0, "DISCARD": 0, "UNORDERED": 0, "WATCHDOG": 0}
+        ) | {"PREFETCH": 1 << 20, "TERMS_AHEAD": 32, "WATCHDOG": 0}
         chosen["row_terms"] = {"KEY_TILE": chosen["hopper_backward"]["KEY_TILE"]}
     elif case.engine == "ampere":
         block = {"WARPS": 4, "BLOCKS": 2}
@@ -140,6 +142,8 @@ def tile_sizes(case: Case) -> dict[str, dict[str, int]]:
     elif case.engine == "decode":
         chosen["ampere_forward"] = by_head(case, KEY_TILE=(64, 32, 16)) | {"WARPS": 1, "BLOCKS": 1, "SLABS": 1, "SPLIT_KV": 1}
         chosen["merge_splits"] = {}
+    if case.engine != "decode" and case.heads > case.key_heads:
+        chosen["sum_parts"] = {}
     if case.has_bias_gradient:
         chosen["bias_gradient"] = by_head(case, KEY_TILE=(64, 64, 32)) | {"WARPS": 4}
     return chosen
