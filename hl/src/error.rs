@@ -84,13 +84,23 @@ impl Error {
         self
     }
 
+    /// What follows a kernel's message whose `{name}` stands for the one of `names` at its second value.
+    #[doc(hidden)]
+    pub fn name_list<'a>(names: impl Iterator<Item = &'a str>) -> String {
+        names.map(|name| format!("\0{name:?}")).collect()
+    }
+
     /// Puts `values` in place of `{0}`, `{1}` and so on, in a message that a kernel raises.
     #[cold]
     #[doc(hidden)]
     pub fn filled(mut self, values: &[i64]) -> Self {
+        let mut parts = self.0.message.split('\0');
+        let mut message = parts.next().unwrap_or_default().to_owned();
         for (index, value) in values.iter().enumerate() {
-            self.0.message = self.0.message.replace(&format!("{{{index}}}"), &value.to_string());
+            message = message.replace(&format!("{{{index}}}"), &value.to_string());
         }
+        let name = values.get(1).and_then(|&position| parts.nth(position as usize));
+        self.0.message = message.replace("{name}", name.unwrap_or_default());
         self
     }
 }

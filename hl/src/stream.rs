@@ -253,7 +253,7 @@ impl Stream {
     /// Returns and clears the error of a kernel that has already run.
     pub(crate) fn take_fault(&self) -> Result<()> {
         let fault = match self.engine() {
-            Engine::Cpu(queue) => queue.status().take(),
+            Engine::Cpu(queue) => queue.take_fault()?,
             Engine::Cuda(stream) => stream.take_fault()?,
         };
         fault.map_or(Ok(()), |error| Err(error.on(self.device())))

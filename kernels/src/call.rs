@@ -90,8 +90,7 @@ impl Call {
 
     /// The least work that the call can be done with.
     pub fn cost(&self) -> Cost {
-        let views = self.inputs.iter().chain(&self.inputs[self.first_updated()..]).chain(&self.outputs);
-        Cost { flops: self.op.flops(self), bytes: views.map(|view| view.distinct_bytes() as u64).sum() }
+        Cost { flops: self.op.flops(self), bytes: self.op.bytes(self) }
     }
 
     /// Adds the operation's name and the caller to `error`.

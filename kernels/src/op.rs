@@ -38,6 +38,17 @@ pub unsafe trait Op: Any + Debug + Send + Sync {
         false
     }
 
+    /// Whether a call can meet bad data, and then raises its stream's error.
+    fn can_fault(&self) -> bool {
+        false
+    }
+
+    /// The bytes that one call must read and write. By default, each operand once, and twice if it is changed.
+    fn bytes(&self, call: &Call) -> u64 {
+        let views = call.inputs().iter().chain(&call.inputs()[call.first_updated()..]).chain(call.outputs());
+        views.map(|view| view.distinct_bytes() as u64).sum()
+    }
+
     /// The arithmetic of one call. By default, one operation for each element of the largest operand.
     fn flops(&self, call: &Call) -> u64 {
         call.inputs().iter().chain(call.outputs()).map(View::len).max().unwrap_or(0) as u64

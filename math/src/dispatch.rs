@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use crate::site::caller;
 use crate::step::recorder;
 use crate::tensor::Data;
-use crate::{State, Tensor, profile};
+use crate::{State, Tensor, profile, transaction};
 
 pub(crate) type Tensors = SmallVec<[Tensor; 1]>;
 
@@ -33,6 +33,8 @@ pub(crate) fn apply_n<const N: usize>(op: impl Op, inputs: &[&Tensor]) -> Result
 }
 
 /// Runs an operation whose last inputs, which it changes in place, are `states`. Returns its outputs.
+///
+/// No [transaction](crate::transaction) takes that change back.
 #[track_caller]
 pub(crate) fn apply_to_states(op: impl Op, inputs: &[&Tensor], states: &[&State]) -> Result<Tensors> {
     let views = inputs
@@ -67,7 +69,8 @@ pub(crate) fn dispatch(
     } else {
         launch(&call, data, states, device)
     };
-    results.map_err(|error| call.blame(error).on(device))
+    let risk = if call.op().can_fault() { transaction::after_risk(results.is_err()) } else { Ok(()) };
+    results.and_then(|results| risk.map(|()| results)).map_err(|error| call.blame(error).on(device))
 }
 
 #[inline]

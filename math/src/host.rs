@@ -21,6 +21,7 @@ impl Tensor {
         let (device, bytes) = (Worker::device(), bytemuck::cast_slice(values));
         let upload = |stream: &Stream| Buffer::from_bytes(stream, bytes);
         Self::uploaded(bytes.len(), T::DTYPE, shape.as_ref(), device, upload)
+            .inspect(|tensor| recorder::uploaded(&tensor.data, bytes))
             .map_err(blame("from_slice", device))
     }
 
@@ -34,6 +35,7 @@ impl Tensor {
     ) -> Result<Tensor> {
         let upload = |stream: &Stream| Buffer::from_bytes(stream, bytes);
         Self::uploaded(bytes.len(), dtype, shape.as_ref(), device, upload)
+            .inspect(|tensor| recorder::uploaded(&tensor.data, bytes))
             .map_err(blame("from_bytes", device))
     }
 

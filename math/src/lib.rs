@@ -25,6 +25,7 @@ mod split;
 mod state;
 mod step;
 mod tensor;
+mod transaction;
 
 pub use autograd::{Backward, Gradients, Leaf, MARKS, MOST_WEIGHTS};
 pub use axis::{Axes, Axis};

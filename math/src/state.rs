@@ -9,15 +9,16 @@ use hotloop_kernels::{DType, View};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use crate::dispatch::{apply_to_states, copy_of, dispatch};
-use crate::site::blame;
+use crate::site::{blame, caller};
 use crate::step::recorder;
 use crate::tensor::Data;
-use crate::{Tensor, no_grad};
+use crate::{Tensor, no_grad, transaction};
 
 /// A tensor that can be assigned to: a parameter, a moment, a counter, a learning rate.
 ///
 /// Clones refer to the same state. A tensor read from it keeps its value through later assignments.
-/// Inside a [`Step`](crate::Step), reads and assignments happen again at each replay.
+/// Inside a [`Step`](crate::Step), reads and assignments happen again at each replay, and a run that meets bad data
+/// assigns nothing.
 ///
 /// ```
 /// # use hotloop_math::{DType, State, Step, Tensor};
@@ -53,7 +54,10 @@ impl State {
             let reason = "a state made inside a step gets its first value outside it; use `State::init`";
             return Err(value.blame("State::new")(error!(Invalid, "{reason}")));
         }
-        let _eager = recorder::pause();
+        if let Some(state) = recorder::made_before(caller()) {
+            return Ok(state);
+        }
+        let eager = recorder::pause();
         let view = value.view.packed_as(value.dtype())?;
         let packed = value.detach().laid_out_as(&view)?;
         let buffer = match &packed.data {
@@ -64,12 +68,23 @@ impl State {
                 Arc::new(copy.map_err(value.blame("State::new"))?)
             }
         };
-        Ok(State(Arc::new(Inner { view, buffer, snapshot: Mutex::default() })))
+        drop(eager);
+        Ok(recorder::made(caller(), State(Arc::new(Inner { view, buffer, snapshot: Mutex::default() }))))
     }
 
     /// A state that starts as what `make` returns. Inside a step too, `make` runs now and only once.
     #[track_caller]
     pub fn init(make: impl FnOnce() -> Result<Tensor>) -> Result<State> {
+        if let Some(state) = recorder::made_before(caller()) {
+            return Ok(state);
+        }
+        Ok(recorder::made(caller(), Self::init_anew(make)?))
+    }
+
+    /// As [`init`](Self::init), for code that keeps the state and so never asks for it twice.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn init_anew(make: impl FnOnce() -> Result<Tensor>) -> Result<State> {
         let _eager = recorder::pause();
         Self::new(&make()?)
     }
@@ -77,10 +92,12 @@ impl State {
     /// A state of zeros on the worker's device.
     #[track_caller]
     pub fn zeros(shape: impl AsRef<[usize]>, dtype: DType) -> Result<State> {
+        if let Some(state) = recorder::made_before(caller()) {
+            return Ok(state);
+        }
         let device = Worker::device();
-        View::dense(dtype, shape.as_ref())
-            .and_then(|view| Self::blank(view, device))
-            .map_err(blame("State::zeros", device))
+        let state = View::dense(dtype, shape.as_ref()).and_then(|view| Self::blank(view, device));
+        Ok(recorder::made(caller(), state.map_err(blame("State::zeros", device))?))
     }
 
     /// A state of zeros with this one's shape, device and order of axes in memory.
@@ -126,6 +143,22 @@ impl State {
     /// Replaces the value. `value` has the state's shape and device, and is converted to its type.
     #[track_caller]
     pub fn assign(&self, value: &Tensor) -> Result<()> {
+        transaction::note(self)?;
+        self.overwrite(value)
+    }
+
+    /// Sets all elements to 0, even in a step that meets bad data.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn clear(&self) -> Result<()> {
+        transaction::forget(self);
+        self.overwrite(&Tensor::full_on(self.device(), self.shape(), 0.into(), self.dtype())?)
+    }
+
+    /// As [`assign`](Self::assign), for a value that is right even in a step that meets bad data.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn overwrite(&self, value: &Tensor) -> Result<()> {
         let blame = blame("assign", self.device());
         if value.shape() != self.shape() || value.device() != self.device() {
             return Err(blame(error!(Invalid, "cannot assign {value:?} to a state of {self:?}")));

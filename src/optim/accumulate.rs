@@ -1,19 +1,26 @@
 //! Gradients that wait for the next update.
 //!
 //! All of it lives on the device, since a replayed step runs no host code: each sum is of weight times
-//! gradient in f32, and the update divides once by the sum of the weights.
+//! gradient in f32, and the update divides once by the sum of the weights. A loss with several groups of terms has
+//! sums for each.
+
+use std::collections::BTreeMap;
 
 use hotloop_hl::Result;
+use hotloop_hl::collective::Communicator;
 use hotloop_math::{DType, Gradients, State, Switch, Tensor};
 
-use crate::Param;
+use super::buckets::over_ranks;
+use super::tally::{MARKS_LEN, Tally, WEIGHTS_LEN};
+use crate::{Device, Param};
 
 pub(super) struct Pending {
-    pub sums: Vec<Option<State>>,
+    /// By the group of terms and the parameter's position.
+    pub sums: BTreeMap<(usize, usize), State>,
     /// How many sums exist. Steps that update are recorded again when it grows.
     count: Switch,
-    /// The sums of the weights and of the losses, and which parameters have had a gradient.
-    pub totals: Option<[State; 3]>,
+    /// The parts of the [`Tally`].
+    pub totals: Option<[State; 4]>,
 }
 
 /// What an update works from.
@@ -24,102 +31,139 @@ pub(super) struct Total {
     /// Finite if every part's loss was.
     pub loss: Tensor,
     pub scale: Tensor,
-    /// The sum of the weights, if the gradients are sums of weight times gradient.
-    pub weight: Option<Tensor>,
+    /// The i64 verdict on the parts' weights, if there are parts.
+    pub verdict: Option<Tensor>,
 }
 
-impl Total {
-    /// For `gradients` that are sums of weight times gradient, whose weights add up to `weight`.
-    pub fn of_sums(
-        gradients: Vec<Option<Tensor>>,
-        used: Tensor,
-        loss: Tensor,
-        weight: Tensor,
-    ) -> Result<Total> {
-        let scale = Tensor::map([&weight], DType::F32, |[weight]| 1.0 / weight.gt(0.0).select(weight, 1.0))?;
-        Ok(Total { gradients, used, loss, scale, weight: Some(weight) })
-    }
+fn each(params: &[Param], gradients: &Gradients) -> Vec<Option<Tensor>> {
+    params.iter().map(|param| param.gradient(gradients).map(Tensor::detach)).collect()
 }
 
-/// The loss, or 0 if it is a mean of nothing, which may well be NaN.
-pub(super) fn counted_loss(gradients: &Gradients) -> Result<Tensor> {
-    Tensor::map([&gradients.weight()?, gradients.loss()], DType::F32, |[weight, loss]| {
-        weight.gt(0.0).select(loss, 0.0)
-    })
+fn used_flags(params: &[Param], gradients: &Gradients) -> Result<Tensor> {
+    let flags = Vec::from_iter(params.iter().map(|param| u8::from(param.gradient(gradients).is_some())));
+    Tensor::from_bytes(&flags, DType::Bool, [flags.len()], gradients.loss().device())
 }
 
-fn own_gradients(params: &[Param], gradients: &Gradients) -> Result<(Vec<Option<Tensor>>, Tensor)> {
-    let own: Vec<_> = params.iter().map(|param| param.gradient(gradients).cloned()).collect();
-    let flags: Vec<u8> = own.iter().map(|gradient| gradient.is_some().into()).collect();
-    let used = Tensor::from_bytes(&flags, DType::Bool, [flags.len()], gradients.loss().device())?;
-    Ok((own, used))
-}
-
-fn add_weighted(sum: &State, weight: &Tensor, gradient: &Tensor) -> Result<Tensor> {
-    Tensor::map([&sum.get()?, weight, gradient], DType::F32, |[sum, weight, gradient]| {
+/// With a weight of 0, the gradient may well be NaN.
+fn add_weighted(sum: Option<&Tensor>, weight: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+    let Some(sum) = sum else {
+        return Tensor::map([gradient, weight], DType::F32, |[gradient, weight]| {
+            weight.gt(0.0).select(weight * gradient, 0.0)
+        });
+    };
+    Tensor::map([sum, weight, gradient], DType::F32, |[sum, weight, gradient]| {
         weight.gt(0.0).select(sum + weight * gradient, sum)
     })
 }
 
-fn clear(state: &State) -> Result<()> {
-    state.assign(&state.get()?.full_like(0)?)
+/// The gradients of the last part, and the factor that makes each group of its terms count as `shares` say.
+fn weighted(gradients: &Gradients, weights: &[Tensor], shares: &[Tensor]) -> Result<(Gradients, Tensor)> {
+    if let [weight] = weights {
+        return Ok((gradients.clone(), weight.clone()));
+    }
+    let factors = weights.iter().zip(shares).map(|(weight, share)| weight.mul(share));
+    let factors = Tensor::stack(&factors.collect::<Result<Vec<_>>>()?, 0)?;
+    // The backward pass gets factors of at most 1, which no 16-bit gradient overflows from.
+    let all = factors.sum()?;
+    let factors =
+        (0..weights.len()).map(|group| factors.index(0, group)?.div(&all)).collect::<Result<Vec<_>>>()?;
+    Ok((gradients.rescaled(&Vec::from_iter(factors.iter().map(Some)))?, all))
 }
 
 impl Pending {
-    pub fn new(params: usize) -> Pending {
-        Pending { sums: vec![None; params], count: Switch::new(0u64), totals: None }
+    pub fn new() -> Pending {
+        Pending { sums: BTreeMap::new(), count: Switch::new(0u64), totals: None }
     }
 
-    /// The sum of the parameter at `position`, made if there is none yet.
-    pub fn sum(&mut self, position: usize, param: &Param) -> Result<State> {
-        if let Some(sum) = &self.sums[position] {
+    /// The sum of a group of terms for the parameter at `position`, made if there is none yet.
+    pub fn sum(&mut self, group: usize, position: usize, param: &Param) -> Result<State> {
+        if let Some(sum) = self.sums.get(&(group, position)) {
             return Ok(sum.clone());
         }
-        let sum = self.sums[position].insert(param.master_state().zeros_like(DType::F32)?).clone();
-        self.count.set(self.sums.iter().flatten().count() as u64);
+        let sum = param.master_state().zeros_like(DType::F32)?;
+        self.sums.insert((group, position), sum.clone());
+        self.count.set(self.sums.len() as u64);
         Ok(sum)
     }
 
-    pub fn add(&mut self, params: &[Param], gradients: &Gradients) -> Result<()> {
-        let ((own, used), weight, loss) =
-            (own_gradients(params, gradients)?, gradients.weight()?, counted_loss(gradients)?);
-        for (position, (param, gradient)) in params.iter().zip(own).enumerate() {
-            let Some(gradient) = gradient else { continue };
-            let sum = self.sum(position, param)?;
-            sum.assign(&add_weighted(&sum, &weight, &gradient)?)?;
-        }
-
-        let parts = [&weight, &loss, &used];
-        let zeros = |part: &Tensor| State::init(|| part.full_like(0));
+    /// The states of the tally for so many `params`, made if there are none yet.
+    pub fn totals(&mut self, params: usize, device: Device) -> Result<&[State; 4]> {
+        let zeros = |dtype: DType, shape: &[usize]| {
+            let bytes = vec![0; dtype.size() * shape.iter().product::<usize>()];
+            State::init_anew(|| Tensor::from_bytes(&bytes, dtype, shape, device))
+        };
+        let float = |shape: &[usize]| zeros(DType::F32, shape);
         let totals = match self.totals.take() {
             Some(totals) => totals,
-            None => [zeros(parts[0])?, zeros(parts[1])?, zeros(parts[2])?],
+            None => {
+                [float(&[WEIGHTS_LEN])?, float(&[MARKS_LEN])?, float(&[])?, zeros(DType::Bool, &[params])?]
+            }
         };
-        self.totals
-            .insert(totals)
-            .iter()
-            .zip(parts)
-            .try_for_each(|(total, part)| total.assign(&total.get()?.add(part)?))
+        Ok(self.totals.insert(totals))
     }
 
-    /// `gradients` together with what is pending, which is then cleared.
-    pub fn take(&self, params: &[Param], gradients: &Gradients) -> Result<Total> {
-        let ((own, used), loss) = (own_gradients(params, gradients)?, gradients.loss().clone());
-        let (true, Some(totals)) = (self.count.is_on(), &self.totals) else {
-            return Ok(Total { gradients: own, used, scale: loss.full_like(1)?, loss, weight: None });
-        };
-        let (weight, mut sums) = (gradients.weight()?, Vec::new());
-        for (gradient, sum) in own.into_iter().zip(&self.sums) {
-            sums.push(match (gradient, sum) {
-                (Some(gradient), Some(sum)) => Some(add_weighted(sum, &weight, &gradient)?),
-                (Some(gradient), None) => Some(gradient.mul(&weight)?),
-                (None, sum) => sum.as_ref().map(State::get).transpose()?,
-            });
+    pub fn add(&mut self, params: &[Param], gradients: &Gradients) -> Result<()> {
+        let (weights, tally) = Tally::of(gradients, used_flags(params, gradients)?)?;
+        for (group, weight) in weights.iter().enumerate() {
+            let own = if weights.len() == 1 {
+                each(params, gradients)
+            } else {
+                let one = weight.gt(0.0)?;
+                let factors =
+                    Vec::from_iter((0..weights.len()).map(|other| (other == group).then_some(&one)));
+                each(params, &gradients.rescaled(&factors)?)
+            };
+            for (position, gradient) in own.iter().enumerate() {
+                let Some(gradient) = gradient else { continue };
+                let sum = self.sum(group, position, &params[position])?;
+                sum.assign(&add_weighted(Some(&sum.get()?), weight, gradient)?)?;
+            }
         }
-        let [weights, losses, flags] = totals;
-        let (weight, loss) = (weights.get()?.add(weight)?, losses.get()?.add(counted_loss(gradients)?)?);
-        let total = Total::of_sums(sums, flags.get()?.add(used)?, loss, weight)?;
-        self.sums.iter().flatten().chain(totals).try_for_each(clear)?;
-        Ok(total)
+        let totals = self.totals(params.len(), tally.loss.device())?;
+        let tally = Tally::read(totals)?.join(&tally)?;
+        totals.iter().zip(tally.parts()).try_for_each(|(total, part)| total.assign(part))
+    }
+
+    /// `gradients` together with what is pending, which is then cleared, and with those of the other ranks.
+    pub fn take(&self, params: &[Param], gradients: &Gradients) -> Result<Total> {
+        let (used, ranks) = (used_flags(params, gradients)?, Communicator::current());
+        let (has_sums, totals) = (self.count.is_on(), self.totals.as_ref());
+        let totals = totals.filter(|_| has_sums);
+        if totals.is_none() && ranks.is_none() {
+            let (scale, loss) = (gradients.loss().full_like(1)?, gradients.loss().clone());
+            return Ok(Total { gradients: each(params, gradients), used, loss, scale, verdict: None });
+        }
+        let (weights, mut tally) = Tally::of(gradients, used)?;
+        if let Some(totals) = totals {
+            tally = Tally::read(totals)?.join(&tally)?;
+        }
+        if ranks.is_some() {
+            tally = tally.with_weights_of_all_ranks()?;
+        }
+        let groups = self.sums.last_key_value().map_or(0, |((group, _), _)| group + 1).max(weights.len());
+        let shares = (0..groups).map(|group| tally.share(group)).collect::<Result<Vec<_>>>()?;
+        let (last, mut factor) = weighted(gradients, &weights, &shares)?;
+        let mut own = each(params, &last);
+
+        if let Some(totals) = totals {
+            let mut sums = vec![None; params.len()];
+            for (&(group, position), sum) in &self.sums {
+                sums[position] = Some(match group {
+                    0 => sum.get()?,
+                    _ => add_weighted(sums[position].as_ref(), &shares[group], &sum.get()?)?,
+                });
+            }
+            for (own, sum) in own.iter_mut().zip(sums) {
+                *own = own.as_ref().map(|own| add_weighted(sum.as_ref(), &factor, own)).transpose()?.or(sum);
+            }
+            factor = factor.full_like(1)?;
+            self.sums.values().chain(totals).try_for_each(State::clear)?;
+        }
+        let (scale, verdict) = (tally.scale()?, Some(tally.verdict()?));
+        let total = Total { gradients: own, used: tally.used, loss: tally.loss, scale, verdict };
+        match ranks {
+            Some(ranks) => over_ranks(&ranks, params, total, &factor),
+            None => Ok(total),
+        }
     }
 }

@@ -5,9 +5,9 @@
 
 use hotloop_hl::Result;
 use hotloop_hl::collective::Communicator;
-use hotloop_math::{DType, Gradients, Tensor, collective};
+use hotloop_math::{DType, Tensor, collective};
 
-use super::accumulate::{Total, counted_loss};
+use super::accumulate::Total;
 use crate::Param;
 
 /// The elements at which the first bucket closes. Each later one holds twice as many, up to the largest: the
@@ -32,24 +32,19 @@ fn buckets(params: &[Param]) -> Vec<Vec<usize>> {
     buckets
 }
 
-/// What `own`, whose last micro-batch had the gradients `last`, comes to over all ranks.
+/// What `own`, with its gradients times `factor`, comes to over all ranks.
 pub(super) fn over_ranks(
     ranks: &Communicator,
     params: &[Param],
     own: Total,
-    last: &Gradients,
+    factor: &Tensor,
 ) -> Result<Total> {
-    let (factor, weight, loss) = match own.weight {
-        Some(weight) => (weight.full_like(1)?, weight, own.loss),
-        None => (last.weight()?, last.weight()?, counted_loss(last)?),
-    };
     let mut gradients = vec![None; params.len()];
     for bucket in buckets(params) {
         let part = |&position: &usize| (params[position].master_state(), own.gradients[position].as_ref());
-        let sums = collective::sum_bucket(&factor, &Vec::from_iter(bucket.iter().map(part)))?;
+        let sums = collective::sum_bucket(factor, &Vec::from_iter(bucket.iter().map(part)))?;
         bucket.into_iter().zip(sums).for_each(|(position, sum)| gradients[position] = Some(sum));
     }
-    let others = Tensor::concat(&[weight.reshape([1])?, own.used.cast(DType::F32)?], 0)?;
-    let (loss, others) = collective::sum_with_faults(ranks, &loss, &others)?;
-    Total::of_sums(gradients, others.slice(0, 1..)?.gt(0)?, loss, others.index(0, 0)?)
+    let (loss, used) = collective::sum_with_faults(ranks, &own.loss, &own.used.cast(DType::F32)?)?;
+    Ok(Total { gradients, used: used.gt(0)?, loss, ..own })
 }

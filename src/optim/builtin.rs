@@ -79,23 +79,6 @@ impl Sgd {
     }
 }
 
-fn fused(rule: update::Rule, names: &[&str], slots: &[Slot]) -> Result<()> {
-    let Some(first) = slots.first() else { return Ok(()) };
-    let moments_of = |slot: &Slot| {
-        names[..rule.moments()].iter().map(|name| slot.moment(name)).collect::<Result<Vec<_>>>()
-    };
-    let moments = slots.iter().map(moments_of).collect::<Result<Vec<_>>>()?;
-    let targets =
-        slots.iter().zip(&moments).map(|(&Slot { param, position, gradient, .. }, moments)| update::Target {
-            position,
-            gradient,
-            weights: param.master_state(),
-            moments,
-            narrow: param.narrow_state(),
-        });
-    update::apply(rule, first.decay, first.shared, &Vec::from_iter(targets))
-}
-
 impl Rule for AdamWRule {
     fn name(&self) -> &str {
         "adamw"
@@ -107,29 +90,29 @@ impl Rule for AdamWRule {
 
     fn step(&self, slot: &Slot) -> Result<Tensor> {
         let (gradient, count) = (slot.gradient()?, slot.count()?);
-        let corrected = |index: usize, sample: Tensor| {
+        let moved = |index: usize, share: Tensor| -> Result<_> {
             let (name, beta) = (ADAM_STATES[index], self.betas[index]);
-            let moment = slot.state(name)?.mul(beta)?.add(sample.mul(1.0 - beta)?)?;
+            let moment = slot.state(name)?.mul(beta)?.add(share)?;
             slot.set_state(name, &moment)?;
-            moment.div(count.full_like(beta)?.pow(&count)?.neg()?.add(1.0)?)
+            Ok((moment, count.full_like(beta)?.pow(&count)?.neg()?.add(1.0)?))
         };
-        let (mean, square) = (corrected(0, gradient.clone())?, corrected(1, gradient.square()?)?);
-        let (weights, direction) = (slot.weights()?, mean.div(square.sqrt()?.add(self.epsilon)?)?);
+        let (mean, correction) = moved(0, gradient.mul(1.0 - self.betas[0])?)?;
+        let mean = mean.div(correction)?;
+        // In this order no square overflows before the moment itself does.
+        let (square, correction) = moved(1, gradient.mul(1.0 - self.betas[1])?.mul(&gradient)?)?;
+        let root = square.sqrt()?.div(correction.sqrt()?)?;
+        let (weights, direction) = (slot.weights()?, mean.div(root.add(self.epsilon)?)?);
         weights.sub(direction.add(weights.mul(slot.weight_decay())?)?.mul(slot.lr())?)
     }
 
-    fn fused_states(&self) -> Option<&[&str]> {
-        Some(&ADAM_STATES)
-    }
-
-    fn update_all(&self, slots: &[Slot]) -> Result<()> {
+    fn fused(&self) -> Result<Option<(update::Rule, &[&str])>> {
         let AdamWRule { betas, epsilon } = *self;
         ensure!(
             betas.iter().all(|beta| (0.0..1.0).contains(beta)),
             "the betas are {betas:?}; each must be from 0 to below 1"
         );
         check_setting("epsilon", epsilon)?;
-        fused(update::Rule::AdamW { betas, epsilon }, &ADAM_STATES, slots)
+        Ok(Some((update::Rule::AdamW { betas, epsilon }, &ADAM_STATES)))
     }
 }
 
@@ -153,13 +136,9 @@ impl Rule for SgdRule {
         weights.sub(direction.mul(slot.lr())?)
     }
 
-    fn fused_states(&self) -> Option<&[&str]> {
-        Some(if self.momentum == 0.0 { &[] } else { &[SGD_STATE] })
-    }
-
-    fn update_all(&self, slots: &[Slot]) -> Result<()> {
+    fn fused(&self) -> Result<Option<(update::Rule, &[&str])>> {
         let SgdRule { momentum, nesterov } = *self;
         check_setting("the momentum", momentum)?;
-        fused(update::Rule::Sgd { momentum, nesterov }, &[SGD_STATE], slots)
+        Ok(Some((update::Rule::Sgd { momentum, nesterov }, if momentum == 0.0 { &[] } else { &[SGD_STATE] })))
     }
 }

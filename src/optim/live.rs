@@ -1,11 +1,12 @@
 //! An optimizer's state on the device, and one update from start to end.
 
-use hotloop_hl::collective::Communicator;
-use hotloop_hl::{Result, ensure, error};
+use std::sync::Arc;
+
+use hotloop_hl::{Error, Result, ensure, error};
+use hotloop_math::update::{Fused, Shared, Target};
 use hotloop_math::{DType, Gradients, State, Tensor, update};
 
 use super::accumulate::{Pending, Total};
-use super::buckets::over_ranks;
 use super::rule::{Slot, States};
 use super::{Rule, Settings, check_setting};
 use crate::Param;
@@ -16,6 +17,11 @@ pub(super) struct Live {
     /// The updates so far, and those that each parameter took part in.
     pub step: State,
     pub counts: State,
+    /// For each group and then for the rest: the count at which each parameter's moments were last large or unknown.
+    pub stamps: Vec<State>,
+    /// Why the update in progress is to be skipped, or 0.
+    verdict: State,
+    names: Arc<str>,
     /// Each parameter's group; none for those in no group.
     pub groups: Vec<Option<usize>>,
     pub states: Vec<States>,
@@ -35,18 +41,22 @@ impl Live {
 
         let device = first.master_state().device();
         let state = |bytes: &[u8], dtype, shape: &[usize]| {
-            State::init(|| Tensor::from_bytes(bytes, dtype, shape, device))
+            State::init_anew(|| Tensor::from_bytes(bytes, dtype, shape, device))
         };
+        let counts = || state(&vec![0; 8 * params.len()], DType::I64, &[params.len()]);
         Ok(Live {
             lr: state(&(settings.lr as f32).to_le_bytes(), DType::F32, &[])?,
             step: state(&[0; 8], DType::I64, &[])?,
-            counts: state(&vec![0; 8 * params.len()], DType::I64, &[params.len()])?,
+            counts: counts()?,
+            stamps: (0..=settings.groups.len()).map(|_| counts()).collect::<Result<_>>()?,
+            verdict: state(&[0; 8], DType::I64, &[])?,
+            names: Error::name_list(params.iter().map(Param::name)).into(),
             groups: params
                 .iter()
                 .map(|param| settings.groups.iter().position(|group| (group.chooses)(param)))
                 .collect(),
             states: params.iter().map(|_| States::default()).collect(),
-            pending: Pending::new(params.len()),
+            pending: Pending::new(),
             params,
         })
     }
@@ -57,84 +67,101 @@ impl Live {
         state.ok_or_else(|| error!(Invalid, "{param:?} has no state called {name:?}"))?.get()
     }
 
-    /// Takes a fused update's memory before the update is counted, so that a lack of it changes nothing.
-    fn reserve(&self, position: usize, names: &[&str], gradient: &Tensor) -> Result<Tensor> {
-        let (param, states) = (&self.params[position], &self.states[position]);
-        let moments = &names.iter().map(|name| states.moment(param, name)).collect::<Result<Vec<_>>>()?;
-        let (weights, narrow) = (param.master_state(), param.narrow_state());
-        update::reserve(update::Target { position, gradient, weights, moments, narrow })
+    /// The learning rate of each group, and then of the rest.
+    fn rates(&self, settings: &Settings) -> Result<Vec<Tensor>> {
+        let (factor, own) = (settings.schedule.factor(&self.step.get()?)?, self.lr.get()?);
+        let scheduled = |rate: Tensor| factor.as_ref().map_or(Ok(rate.clone()), |factor| rate.mul(factor));
+        let default = scheduled(own.clone())?;
+        let rates = settings.groups.iter().map(|group| group.lr).chain([None]);
+        rates.map(|lr| lr.map_or(Ok(default.clone()), |lr| scheduled(own.full_like(lr)?))).collect()
     }
 
+    fn raise(&self, verdicts: &[Tensor]) -> Result<()> {
+        if verdicts.is_empty() {
+            return Ok(());
+        }
+        self.verdict.overwrite(&Tensor::stack(verdicts, 0)?.max()?.maximum(self.verdict.get()?)?)
+    }
+
+    /// Every group's update is checked before the decision, and nothing is stored until after it.
     pub fn update(
         &mut self,
         gradients: &Gradients,
         default_rule: &dyn Rule,
         settings: &Settings,
     ) -> Result<()> {
-        let mut total = self.pending.take(&self.params, gradients)?;
-        if let Some(ranks) = Communicator::current() {
-            total = over_ranks(&ranks, &self.params, total, gradients)?;
-        }
-        let Total { mut gradients, used, loss, mut scale, .. } = total;
+        let Total { gradients, used, loss, mut scale, verdict } =
+            self.pending.take(&self.params, gradients)?;
         let present: Vec<&Tensor> = gradients.iter().flatten().collect();
         ensure!(
             !present.is_empty(),
             "the loss depends on none of the optimizer's parameters that are not frozen"
         );
-
-        let mut norm = loss.clone();
+        let mut bound = None;
         if let Some(limit) = settings.clip {
-            norm = update::sum_of_squares(&present)?.sqrt()?.mul(&scale)?;
-            scale = Tensor::map([&scale, &norm], DType::F32, |[scale, norm]| {
-                scale * (limit / (norm + 1e-6)).min(1.0)
-            })?;
+            let [clipping, norm] = update::clip(&present, &scale, limit)?;
+            (scale, bound) = (clipping, Some(norm));
         }
-        let factor = settings.schedule.factor(&self.step.get()?)?;
-        let scheduled = |rate: Tensor| factor.as_ref().map_or(Ok(rate.clone()), |factor| rate.mul(factor));
-        let default_rate = scheduled(self.lr.get()?)?;
-        let own_rate = |group: &super::Group| {
-            group.lr.map_or(Ok(default_rate.clone()), |lr| scheduled(loss.full_like(lr)?))
-        };
         // All rates are found first, so that nothing reads the step count after it has changed in place.
-        let rates = settings.groups.iter().map(own_rate).collect::<Result<Vec<_>>>()?;
+        let (rates, counts) = (self.rates(settings)?, self.counts.get()?);
 
-        let rule_of = |index: Option<usize>| {
-            index.and_then(|index| settings.groups[index].rule.as_deref()).unwrap_or(default_rule)
-        };
-        if update::is_eager() {
-            for (position, gradient) in gradients.iter_mut().enumerate() {
-                if let (Some(gradient), Some(names)) =
-                    (gradient, rule_of(self.groups[position]).fused_states())
-                {
-                    *gradient = self.reserve(position, names, gradient)?;
+        let (mut moments, mut proposals) = (Vec::new(), Vec::new());
+        for (index, rate) in rates.iter().enumerate() {
+            let group = settings.groups.get(index);
+            let rule = group.and_then(|group| group.rule.as_deref()).unwrap_or(default_rule);
+            let decay = group.and_then(|group| group.decay).unwrap_or(settings.decay);
+            let members = gradients
+                .iter()
+                .enumerate()
+                .filter(|(position, _)| self.groups[*position] == group.map(|_| index));
+            let members = members.filter_map(|(position, gradient)| Some((position, gradient.as_ref()?)));
+            let (fused, mut targets) = (rule.fused()?, Vec::new());
+            for (position, gradient) in members {
+                let (param, states) = (&self.params[position], &self.states[position]);
+                if let Some((_, names)) = fused {
+                    let own =
+                        names.iter().map(|name| states.moment(param, name)).collect::<Result<Vec<_>>>()?;
+                    targets.push((position, gradient, own));
+                } else {
+                    let (shared, staged) =
+                        (Shared { flags: &used, counts: &counts, rate, scale: &scale }, Default::default());
+                    proposals.push(
+                        Slot { param, position, gradient, states, decay, shared, staged }.propose(rule)?,
+                    );
                 }
             }
+            moments
+                .extend(fused.filter(|_| !targets.is_empty()).map(|(rule, _)| (index, rule, decay, targets)));
         }
+        self.raise(&Vec::from_iter(
+            proposals.iter().map(|proposal| proposal.verdict.clone()).chain(verdict),
+        ))?;
 
-        let active = update::begin(&loss, &norm, &used, &self.step, &self.counts)?;
+        let mut passes = Vec::new();
+        for (index, rule, decay, targets) in &moments {
+            let targets = targets.iter().map(|(position, gradient, moments)| {
+                let param = &self.params[*position];
+                let states =
+                    [param.master_state()].into_iter().chain(moments).chain(param.narrow_state()).collect();
+                Target { position: *position, gradient: Tensor::clone(gradient), states }
+            });
+            let (pass, rate) =
+                (Fused::new(*rule, *decay, targets.collect(), &self.stamps[*index])?, &rates[*index]);
+            pass.check(
+                Shared { flags: &used, counts: &counts, rate, scale: &scale },
+                bound.as_ref(),
+                &self.verdict,
+            )?;
+            passes.push((pass, rate));
+        }
+        drop(counts);
+
+        let active =
+            update::begin(&loss, &used, [&self.step, &self.counts, &self.verdict], self.names.clone())?;
         let counts = self.counts.get()?;
-        for index in (0..settings.groups.len()).map(Some).chain([None]) {
-            let group = index.map(|index| &settings.groups[index]);
-            let decay = group.and_then(|group| group.decay).unwrap_or(settings.decay);
-            let rate = index.map_or(&default_rate, |index| &rates[index]);
-            let shared = update::Shared { active: &active, counts: &counts, rate, scale: &scale };
-
-            let mut slots = Vec::new();
-            for (position, gradient) in
-                gradients.iter().enumerate().filter(|(position, _)| self.groups[*position] == index)
-            {
-                let (param, states) = (&self.params[position], &self.states[position]);
-                slots.extend(gradient.as_ref().map(|gradient| Slot {
-                    param,
-                    position,
-                    gradient,
-                    states,
-                    decay,
-                    shared,
-                }));
-            }
-            rule_of(index).update_all(&slots)?;
+        for (pass, rate) in passes {
+            pass.apply(Shared { flags: &active, counts: &counts, rate, scale: &scale })?;
         }
-        Ok(())
+        proposals.into_iter().try_for_each(|proposal| proposal.apply(&active))
     }
 }

@@ -8,6 +8,8 @@ mod live;
 mod rule;
 mod saved;
 mod schedule;
+mod share;
+mod tally;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,19 +17,21 @@ use std::sync::Arc;
 pub use builtin::{AdamW, AdamWRule, Sgd, SgdRule};
 use hotloop_hl::collective::Communicator;
 use hotloop_hl::{Result, ensure};
-use hotloop_math::{Gradients, Phase, Scope, Tensor, no_grad};
+use hotloop_math::{Gradients, Phase, Scope, Tensor, no_grad, update};
 use live::Live;
 use parking_lot::Mutex;
 pub use rule::{Rule, Slot};
 pub(crate) use saved::Saved;
 pub use schedule::Schedule;
+pub(crate) use share::Share;
 
 use crate::{Param, Params};
 
 /// Updates a set of parameters from their gradients. [`AdamW`] and [`Sgd`] are the built-in ones.
 ///
 /// Settings are given before the first update. Parameters with no gradient are left alone, and so are all
-/// of them when the loss is not finite or a kernel has met bad data; the next host read returns that error.
+/// of them when a kernel has met bad data, or when the loss, a gradient or a new weight is not finite; the next host
+/// read returns that error.
 ///
 /// ```
 /// use hotloop::optim::{Group, Schedule};
@@ -143,10 +147,11 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Keeps `gradients` for the next update, weighted by how many things their loss averaged over. The
-    /// update is then that of one batch with all the samples, whatever the sizes of the parts.
+    /// update is then that of one batch with all the samples, whatever the sizes of the parts. If the loss does not
+    /// show what it averaged over, parts of different sizes need [`Gradients::with_weight`].
     #[track_caller]
     pub fn accumulate(&self, gradients: Gradients) -> Result<()> {
-        self.with_live(|live| live.pending.add(&live.params, &gradients))
+        self.with_live(|live| live.pending.add(&live.params, &gradients)).inspect(|()| update::accept())
     }
 
     /// Changes the learning rate of the parameters whose group has none of its own. Recorded steps see it.

@@ -2,7 +2,8 @@
 
 use hotloop_hl::collective::{Communicator, CommunicatorGuard};
 use hotloop_hl::{Generator, Result, Worker};
-use hotloop_math::{DType, State, Tensor, update};
+use hotloop_math::update::Refusal;
+use hotloop_math::{DType, State, Tensor, Term, update};
 use parking_lot::Mutex;
 
 use crate::Param;
@@ -40,21 +41,13 @@ pub trait Rule: Send + Sync + 'static {
     }
 
     /// The parameter's new f32 weights. The optimizer stores them and refreshes the bf16 copy, unless the
-    /// update is skipped.
+    /// update is skipped, as it is for all parameters if one's weights or states would not be finite.
     fn step(&self, slot: &Slot) -> Result<Tensor>;
 
-    /// For a rule whose update is one kernel: the names of the states that it keeps.
+    /// For a rule whose update is one kernel: its arithmetic, and the names of its moments.
     #[doc(hidden)]
-    fn fused_states(&self) -> Option<&[&str]> {
-        None
-    }
-
-    /// Updates all parameters of one group. The built-in rules do that in one kernel.
-    #[doc(hidden)]
-    fn update_all(&self, slots: &[Slot]) -> Result<()> {
-        slots.iter().try_for_each(|slot| {
-            slot.param.assign(&slot.unless_skipped(&self.step(slot)?, &slot.weights()?)?)
-        })
+    fn fused(&self) -> Result<Option<(update::Rule, &[&str])>> {
+        Ok(None)
     }
 }
 
@@ -97,7 +90,7 @@ impl States {
             like_weights.assign(&value)?;
             like_weights.get()
         };
-        self.find_or(name, || State::init(laid_out))
+        self.find_or(name, || State::init_anew(laid_out))
     }
 
     pub fn find_or(&self, name: &str, make: impl FnOnce() -> Result<State>) -> Result<State> {
@@ -138,7 +131,30 @@ pub struct Slot<'a> {
     pub(super) gradient: &'a Tensor,
     pub(super) states: &'a States,
     pub(super) decay: f64,
+    /// From before the update is decided on.
     pub(super) shared: update::Shared<'a>,
+    /// The states that the rule has set, with their new values.
+    pub(super) staged: Mutex<Vec<(State, Tensor)>>,
+}
+
+/// What a rule wants to store for one parameter.
+pub(super) struct Proposal {
+    position: usize,
+    writes: Vec<(State, Tensor)>,
+    /// The i64 verdict on it.
+    pub verdict: Tensor,
+}
+
+impl Proposal {
+    /// Stores it if the parameter is among the `active` ones.
+    pub fn apply(self, active: &Tensor) -> Result<()> {
+        let is_active = active.index(0, self.position)?;
+        self.writes.iter().try_for_each(|(state, new)| state.overwrite(&is_active.select(new, state.get()?)?))
+    }
+}
+
+fn is_finite(value: Term<'_>) -> Term<'_> {
+    value.abs().lt(f64::INFINITY)
 }
 
 impl Slot<'_> {
@@ -169,12 +185,12 @@ impl Slot<'_> {
 
     /// How many updates this parameter has had, with this one, as a scalar.
     pub fn count(&self) -> Result<Tensor> {
-        self.shared.counts.index(0, self.position)?.cast(DType::F32)
+        self.shared.counts.index(0, self.position)?.add(1)?.cast(DType::F32)
     }
 
     /// The parameter's state called `name`. It has the parameter's shape, and starts as zeros.
     pub fn state(&self, name: &str) -> Result<Tensor> {
-        self.moment(name)?.get()
+        self.latest(&self.states.moment(self.param, name)?)
     }
 
     /// The parameter's state called `name`, which has any shape and starts as what `init` returns.
@@ -182,27 +198,56 @@ impl Slot<'_> {
     /// Each rank of a job calls `init`, and must get the same. Its random tensors do: they depend only on the seed
     /// and the two names.
     pub fn state_or(&self, name: &str, init: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-        self.states.find_or_init(self.param, name, init)?.get()
+        self.latest(&self.states.find_or_init(self.param, name, init)?)
     }
 
     /// Replaces the state called `name`, unless the update is skipped.
     pub fn set_state(&self, name: &str, value: &Tensor) -> Result<()> {
-        let state = self.moment(name)?;
-        state.assign(&self.unless_skipped(value, &state.get()?)?)
+        self.stage(&self.states.moment(self.param, name)?, value)
     }
 
-    pub(super) fn moment(&self, name: &str) -> Result<State> {
-        self.states.moment(self.param, name)
+    fn latest(&self, state: &State) -> Result<Tensor> {
+        let staged = self.staged.lock().iter().find(|(own, _)| own.is(state)).map(|(_, new)| new.clone());
+        staged.map_or_else(|| state.get(), Ok)
     }
 
-    fn unless_skipped(&self, new: &Tensor, old: &Tensor) -> Result<Tensor> {
+    fn stage(&self, state: &State, new: &Tensor) -> Result<()> {
+        let (param, shape) = (self.param, state.shape());
         hotloop_hl::ensure!(
-            new.shape() == old.shape(),
-            "for {:?} the rule gave shape {:?}, not {:?}",
-            self.param,
-            new.shape(),
-            old.shape()
+            new.shape() == shape,
+            "for {param:?} the rule gave shape {:?}, not {shape:?}",
+            new.shape()
         );
-        self.shared.active.index(0, self.position)?.select(new, old)
+        let (new, mut staged) = (new.cast(state.dtype())?, self.staged.lock());
+        staged.retain(|(own, _)| !own.is(state));
+        staged.push((state.clone(), new));
+        Ok(())
+    }
+
+    /// Runs `rule`, and stores nothing yet.
+    pub(super) fn propose(self, rule: &dyn Rule) -> Result<Proposal> {
+        let (weights, position) = (rule.step(&self)?, self.position);
+        let copies = [self.param.master_state()].into_iter().chain(self.param.narrow_state());
+        copies.into_iter().try_for_each(|state| self.stage(state, &weights))?;
+        let (writes, mut verdicts) =
+            (self.staged.into_inner(), vec![self.shared.counts.index(0, position)?.full_like(0)?]);
+        let mut judge = |refusal: Refusal, is_fine: Tensor| -> Result<()> {
+            if !is_fine.is_empty() {
+                verdicts.push(is_fine.min()?.select(0, refusal.verdict(position))?);
+            }
+            Ok(())
+        };
+        judge(
+            Refusal::Gradient,
+            Tensor::map([self.gradient], DType::Bool, |[gradient]| is_finite(gradient))?,
+        )?;
+        for (state, new) in &writes {
+            // A rule may keep an infinity, such as the least value so far.
+            let is_fine =
+                Tensor::map([new, &state.get()?], DType::Bool, |[new, old]| is_finite(new).max(new.eq(old)));
+            judge(Refusal::Overflow, is_fine?)?;
+        }
+        let verdict = self.shared.flags.index(0, position)?.select(Tensor::stack(&verdicts, 0)?.max()?, 0)?;
+        Ok(Proposal { position, writes, verdict })
     }
 }

@@ -13,25 +13,16 @@ use super::{Optimizer, Rule};
 use crate::weights::fit::Fit;
 use crate::{Device, Param};
 
-/// The names of the totals of the batches that wait for an update.
-const TOTALS: [&str; 2] = ["sum_of_weights", "sum_of_losses"];
-
 /// Shares an optimizer's state, whatever its rule.
 pub(crate) struct Saved {
     /// What the names of its tensors and settings begin with.
-    name: String,
+    pub(super) name: String,
     pub settings: Vec<(String, String)>,
     live: Arc<Mutex<Option<Live>>>,
 }
 
-/// A stored tensor whose state may not exist yet.
-pub(crate) enum Late {
-    /// A state of the rule, for the parameter at this position.
-    OfRule(usize, String, Tensor),
-    /// A sum of gradients; none if it is zero.
-    Sum(usize, Option<Tensor>),
-    Totals(Box<[Tensor; 3]>),
-}
+/// A stored state of the rule, which may not exist yet: the parameter's position, the name and the value.
+pub(crate) type Late = (usize, String, Tensor);
 
 impl<R: Rule> Optimizer<R> {
     #[track_caller]
@@ -72,36 +63,27 @@ impl Saved {
         &self.name
     }
 
-    fn live(&self) -> Result<MappedMutexGuard<'_, Live>> {
+    pub(super) fn live(&self) -> Result<MappedMutexGuard<'_, Live>> {
         MutexGuard::try_map(self.live.lock(), Option::as_mut)
             .map_err(|_| error!(Invalid, "{} has no state", self.name))
     }
 
-    fn key(&self, kind: &str, param: &Param) -> String {
+    pub(super) fn key(&self, kind: &str, param: &Param) -> String {
         format!("{}/{kind}/{}", self.name, param.name())
     }
 
-    /// Adds the present state to `tensors`.
+    /// Adds the state that all ranks have in common to `tensors`.
     pub fn collect(&self, tensors: &mut Vec<(String, Tensor)>) -> Result<()> {
         let (live, name) = (self.live()?, &self.name);
         tensors.push((format!("{name}/lr"), live.lr.get()?));
         tensors.push((format!("{name}/updates"), live.step.get()?));
-        let (counts, totals) = (live.counts.get()?, live.pending.totals.as_ref());
-        let waiting = totals.map(|[.., used]| used.get()?.to_vec::<bool>()).transpose()?;
+        let counts = live.counts.get()?;
         for (position, param) in live.params.iter().enumerate() {
             tensors.push((self.key("updates", param), counts.index(0, position)?));
             for (own, state) in live.states[position].all() {
                 let kind = if state.shape() == param.shape() { "moment" } else { "state" };
                 tensors.push((format!("{}/{own}", self.key(kind, param)), state.get()?));
             }
-            // That a sum exists changes how an update rounds. Between updates it is zero, and takes no room.
-            if let (Some(sum), Some(waiting)) = (&live.pending.sums[position], &waiting) {
-                let empty = || Tensor::from_bytes(&[], DType::F32, [0], sum.device());
-                tensors.push((self.key("sum", param), if waiting[position] { sum.get()? } else { empty()? }));
-            }
-        }
-        for (own, total) in TOTALS.iter().zip(totals.into_iter().flatten()) {
-            tensors.push((format!("{name}/{own}"), total.get()?));
         }
         Ok(())
     }
@@ -111,7 +93,7 @@ impl Saved {
         let (live, name) = (self.live()?, &self.name);
         fit.state(&format!("{name}/lr"), &live.lr);
         fit.state(&format!("{name}/updates"), &live.step);
-        let (mut late, mut counts, mut used) = (Vec::new(), Vec::new(), vec![0; live.params.len()]);
+        let (mut late, mut counts) = (Vec::new(), Vec::new());
         for (position, param) in live.params.iter().enumerate() {
             let count = fit.take(&self.key("updates", param), &[]).map(|count| count.item::<i64>());
             counts.extend(count.unwrap_or(Ok(0))?.to_le_bytes());
@@ -122,56 +104,27 @@ impl Saved {
                     let shape =
                         existing.as_ref().map(State::shape).or((kind == "moment").then(|| param.shape()));
                     fit.check_shape(&format!("{prefix}{own}"), &tensor, shape.unwrap_or(tensor.shape()));
-                    late.push(Late::OfRule(position, own, tensor));
+                    late.push((position, own, tensor));
                 }
             }
-            let key = self.key("sum", param);
-            if let Some(sum) = fit.unused.remove(&key) {
-                let sum =
-                    Some(sum).filter(|sum| sum.shape() != [0] && fit.check_shape(&key, sum, param.shape()));
-                used[position] = sum.is_some().into();
-                late.push(Late::Sum(position, sum));
-            }
         }
-        fit.write(Tensor::from_bytes(&counts, DType::I64, [used.len()], Device::CPU)?, &live.counts);
-        if late.iter().any(|late| matches!(late, Late::Sum(..))) {
-            let [weight, loss] = TOTALS.map(|own| format!("{name}/{own}"));
-            let used = Tensor::from_bytes(&used, DType::Bool, [used.len()], Device::CPU)?;
-            let totals = fit.take(&weight, &[]).zip(fit.take(&loss, &[]));
-            late.extend(totals.map(|(weight, loss)| Late::Totals(Box::new([weight, loss, used]))));
-        }
+        let counts = Tensor::from_bytes(&counts, DType::I64, [live.params.len()], Device::CPU)?;
+        // Nothing is known of the stored moments' size.
+        live.stamps.iter().chain([&live.counts]).for_each(|state| fit.write(counts.clone(), state));
         Ok(late)
     }
 
     /// Makes the states for `late` where a recorded step has not, and plans to load them.
     pub fn make(&self, late: Vec<Late>, fit: &mut Fit) -> Result<()> {
-        let live = &mut *self.live()?;
-        let device = live.lr.device();
-        let like = |tensor: &Tensor| State::init(|| tensor.to_device(device));
-        for late in late {
-            match late {
-                Late::OfRule(position, name, tensor) => {
-                    let master = live.params[position].master_state();
-                    let blank = || match tensor.shape() == master.shape() {
-                        true => master.zeros_like(DType::F32),
-                        false => like(&tensor.cast(DType::F32)?),
-                    };
-                    let state = live.states[position].find_or(&name, blank)?;
-                    fit.write(tensor, &state);
-                }
-                Late::Sum(position, tensor) => {
-                    let sum = live.pending.sum(position, &live.params[position])?;
-                    tensor.into_iter().for_each(|tensor| fit.write(tensor, &sum));
-                }
-                Late::Totals(tensors) => {
-                    let totals = match live.pending.totals.take() {
-                        Some(totals) => totals,
-                        None => [like(&tensors[0])?, like(&tensors[1])?, like(&tensors[2])?],
-                    };
-                    let totals = live.pending.totals.insert(totals);
-                    (*tensors).into_iter().zip(totals).for_each(|(tensor, total)| fit.write(tensor, total));
-                }
-            }
+        let live = self.live()?;
+        for (position, name, tensor) in late {
+            let master = live.params[position].master_state();
+            let blank = || match tensor.shape() == master.shape() {
+                true => master.zeros_like(DType::F32),
+                false => State::init(|| tensor.cast(DType::F32)?.to_device(master.device())),
+            };
+            let state = live.states[position].find_or(&name, blank)?;
+            fit.write(tensor, &state);
         }
         Ok(())
     }

@@ -69,6 +69,15 @@ enum Entry {
     State(State),
 }
 
+impl Entry {
+    fn state(&self) -> &State {
+        match self {
+            Entry::Param(param) => param.master_state(),
+            Entry::Buffer(state) | Entry::State(state) => state,
+        }
+    }
+}
+
 impl Params {
     /// An empty set whose layers compute in `precision`.
     pub fn new(precision: Precision) -> Params {
@@ -105,14 +114,16 @@ impl Params {
     pub fn param(&self, name: &str, init: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
         let master = State::init(|| of_first_rank(init()?.cast(DType::F32)?))?;
         let param = Param::new(self.full_name(name), master, self.precision)?;
-        self.tie(name, &param)?;
-        Ok(param)
+        match self.add(name, Entry::Param(param.clone()))? {
+            Some(Entry::Param(known)) => Ok(known),
+            _ => Ok(param),
+        }
     }
 
     /// Gives a parameter a second name here. It is still one parameter, and is updated once.
     #[track_caller]
     pub fn tie(&self, name: &str, param: &Param) -> Result<()> {
-        self.add(name, Entry::Param(param.clone()))
+        self.add(name, Entry::Param(param.clone())).map(drop)
     }
 
     /// Adds a state that belongs to the model but has no gradient, such as a running mean.
@@ -178,16 +189,20 @@ impl Params {
         below.filter_map(|(name, entry)| Some((name.clone(), pick(entry)?))).collect()
     }
 
+    /// Returns the entry that is there already, as it is when a step that makes a layer is checked.
     #[track_caller]
-    fn add(&self, name: &str, entry: Entry) -> Result<()> {
+    fn add(&self, name: &str, entry: Entry) -> Result<Option<Entry>> {
         let (name, mut entries) = (self.full_name(name), self.entries.lock());
         let add = || {
+            let Some((_, known)) = entries.iter().find(|(known, _)| *known == name) else {
+                entries.push((name, entry));
+                return Ok(None);
+            };
             ensure!(
-                entries.iter().all(|(known, _)| *known != name),
+                known.state().is(entry.state()),
                 "the name {name:?} is taken; give each layer its own path"
             );
-            entries.push((name, entry));
-            Ok(())
+            Ok(Some(known.clone()))
         };
         crate::check("parameter", add)
     }

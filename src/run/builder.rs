@@ -216,7 +216,7 @@ impl Builder {
         if record.step > self.steps {
             problems.push(format!("it has done {} steps, and this run has only {}", record.step, self.steps));
         }
-        let problems = self.parts.restore(tensors, problems)?;
+        let problems = self.parts.restore(tensors, record.generators.len().max(1), problems)?;
         ensure!(
             problems.is_empty(),
             "cannot resume from {shown}, which is of another run: {}",

@@ -6,14 +6,16 @@ use std::path::{Path, PathBuf};
 use hotloop_hl::error;
 
 use super::folder::Folder;
+use super::ranks::{differing, rank_prefix, to_rank_0};
 use super::record::Record;
 use super::snapshot::{Fetcher, Snapshot};
-use crate::optim::Saved;
+use crate::optim::{Saved, Share};
+use crate::parallel::{rank, ranks};
 use crate::weights::file::{self, Entry, Format};
 use crate::weights::fit::Fit;
 use crate::{ErrorKind, Params, Result, State, Tensor};
 
-const FORMAT: Format = Format { key: "hotloop_checkpoint", version: "1", what: "checkpoint" };
+const FORMAT: Format = Format { key: "hotloop_checkpoint", version: 2, what: "checkpoint" };
 const RECORD_KEY: &str = "run";
 
 /// What has state, each under a name that its tensors' names begin with.
@@ -48,27 +50,57 @@ impl Parts {
         found
     }
 
-    /// Starts a checkpoint of the state as it is after the work queued so far.
-    pub fn capture(&self, record: Record) -> Result<Checkpoint> {
+    /// On rank 0, what the others have of their own, on the host: their shares of the gradients that wait for an
+    /// update, and the states that differ from its own. All ranks call this.
+    pub fn of_other_ranks(&self) -> Result<Vec<(String, Tensor)>> {
+        if ranks() == 1 {
+            return Ok(Vec::new());
+        }
+        let mut own = differing(self.states())?;
+        self.optimizers.iter().try_for_each(|optimizer| optimizer.collect_share(&mut own))?;
+        to_rank_0(own)
+    }
+
+    /// Starts a checkpoint of the state as it is after the work queued so far, and of `others`.
+    pub fn capture(&self, record: Record, others: Vec<(String, Tensor)>) -> Result<Checkpoint> {
         let params = self.params();
         let masters = params.iter().map(|(name, param)| (name.clone(), param.master_state().clone()));
         let read = |(name, state): (String, State)| Ok((name, state.get()?));
-        let mut tensors = masters.chain(self.states()).map(read).collect::<Result<_>>()?;
-        self.optimizers.iter().try_for_each(|optimizer| optimizer.collect(&mut tensors))?;
+        let mut tensors = masters.chain(self.states()).map(read).collect::<Result<Vec<_>>>()?;
+        for optimizer in &self.optimizers {
+            optimizer.collect(&mut tensors)?;
+            optimizer.collect_share(&mut tensors)?;
+        }
+        tensors.extend(others);
         let (entries, tensors) = file::lay_out(tensors);
         let trained =
             params.into_iter().filter(|(_, param)| !param.is_frozen()).map(|(name, _)| name).collect();
         Ok(Checkpoint { record, snapshot: Snapshot::take(&entries, tensors)?, entries, trained })
     }
 
-    /// Loads `tensors`, unless there are misfits or earlier `problems`. Then it returns them all, and changes nothing.
-    pub fn restore(&self, tensors: BTreeMap<String, Tensor>, problems: Vec<String>) -> Result<Vec<String>> {
+    /// Loads `tensors`, which `savers` ranks stored, unless there are misfits or earlier `problems`. Then it returns
+    /// them all, and changes nothing.
+    pub fn restore(
+        &self,
+        tensors: BTreeMap<String, Tensor>,
+        savers: usize,
+        problems: Vec<String>,
+    ) -> Result<Vec<String>> {
         let mut fit = Fit::new(tensors);
         fit.problems = problems;
         self.params().into_iter().try_for_each(|(name, param)| fit.param(&[name], &param))?;
-        self.states().iter().for_each(|(name, state)| fit.state(name, state));
+        for (name, state) in self.states() {
+            // With another number of ranks, all go on from rank 0's.
+            for saver in 1..savers {
+                let own = fit.unused.remove(&(rank_prefix(saver) + &name));
+                fit.unused.extend(
+                    own.filter(|_| (saver, savers) == (rank(), ranks())).map(|own| (name.clone(), own)),
+                );
+            }
+            fit.state(&name, &state);
+        }
         let is_of_optimizer = |name: &str| {
-            let part = name.split('/').next();
+            let part = name.split('/').nth(if name.starts_with('/') { 3 } else { 0 });
             self.optimizers.iter().any(|optimizer| Some(optimizer.name()) == part)
         };
         let extra = |name: &String| format!("{name} is not in this run");
@@ -78,11 +110,21 @@ impl Parts {
             return Ok(fit.problems);
         }
         let late = self.optimizers.iter().map(|own| own.fit(&mut fit)).collect::<Result<Vec<_>>>()?;
+        let mut shares = Vec::from_iter(self.optimizers.iter().map(|_| Share::default()));
+        for saver in 0..savers {
+            for (optimizer, share) in self.optimizers.iter().zip(&mut shares) {
+                let stored = optimizer.take_share(&rank_prefix(saver), &mut fit)?;
+                if saver % ranks() == rank() {
+                    share.add(stored)?;
+                }
+            }
+        }
         fit.problems.extend(fit.unused.keys().map(extra));
         if !fit.problems.is_empty() {
             return Ok(fit.problems);
         }
         self.optimizers.iter().zip(late).try_for_each(|(own, late)| own.make(late, &mut fit))?;
+        self.optimizers.iter().zip(shares).try_for_each(|(own, share)| own.make_share(share, &mut fit))?;
         fit.apply().map(|()| Vec::new())
     }
 }
@@ -102,10 +144,10 @@ fn is_finite(f32s: &[u8]) -> bool {
 }
 
 impl Checkpoint {
-    /// Writes the file, unless weights are not finite: an update can make them so from a finite loss.
+    /// Writes the file, unless weights are not finite, as an assignment can make them.
     pub fn write(self, path: &Path, fetcher: &mut Fetcher) -> Result<()> {
         let Checkpoint { record, snapshot, entries, trained } = self;
-        let metadata = [(FORMAT.key, FORMAT.version), (RECORD_KEY, &record.to_json())];
+        let metadata = [(FORMAT.key, &*FORMAT.version.to_string()), (RECORD_KEY, &record.to_json())];
         let (trained, mut start) =
             (Vec::from_iter(entries.iter().filter(|own| trained.contains(&own.name))), 0);
         file::write(path, &metadata, &entries, |sink| {

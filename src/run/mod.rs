@@ -290,15 +290,15 @@ impl Run {
     fn checkpoint(&mut self) -> Result<()> {
         let _wait = profile::wait(Cause::Saving);
         self.parts.models.iter().try_for_each(|(_, params)| parallel::check_equal(params))?;
-        let generators = ranks::generators()?;
-        alone(|| self.hand_over(generators))?;
+        let (generators, others) = (ranks::generators()?, self.parts.of_other_ranks()?);
+        alone(|| self.hand_over(generators, others))?;
         (self.saved, self.save_asked) = ((Some(self.step), Instant::now()), false);
         self.pace.restart();
         Ok(())
     }
 
     /// Hands a snapshot to the writer. Only one exists at a time.
-    fn hand_over(&mut self, generators: Vec<Generator>) -> Result<()> {
+    fn hand_over(&mut self, generators: Vec<Generator>, others: Vec<(String, Tensor)>) -> Result<()> {
         let began = Instant::now();
         self.saving.take().map_or(Ok(()), |ticket| self.writer.wait(ticket))?;
         if began.elapsed() >= LONG_WAIT && self.step < self.steps && !self.stop.is_requested() {
@@ -316,7 +316,7 @@ impl Run {
         // The copies are queued while the device still works on the last steps. The wait that follows returns any
         // error of those steps, before a file is begun.
         let deferred = Worker::defer_sync();
-        let checkpoint = self.parts.capture(record)?;
+        let checkpoint = self.parts.capture(record, others)?;
         deferred.finish()?;
 
         let place = checkpoint.snapshot.device();

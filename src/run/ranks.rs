@@ -6,12 +6,13 @@ use std::path::PathBuf;
 
 use hotloop_hl::collective::{Collective, Communicator, Number, Reduction};
 use hotloop_hl::{Buffer, HostBuffer, ensure, error};
+use hotloop_math::collective::checksum;
 use serde_json::{from_slice, json};
 
 use super::checkpoint::Found;
 use super::record::{Record, Settings, differences};
-use crate::parallel::{all_gather, broadcast, of_first_rank, rank, ranks};
-use crate::{DType, Device, Error, Generator, Result, Tensor, Worker};
+use crate::parallel::{all_gather, broadcast, rank, ranks};
+use crate::{DType, Device, Error, Generator, Result, State, Tensor, Worker};
 
 /// A vote is counted this many steps after it was cast, so that no rank waits for its device to count it.
 const LAG: usize = 2;
@@ -77,11 +78,12 @@ pub(super) fn generators() -> Result<Vec<Generator>> {
         .collect())
 }
 
-/// Rank 0's `value`, as JSON.
-fn of_rank_0(value: serde_json::Value) -> Result<Vec<u8>> {
+/// The `value` of rank `root`, as JSON.
+fn of_rank(root: usize, value: serde_json::Value) -> Result<Vec<u8>> {
     let mut bytes = value.to_string().into_bytes();
-    bytes.resize(broadcast(&Tensor::from_slice(&[bytes.len() as i64], [])?, 0)?.item::<i64>()? as usize, 0);
-    broadcast(&Tensor::from_slice(&bytes, [bytes.len()])?, 0)?.to_bytes()
+    bytes
+        .resize(broadcast(&Tensor::from_slice(&[bytes.len() as i64], [])?, root)?.item::<i64>()? as usize, 0);
+    broadcast(&Tensor::from_slice(&bytes, [bytes.len()])?, root)?.to_bytes()
 }
 
 fn foreign() -> Error {
@@ -91,39 +93,75 @@ fn foreign() -> Error {
 /// Fails unless this rank's `settings` are those of rank 0. Otherwise they would part ways only later, and wait.
 pub(super) fn check_same(settings: &Settings) -> Result<()> {
     if ranks() > 1 {
-        let first = from_slice(&of_rank_0(json!(settings))?).map_err(|_| foreign())?;
+        let first = from_slice(&of_rank(0, json!(settings))?).map_err(|_| foreign())?;
         let found = differences(&first, settings);
         ensure!(found.is_empty(), "rank {}'s run differs from rank 0's, where {}", rank(), found.join("; "));
     }
     Ok(())
 }
 
-/// The checkpoint that rank 0 has `found`, on every rank.
-pub(super) fn hand_out(found: Option<Found>) -> Result<Option<Found>> {
+/// Sends the `tensors` of rank `root`, one at a time. The ranks that `keep` them get them on the host.
+fn send(root: usize, tensors: &[(String, Tensor)], keep: bool) -> Result<Vec<(String, Tensor)>> {
     const TYPES: [DType; 9] = {
         use DType::*;
         [Bool, U8, I8, U16, I32, I64, F16, Bf16, F32]
     };
-    type Contents = Option<(String, String, Vec<(String, String, Vec<usize>)>)>;
+    let entries = Vec::from_iter(tensors.iter().map(|(name, own)| (name, own.dtype().name(), own.shape())));
+    let entries: Vec<(String, String, Vec<usize>)> =
+        from_slice(&of_rank(root, json!(entries))?).map_err(|_| foreign())?;
+    let mut kept = Vec::new();
+    for (index, (name, dtype, shape)) in entries.into_iter().enumerate() {
+        let dtype = TYPES.into_iter().find(|known| known.name() == dtype).ok_or_else(foreign)?;
+        let own = if rank() == root {
+            tensors[index].1.to_device(Worker::device())
+        } else {
+            Tensor::zeros(shape, dtype)
+        }?;
+        let sent = if own.is_empty() { own } else { broadcast(&own, root)? };
+        if keep {
+            kept.push((name, sent.to_device(Device::CPU)?));
+        }
+    }
+    Ok(kept)
+}
+
+/// What the names of a rank's own tensors begin with. No part of a run has the empty name.
+pub(super) fn rank_prefix(rank: usize) -> String {
+    if rank == 0 { String::new() } else { format!("/rank/{rank}/") }
+}
+
+/// The values of this rank's `states` that differ from rank 0's.
+pub(super) fn differing(states: Vec<(String, State)>) -> Result<Vec<(String, Tensor)>> {
+    if states.is_empty() {
+        return Ok(Vec::new());
+    }
+    let sums = states.iter().map(|(_, state)| checksum(state)?.to_device(Worker::device()));
+    let sums = Tensor::stack(&sums.collect::<Result<Vec<_>>>()?, 0)?;
+    let differs = broadcast(&sums, 0)?.ne(&sums)?.to_vec::<bool>()?;
+    let own = states.into_iter().zip(differs).filter(|(_, differs)| *differs);
+    own.map(|((name, state), _)| Ok((name, state.get()?))).collect()
+}
+
+/// On rank 0, the `own` tensors of all others, under their ranks' names.
+pub(super) fn to_rank_0(own: Vec<(String, Tensor)>) -> Result<Vec<(String, Tensor)>> {
+    let mut all = Vec::new();
+    for root in 1..ranks() {
+        let sent = send(root, if rank() == root { &own } else { &[] }, rank() == 0)?;
+        all.extend(sent.into_iter().map(|(name, tensor)| (rank_prefix(root) + &name, tensor)));
+    }
+    Ok(all)
+}
+
+/// The checkpoint that rank 0 has `found`, on every rank.
+pub(super) fn hand_out(found: Option<Found>) -> Result<Option<Found>> {
     if ranks() == 1 {
         return Ok(found);
     }
-    let describe =
-        |(name, own): (&String, &Tensor)| (name.clone(), own.dtype().to_string(), own.shape().to_vec());
-    let contents: Contents = found.as_ref().map(|own| {
-        (own.path.display().to_string(), own.record.to_json(), own.tensors.iter().map(describe).collect())
-    });
-    let contents: Contents = from_slice(&of_rank_0(json!(contents))?).map_err(|_| foreign())?;
-    let Some((path, record, entries)) = contents else { return Ok(None) };
-    if let Some(found) = found {
-        found.tensors.values().try_for_each(|tensor| of_first_rank(tensor.clone()).map(drop))?;
-        return Ok(Some(found));
-    }
-    let mut tensors = BTreeMap::new();
-    for (name, dtype, shape) in entries {
-        let dtype = TYPES.into_iter().find(|known| known.name() == dtype).ok_or_else(foreign)?;
-        tensors.insert(name, broadcast(&Tensor::zeros(shape, dtype)?, 0)?.to_device(Device::CPU)?);
-    }
+    let head = found.as_ref().map(|own| (own.path.display().to_string(), own.record.to_json()));
+    let head: Option<(String, String)> = from_slice(&of_rank(0, json!(head))?).map_err(|_| foreign())?;
+    let Some((path, record)) = head else { return Ok(None) };
+    let own = Vec::from_iter(found.iter().flat_map(|own| own.tensors.clone()));
+    let tensors = BTreeMap::from_iter(send(0, &own, found.is_none())?);
     let record = Record::from_json(&record).ok_or_else(foreign)?;
-    Ok(Some(Found { path: PathBuf::from(path), record, tensors, damaged: Vec::new() }))
+    Ok(found.or(Some(Found { path: PathBuf::from(path), record, tensors, damaged: Vec::new() })))
 }

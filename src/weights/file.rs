@@ -51,19 +51,21 @@ pub(crate) struct Contents {
 pub(crate) struct Format {
     /// The entry of the metadata that holds the version.
     pub key: &'static str,
-    pub version: &'static str,
+    /// The one that is written. All from 1 on are read.
+    pub version: u32,
     /// What messages call such a file.
     pub what: &'static str,
 }
 
 impl Format {
-    /// Whether the file says that it has this format. Another version of it is an error.
+    /// Whether the file says that it has this format. A later version of it is an error.
     pub fn describes(&self, path: &Path, contents: &Contents) -> Result<bool> {
         let Format { key, version, what } = *self;
         match contents.metadata.get(key) {
-            Some(found) if found != version => {
-                let reason =
-                    format!("this {what} has format {found}, and this Hotloop reads only format {version}");
+            Some(found) if !found.parse().is_ok_and(|found| (1..=version).contains(&found)) => {
+                let reason = format!(
+                    "this {what} has format {found}, and this Hotloop reads only up to format {version}"
+                );
                 Err(error!(Unavailable, "{}: {reason}", path.display()))
             }
             found => Ok(found.is_some()),

@@ -11,7 +11,7 @@ use hotloop_hl::error;
 
 use crate::{Params, Result, State, Stream, Tensor, Worker};
 
-const FORMAT: file::Format = file::Format { key: "hotloop_weights", version: "1", what: "file of weights" };
+const FORMAT: file::Format = file::Format { key: "hotloop_weights", version: 1, what: "file of weights" };
 
 /// Tensors by name, which never change: a file's, on the CPU, or a [snapshot](Params::snapshot) of a model's.
 ///
@@ -88,7 +88,7 @@ impl Params {
         let buffers = self.buffers().into_iter().map(|(name, state)| (name, state.get()));
         let tensors = params.chain(buffers).map(|(name, value)| Ok((self.own_name(&name), value?)));
         let (entries, tensors) = file::lay_out(tensors.collect::<Result<_>>()?);
-        let metadata = [(FORMAT.key, FORMAT.version), ("format", "pt")];
+        let metadata = [(FORMAT.key, &*FORMAT.version.to_string()), ("format", "pt")];
         file::write(path.as_ref(), &metadata, &entries, |sink| file::pour(&tensors, sink))
     }
 

@@ -5,7 +5,7 @@ use std::thread;
 
 use hotloop::{DType, Linear, Params, Precision, Result, Tensor, Worker, no_grad};
 
-use crate::support::check::assert_values;
+use crate::support::check::{assert_values, both_ways};
 use crate::support::{Outcome, assert_fails, fresh_cpu};
 
 fn tracked(values: &[f32], shape: &[usize]) -> Result<Tensor> {
@@ -51,6 +51,37 @@ on_each_device! {
         let gradients = x.to_device(fresh_cpu())?.square()?.sum()?.backward()?;
         assert_eq!(gradients.of(&x)?.device(), x.device());
         assert_values(gradients.of(&x)?, &[2.0, 4.0]);
+    }
+
+    fn many_gradients_of_one_tensor_are_summed_in_f32(_) {
+        let layer = Linear::without_bias(Params::new(Precision::Bf16), 2, 1)?;
+        let gradient = |[row]: [&Tensor; 1]| {
+            let weight = layer.weight().value()?.t()?;
+            let loss = (0..512).try_fold(Tensor::zeros([], DType::F32)?, |sum, _| sum.add(row.matmul(&weight)?.sum()?))?;
+            Ok(layer.weight().gradient(&loss.backward()?).unwrap().clone())
+        };
+        for found in both_ways([&Tensor::ones([1, 2], DType::Bf16)?], gradient)? {
+            assert_values(&found, &[512.0, 512.0]);
+        }
+        for (dtype, uses) in [(DType::Bf16, 300), (DType::F16, 2100)] {
+            let x = Tensor::ones([1], dtype)?.tracked()?;
+            let hidden = x.mul(1.0)?;
+            let loss = Tensor::concat(&vec![&hidden; uses], 0)?.sum()?;
+            assert_values(loss.backward()?.of(&x)?, &[uses as f64]);
+        }
+    }
+
+    fn a_loss_that_uses_a_gradient_is_an_error_until_that_is_detached(_) {
+        let (w, x) = (tracked(&[3.0], &[])?, tracked(&[1.0], &[])?);
+        let score = w.mul(&x)?;
+        let slope = score.backward()?.of(&x)?.clone();
+        let (penalised, line) = (score.add(slope.reshape([1])?.square()?.sum()?)?, line!());
+        assert_fails(penalised.backward(), &["uses a gradient", "detach", &format!("{}:{line}", file!())]);
+        assert_fails(slope.square()?.backward(), &["uses a gradient"]);
+        assert_values(score.add(slope.detach().square()?)?.backward()?.of(&w)?, &[1.0]);
+        let moved = w.sub(&slope)?.tracked()?;
+        assert_values(moved.mul(2.0)?.backward()?.of(&moved)?, &[2.0]);
+        assert!(!slope.is_tracked());
     }
 
     fn a_scaled_mean_still_knows_what_it_averaged_over(_) {

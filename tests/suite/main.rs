@@ -5,6 +5,7 @@
 #[macro_use]
 mod support;
 
+mod accumulation;
 mod autograd;
 mod convnets;
 mod data;
@@ -25,9 +26,11 @@ mod passes;
 mod profile;
 mod programs;
 mod readers;
+mod refusals;
 mod run;
 mod sparse;
 mod step;
+mod step_checks;
 mod streams;
 mod tokens;
 mod transformer;

@@ -37,7 +37,7 @@ fn values(params: &Params) -> Result<Vec<f64>> {
 }
 
 /// A built-in rule, run as a user's own would be: by its meaning in tensor operations.
-struct Unfused<R>(R);
+pub struct Unfused<R>(pub R);
 
 impl<R: Rule> Rule for Unfused<R> {
     fn name(&self) -> &str {

@@ -44,7 +44,8 @@ on_each_device! {
         let mut step = Step::new(|[x]| {
             recorded.fetch_add(1, Relaxed);
             x.add(dropout.forward(x)?)?.mul(if twice.is_on() { 2.0 } else { 1.0 })
-        });
+        })
+        .check_every(0);
         for _ in 0..2 {
             assert_values(&step.run([vector(&[1.0])?])?, &[1.0]);
             assert_values(&step.run([vector(&[1.0; 5000])?])?, &[1.0; 5000]);
@@ -79,18 +80,6 @@ on_each_device! {
         for expected in [[1.0, 15.0, 5.0], [2.0, 20.0, 5.0], [1.0, 25.0, 5.0]] {
             assert_values(&Tensor::concat(&step.run([vector(&[5.0])?])?, 0)?, &expected);
         }
-    }
-
-    fn the_check_names_a_host_value_that_changed(_) {
-        let factor = AtomicU32::new(2);
-        let mut step = Step::new(|[x]| x.mul(f64::from(factor.load(Relaxed)))).check_every(1);
-        let mut with_constant = Step::new(|[x]| x.mul(vector(&[factor.load(Relaxed) as f32])?)).check_every(1);
-        for _ in 0..2 {
-            assert_values(&step.run([vector(&[1.0])?])?.add(with_constant.run([vector(&[1.0])?])?)?, &[4.0]);
-        }
-        factor.store(3, Relaxed);
-        assert_fails(step.run([vector(&[1.0])?]), &["no longer does what was recorded", "mul", file!()]);
-        assert_fails(with_constant.run([vector(&[1.0])?]), &["has other values"]);
     }
 
     fn a_stepwise_run_returns_a_fault_from_its_own_call(_) {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{Pool, Status};
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 /// How far a caller may run ahead of the stream.
 const CAPACITY: usize = 64;
@@ -104,6 +104,14 @@ impl Queue {
             return Ok(());
         }
         self.push(Box::new(move |_| task()))
+    }
+
+    /// The error of a task that has already run. Taking it lets the updates that are queued from now on go ahead.
+    pub fn take_fault(&self) -> Result<Option<Error>> {
+        let Some(error) = self.0.status.take() else { return Ok(None) };
+        let shared = self.0.clone();
+        self.run_or_push(move || shared.status.recover())?;
+        Ok(Some(error))
     }
 
     pub fn wait_for_room(&self) {

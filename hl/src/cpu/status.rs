@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
@@ -11,12 +12,14 @@ use crate::{Error, Result, error, panic_text};
 /// Holds the first error of a CPU stream's tasks, until a wait returns it.
 pub struct Status {
     error: Mutex<Option<Error>>,
+    /// Outlasts the error until the work that was queued before the wait has run, so that no step sees it change.
+    faulted: AtomicBool,
     pool: Option<Arc<Pool>>,
 }
 
 impl Status {
     pub(super) fn new(pool: Option<Arc<Pool>>) -> Status {
-        Status { error: Mutex::default(), pool }
+        Status { error: Mutex::default(), faulted: AtomicBool::new(false), pool }
     }
 
     /// Whether the stream has no threads, so that all of its work runs on its callers.
@@ -31,20 +34,28 @@ impl Status {
 
     /// Keeps `error`, unless an earlier one is still waiting to be returned.
     pub fn report(&self, error: Error) {
-        self.error.lock().get_or_insert(error);
+        let mut kept = self.error.lock();
+        kept.get_or_insert(error);
+        self.faulted.store(true, Ordering::Relaxed);
     }
 
-    /// Whether an error is waiting to be returned.
+    /// Whether an error is waiting to be returned, or was when the running task was queued.
     pub fn is_faulted(&self) -> bool {
-        self.error.lock().is_some()
+        self.faulted.load(Ordering::Relaxed)
     }
 
     pub(crate) fn peek(&self) -> Option<Error> {
         self.error.lock().clone()
     }
 
-    pub(crate) fn take(&self) -> Option<Error> {
+    pub(super) fn take(&self) -> Option<Error> {
         self.error.lock().take()
+    }
+
+    /// Lets updates go on, unless there is a new error.
+    pub(super) fn recover(&self) {
+        let kept = self.error.lock();
+        self.faulted.store(kept.is_some(), Ordering::Relaxed);
     }
 
     /// Runs `task`, and turns its panic into an error: a stream must outlive a user's bad kernel.

@@ -40,8 +40,8 @@ struct Messages {
 static MESSAGES: LazyLock<Mutex<Messages>> = LazyLock::new(Mutex::default);
 
 impl FaultCode {
-    /// For a kernel that finds its code elsewhere.
-    pub(crate) const NONE: FaultCode = FaultCode(0);
+    /// For a kernel that raises none, or finds its code elsewhere.
+    pub const NONE: FaultCode = FaultCode(0);
 
     pub(crate) fn word(self) -> u64 {
         self.0

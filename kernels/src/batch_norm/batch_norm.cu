@@ -49,8 +49,9 @@ KERNEL(THREADS) statistics_parts(const T *images, float4 *parts, u64 rows) {
     EACH parts[(column.index * V + i) * gridDim.y + blockIdx.y] = make_float4(totals[i], squares[i], totals[V], origins[i]);
 }
 
-KERNEL(THREADS) statistics_join(const f32 *weight, f32 *running_mean, f32 *running_variance, f32 *means, f32 *inverses,
-                                f32 *scales, const float4 *parts, u64 count, u64 rows, f32 epsilon, f32 momentum) {
+KERNEL(THREADS) statistics_join(const f32 *weight, const f32 *running_mean, const f32 *running_variance, f32 *means,
+                                f32 *inverses, f32 *scales, f32 *new_mean, f32 *new_variance,
+                                const float4 *parts, u64 count, u64 rows, f32 epsilon, f32 momentum) {
     const u64 channel = blockIdx.x;
     follow();
     parts += channel * count;
@@ -71,10 +72,8 @@ KERNEL(THREADS) statistics_join(const f32 *weight, f32 *running_mean, f32 *runni
     means[channel] = mean += origin;
     inverses[channel] = inverse;
     scales[channel] = inverse * gain;
-    if (unbiased < INF) {
-        running_mean[channel] = (1.0f - momentum) * old_mean + momentum * mean;
-        running_variance[channel] = (1.0f - momentum) * old_variance + momentum * unbiased;
-    }
+    new_mean[channel] = unbiased < INF ? (1.0f - momentum) * old_mean + momentum * mean : old_mean;
+    new_variance[channel] = unbiased < INF ? (1.0f - momentum) * old_variance + momentum * unbiased : old_variance;
 }
 
 // A part's sums of the gradient times the centred input, and of the gradient.

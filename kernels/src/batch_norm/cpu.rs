@@ -71,8 +71,10 @@ pub(super) fn statistics(Statistics { epsilon, momentum }: Statistics, images: &
             })
         });
         let vector = |address| slice_mut::<f32>(address, channels);
-        let [running_means, running_variances] = [2, 3].map(|input| vector(frame.inputs[input]));
-        let [means, inverses, scales] = [0, 1, 2].map(|output| vector(frame.outputs[output]));
+        let [means, inverses, scales, running_means, running_variances] =
+            [0, 1, 2, 3, 4].map(|output| vector(frame.outputs[output]));
+        running_means.copy_from_slice(slice(frame.inputs[2], channels));
+        running_variances.copy_from_slice(slice(frame.inputs[3], channels));
         for c in 0..channels {
             let mean = sums.clone().map(|(count, (means, _))| count * means[c]).sum::<f64>() / rows as f64;
             let around =

@@ -12,8 +12,8 @@ use crate::cuda::Compiler;
 use crate::op::exactly;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views, image};
 
-/// From images and a weight, each channel's mean, one over its deviation, and that times the weight. The last
-/// two inputs, a running mean and a running unbiased variance, move towards the batch's if those are finite.
+/// From images, a weight, a running mean and a running unbiased variance: each channel's mean, one over its
+/// deviation, that times the weight, and the running values moved towards the batch's if those are finite.
 ///
 /// All but the images are f32 `[channels]`. Variances are summed around a mean, never as a mean of squares.
 #[derive(Clone, Copy, Debug)]
@@ -35,8 +35,8 @@ fn rows_and_channels(images: &View) -> [usize; 2] {
     [shape[0] * shape[2] * shape[3], shape[1]]
 }
 
-/// Checks the inputs, and gives three vectors.
-fn check(images: &[&View], vectors: &[&View]) -> Result<Views> {
+/// Checks the inputs, and gives `outputs` vectors.
+fn check(images: &[&View], vectors: &[&View], outputs: usize) -> Result<Views> {
     let (dtype, shape) = (images[0].dtype(), images[0].dims()?);
     ensure!(dtype.is_float(), "needs floats, not {dtype}");
     images.iter().try_for_each(|view| image::expect(view, dtype, shape))?;
@@ -49,7 +49,7 @@ fn check(images: &[&View], vectors: &[&View]) -> Result<Views> {
         let fits = view.dtype() == DType::F32 && view.is_packed() && view.shape() == vector.shape();
         ensure!(fits, "expected {vector:?}, found {view:?}");
     }
-    Ok(Views::from_elem(vector, 3))
+    Ok(Views::from_elem(vector, outputs))
 }
 
 // SAFETY: the plans read whole images, and write one element of each vector for each channel.
@@ -60,11 +60,7 @@ unsafe impl Op for Statistics {
 
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
         let [images, weight, mean, variance] = exactly(inputs)?;
-        check(&[images], &[weight, mean, variance])
-    }
-
-    fn updates(&self) -> usize {
-        2
+        check(&[images], &[weight, mean, variance], 5)
     }
 
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
@@ -84,7 +80,7 @@ unsafe impl Op for GradientSums {
 
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
         let [gradient, images, mean, inverse] = exactly(inputs)?;
-        check(&[gradient, images], &[mean, inverse])
+        check(&[gradient, images], &[mean, inverse], 3)
     }
 
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {

@@ -26,9 +26,9 @@ pub struct OwnFault {
 pub struct SharedFault;
 
 /// A plan for one thread, whose arguments are the addresses, `sizes`, and the fault.
-fn plan(call: &Call, compiler: &Compiler, name: &str, sizes: Vec<usize>) -> Result<CudaPlan> {
+fn plan(compiler: &Compiler, name: &str, sizes: Vec<usize>, fault: [u64; 3]) -> Result<CudaPlan> {
     let kernel = compiler.kernel(&Source::new().text(include_str!("faults.cu")), name)?;
-    let (fault, grid) = (compiler.fault(call, MESSAGE)?, Grid::linear(1, 1)?);
+    let grid = Grid::linear(1, 1)?;
     // SAFETY: the arguments match the kernel, and describe the call's views.
     Ok(unsafe {
         one_kernel(kernel, grid, move |args| {
@@ -59,8 +59,8 @@ unsafe impl Op for OwnFault {
         }))
     }
 
-    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        plan(call, compiler, "own_fault", vec![self.rank, self.ranks])
+    fn prepare_cuda(&self, _: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        plan(compiler, "own_fault", vec![self.rank, self.ranks], compiler.error_record()?)
     }
 }
 
@@ -78,6 +78,10 @@ unsafe impl Op for SharedFault {
         Ok(Views::from_elem(View::dense(DType::F32, &[])?, 1))
     }
 
+    fn can_fault(&self) -> bool {
+        true
+    }
+
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
         let ranks = call.inputs()[0].len();
         Ok(CpuPlan::new(0, move |frame| {
@@ -92,6 +96,6 @@ unsafe impl Op for SharedFault {
     }
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        plan(call, compiler, "shared_fault", vec![call.inputs()[0].len()])
+        plan(compiler, "shared_fault", vec![call.inputs()[0].len()], compiler.fault(call, MESSAGE)?)
     }
 }

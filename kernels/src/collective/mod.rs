@@ -83,6 +83,10 @@ unsafe impl Op for Communicate {
         true
     }
 
+    fn can_fault(&self) -> bool {
+        true
+    }
+
     fn prepare_cpu(&self, _: &Call) -> Result<CpuPlan> {
         Err(error!(Invalid, "{:?} cannot use a tensor on a CPU", self.ranks))
     }

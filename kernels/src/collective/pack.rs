@@ -6,8 +6,7 @@ use hotloop_hl::{Result, ensure};
 use crate::cpu::convert::Floats;
 use crate::cpu::{simd, slice, slice_mut};
 use crate::cuda::{Compiler, THREADS};
-use crate::update::cpu::pieces_of_each;
-use crate::update::cuda::tables;
+use crate::update::table::{pieces_of_each, tables};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// Each slot starts at a multiple of this many elements, which is a line of a GPU's cache.

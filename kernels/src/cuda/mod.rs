@@ -86,9 +86,19 @@ impl<'a> Compiler<'a> {
 
     /// The words of a kernel's `Fault` argument. In `message`, `{0}` to `{2}` stand for its values.
     pub fn fault(&self, call: &Call, message: &str) -> Result<[u64; 3]> {
+        debug_assert!(call.op().can_fault(), "{} does not say that it can fault", call.op().name());
+        self.fault_argument(|| FaultCode::of(call.blame(error!(Data, "{message}"))))
+    }
+
+    /// As [`fault`](Self::fault), for a kernel that only asks whether one is raised.
+    pub(crate) fn error_record(&self) -> Result<[u64; 3]> {
+        self.fault_argument(|| FaultCode::NONE)
+    }
+
+    fn fault_argument(&self, code: impl FnOnce() -> FaultCode) -> Result<[u64; 3]> {
         let Some(stream) = self.stream else { return Ok([0; 3]) };
         self.gave_fault.set(true);
-        Ok(stream.fault_record()?.argument(FaultCode::of(call.blame(error!(Data, "{message}")))))
+        Ok(stream.fault_record()?.argument(code()))
     }
 }
 

@@ -147,6 +147,10 @@ unsafe impl Op for CustomOp {
         (self.outputs)(inputs)?.iter().map(|(dtype, shape)| View::dense(*dtype, shape)).collect()
     }
 
+    fn can_fault(&self) -> bool {
+        true
+    }
+
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
         let kernel = self.cpu.clone().ok_or_else(|| error!(Unavailable, "this operation has no CPU form"))?;
         let (inputs, outputs) = (call.inputs().to_vec(), call.outputs().to_vec());

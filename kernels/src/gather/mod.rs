@@ -58,6 +58,10 @@ unsafe impl Op for GatherRows {
         Ok(Views::from_elem(View::dense(table.dtype(), &[check_indices(indices)?, width])?, 1))
     }
 
+    fn can_fault(&self) -> bool {
+        true
+    }
+
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
         Ok(cpu::gather(call))
     }
@@ -81,6 +85,10 @@ unsafe impl Op for SortIndices {
             "{count} indices into {rows} rows are too many to sort"
         );
         Ok(Views::from_elem(View::dense(DType::I64, &[padded])?, 1))
+    }
+
+    fn can_fault(&self) -> bool {
+        true
     }
 
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {

@@ -36,6 +36,10 @@ unsafe impl Op for CheckLengths {
         Ok(Views::from_elem(View::dense(DType::I64, &lengths.dims::<1>()?)?, 1))
     }
 
+    fn can_fault(&self) -> bool {
+        true
+    }
+
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
         let (batch, steps) = (call.inputs()[0].len(), self.steps as i64);
         Ok(CpuPlan::new(0, move |frame| {

@@ -82,6 +82,10 @@ unsafe impl Op for Targets {
         Ok([View::dense(DType::I64, labels.shape())?, View::dense(DType::F32, &[])?].into())
     }
 
+    fn can_fault(&self) -> bool {
+        true
+    }
+
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
         Ok(cpu::targets(*self, call.inputs()[0].len()))
     }

@@ -139,6 +139,10 @@ unsafe impl Op for Compress {
         Ok([View::dense(matrix.dtype(), &shape)?, View::dense(DType::U8, &shape[..3])?].into())
     }
 
+    fn can_fault(&self) -> bool {
+        true
+    }
+
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
         let (dtype, [batch, rows, columns]) = (call.inputs()[0].dtype(), call.inputs()[0].dims()?);
         Ok(match dtype.size() {

@@ -1,19 +1,30 @@
-// One block decides whether this update goes ahead, and counts it.
+// One block decides whether this update goes ahead, and counts it. A verdict has its reason above its low word,
+// which is the complement of a parameter's position. The last reason is the loss.
 
-KERNEL(256) begin_update(const f32 *loss, const f32 *norm, const u8 *used, i64 *step, i64 *counts, u8 *active, u64 len, Fault bad_loss, Fault bad_norm) {
+struct Faults {
+    Fault each[REASONS];
+};
+
+KERNEL(256) begin_update(const f32 *loss, const u8 *used, i64 *step, i64 *counts, i64 *verdict, u8 *active, u64 len,
+                         const __grid_constant__ Faults faults) {
     __shared__ bool proceed;
     follow();
+    // All loads start together, since this kernel's time goes to waiting for them.
+    const bool is_first_used = threadIdx.x < len && used[threadIdx.x];
+    const i64 first_count = threadIdx.x < len ? counts[threadIdx.x] : 0;
     if (threadIdx.x == 0) {
-        const bool loss_is_finite = isfinite(*loss), norm_is_finite = isfinite(*norm);
-        proceed = loss_is_finite && norm_is_finite && !bad_loss.is_raised();
-        if (!loss_is_finite) bad_loss.raise(*step + 1);
-        if (!norm_is_finite) bad_norm.raise(*step + 1);
-        *step += proceed;
+        const i64 found = *verdict, done = *step;
+        const bool is_faulted = faults.each[0].is_raised();
+        const int reason = isfinite(*loss) ? found >> 32 : REASONS;
+        if (reason != 0) faults.each[reason - 1].raise(done + 1, ~(u32)found);
+        proceed = reason == 0 && !is_faulted;
+        *step = done + proceed;
+        *verdict = 0;
     }
     __syncthreads();
     for (u64 index = threadIdx.x; index < len; index += blockDim.x) {
-        const bool is_active = proceed && used[index];
+        const bool is_first = index == threadIdx.x, is_active = proceed && (is_first ? is_first_used : used[index]);
         active[index] = is_active;
-        counts[index] += is_active;
+        counts[index] = (is_first ? first_count : counts[index]) + is_active;
     }
 }

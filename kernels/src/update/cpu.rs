@@ -1,69 +1,15 @@
-//! The optimizer's operations on the CPU.
+//! The update and its check on the CPU.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
-use hotloop_hl::error;
+use half::bf16;
 
-use super::{BAD_LOSS, BAD_NORM, Rule, Slot, Update};
+use super::table::{CPU_PIECE, pieces_of_each};
+use super::{CheckUpdate, LARGE, Refusal, Rule, Slot, Update};
 use crate::cpu::convert::Floats;
-use crate::cpu::{pieces, simd, slice, slice_mut, sum};
-use crate::{CpuPlan, DType, View};
-
-const PIECE: usize = 4096;
-
-/// Cuts each of `lens` into pieces: its position, and a range of its elements.
-pub(crate) fn pieces_of_each(lens: impl Iterator<Item = usize>) -> Vec<(usize, Range<usize>)> {
-    lens.enumerate().flat_map(|(index, len)| pieces(0..len, PIECE).map(move |part| (index, part))).collect()
-}
-
-pub(super) fn begin(len: usize) -> CpuPlan {
-    CpuPlan::new(0, move |frame| {
-        // SAFETY: the shape rule has checked each type and length.
-        let (loss, norm, used, step, counts, active) = unsafe {
-            let [loss, norm] = [0, 1].map(|input| slice::<f32>(frame.inputs[input], 1)[0]);
-            let (used, step) =
-                (slice::<u8>(frame.inputs[2], len), &mut slice_mut::<i64>(frame.inputs[3], 1)[0]);
-            (
-                loss,
-                norm,
-                used,
-                step,
-                slice_mut::<i64>(frame.inputs[4], len),
-                slice_mut::<u8>(frame.outputs[0], len),
-            )
-        };
-        let fault = [(loss, BAD_LOSS), (norm, BAD_NORM)].into_iter().find(|(value, _)| !value.is_finite());
-        let proceed = fault.is_none() && !frame.faulted;
-        for ((&used, count), active) in used.iter().zip(counts).zip(active) {
-            *active = u8::from(proceed && used != 0);
-            *count += i64::from(*active);
-        }
-        *step += i64::from(proceed);
-        fault.map_or(Ok(()), |(_, message)| Err(error!(Data, "{message}").filled(&[*step + 1])))
-    })
-}
-
-pub(super) fn sum_of_squares(inputs: &[View]) -> CpuPlan {
-    let dtypes: Vec<DType> = inputs.iter().map(View::dtype).collect();
-    let pieces = pieces_of_each(inputs.iter().map(View::len));
-    CpuPlan::new(4 * pieces.len(), move |frame| {
-        frame.for_ranges(pieces.len(), 8, |range| {
-            let mut spare = [0.0; PIECE];
-            simd!(for index in range {
-                let (input, part) = &pieces[index];
-                // SAFETY: each piece is inside its input, and has its own place in the workspace.
-                unsafe {
-                    let values = Floats::new(dtypes[*input], frame.inputs[*input])
-                        .read(part.start, &mut spare[..part.len()]);
-                    slice_mut(frame.workspace + 4 * index, 1)[0] = sum(values, |x| x * x);
-                }
-            });
-        });
-        // SAFETY: the tasks have filled the workspace, and the output is a scalar.
-        unsafe { slice_mut(frame.outputs[0], 1)[0] = sum(slice(frame.workspace, pieces.len()), |x| x) };
-        Ok(())
-    })
-}
+use crate::cpu::{simd, slice, slice_mut};
+use crate::{CpuPlan, DType, Frame};
 
 /// The moments of an unused unit decay for ever, and arithmetic on subnormal numbers can be very slow.
 #[inline(always)]
@@ -81,19 +27,36 @@ struct Step {
 }
 
 impl Step {
+    /// The step of the parameter at `position`; none if its flag is not set.
+    ///
+    /// # Safety
+    /// The frame begins with the inputs of `op`.
+    #[inline(always)]
+    unsafe fn of(op: &Update, frame: &Frame, position: usize) -> Option<Step> {
+        // SAFETY: the shape rule has checked each type and length.
+        unsafe {
+            let [rate, scale] = [2, 3].map(|input| slice::<f32>(frame.inputs[input], 1)[0]);
+            let count = slice::<i64>(frame.inputs[1] + 8 * position, 1)[0];
+            let step = Step { rule: op.rule, decay: op.decay as f32, rate, scale, count };
+            (slice::<u8>(frame.inputs[0] + position, 1)[0] != 0).then_some(step)
+        }
+    }
+
     #[inline(always)]
     fn apply(&self, gradients: &[f32], weights: &mut [f32], [first, second]: [&mut [f32]; 2]) {
         let Step { rule, decay, rate, scale, count } = *self;
+        let decayed =
+            |gradient: f32, weight: f32| gradient * scale + if decay == 0.0 { 0.0 } else { decay * weight };
         match rule {
             Rule::Sgd { momentum: 0.0, .. } => {
-                for (weight, gradient) in weights.iter_mut().zip(gradients) {
-                    *weight -= rate * (gradient * scale + decay * *weight);
+                for (weight, &gradient) in weights.iter_mut().zip(gradients) {
+                    *weight -= rate * decayed(gradient, *weight);
                 }
             }
             Rule::Sgd { momentum, nesterov } => {
                 let momentum = momentum as f32;
                 for ((weight, gradient), velocity) in weights.iter_mut().zip(gradients).zip(first) {
-                    let gradient = gradient * scale + decay * *weight;
+                    let gradient = decayed(*gradient, *weight);
                     *velocity = flushed(momentum * *velocity + gradient);
                     *weight -= rate * if nesterov { gradient + momentum * *velocity } else { *velocity };
                 }
@@ -110,7 +73,8 @@ impl Step {
                 {
                     let gradient = gradient * scale;
                     *mean = flushed(*mean + first_share * (gradient - *mean));
-                    *square = flushed(*square + second_share * (gradient * gradient - *square));
+                    *square =
+                        flushed(*square + (second_share * gradient * gradient - second_share * *square));
                     *weight = *weight * kept - step * *mean / (square.sqrt() * root_scale + epsilon);
                 }
             }
@@ -118,32 +82,102 @@ impl Step {
     }
 }
 
+#[inline(always)]
+fn none_is_large(values: &[f32], scale: f32) -> bool {
+    // With no early way out, the loop is vectorised.
+    values.iter().fold(true, |all, value| all & ((value * scale).abs() <= LARGE))
+}
+
+/// # Safety
+/// `address` is that of an i64, which meanwhile is used only through this.
+unsafe fn shared<'a>(address: usize) -> &'a AtomicI64 {
+    // SAFETY: the caller's promise.
+    unsafe { AtomicI64::from_ptr(address as *mut i64) }
+}
+
 pub(super) fn update(op: Update, slots: Vec<Slot>) -> CpuPlan {
     let pieces = pieces_of_each(slots.iter().map(|slot| slot.len));
     let moments = op.rule.moments();
     CpuPlan::new(0, move |frame| {
         frame.for_ranges(pieces.len(), 8, |range| {
-            let mut spare = [0.0; PIECE];
+            let mut spare = [0.0; CPU_PIECE];
             simd!(for (slot, part) in &pieces[range] {
                 let Slot { position, gradient, gradient_type, weights, .. } = slots[*slot];
                 // SAFETY: the shape rule has checked each type and length, and no other task has this piece.
                 unsafe {
-                    if slice::<u8>(frame.inputs[0] + position, 1)[0] == 0 {
-                        continue;
-                    }
-                    let [rate, scale] = [2, 3].map(|input| slice::<f32>(frame.inputs[input], 1)[0]);
-                    let count = slice::<i64>(frame.inputs[1] + 8 * position, 1)[0];
+                    let Some(step) = Step::of(&op, frame, position) else { continue };
                     let state = |index: usize| match index <= moments {
                         true => slice_mut::<f32>(frame.inputs[weights + index] + 4 * part.start, part.len()),
                         false => &mut [],
                     };
                     let gradients = Floats::new(gradient_type, frame.inputs[gradient])
                         .read(part.start, &mut spare[..part.len()]);
-                    let step = Step { rule: op.rule, decay: op.decay as f32, rate, scale, count };
                     step.apply(gradients, state(0), [state(1), state(2)]);
+                    if !none_is_large(state(1), 1.0) {
+                        shared(frame.inputs[op.tail()] + 8 * position).store(step.count, Relaxed);
+                    }
                     if op.narrow {
                         Floats::new(DType::Bf16, frame.inputs[weights + moments + 1])
                             .write(part.start, state(0));
+                    }
+                }
+            });
+        });
+        Ok(())
+    })
+}
+
+/// Works a piece's update out on copies of its weights and moments, which begin at `addresses`.
+///
+/// # Safety
+/// Each of those holds f32 up to the end of `part`.
+#[cold]
+unsafe fn try_out(
+    step: Step,
+    narrow: bool,
+    gradients: &[f32],
+    addresses: &[usize],
+    part: &Range<usize>,
+) -> Option<Refusal> {
+    if !gradients.iter().all(|gradient| gradient.is_finite()) {
+        return Some(Refusal::Gradient);
+    }
+    // SAFETY: the caller's promise.
+    let old = |index: usize| {
+        addresses.get(index).map(|&address| unsafe { &slice::<f32>(address, part.end)[part.start..] })
+    };
+    let [mut weights, mut first, mut second] = [0, 1, 2].map(|index| old(index).unwrap_or_default().to_vec());
+    Step { count: step.count + 1, ..step }.apply(gradients, &mut weights, [&mut first, &mut second]);
+    let is_finite =
+        |weight: f32| if narrow { bf16::from_f32(weight).is_finite() } else { weight.is_finite() };
+    let fits = weights.iter().zip(old(0)?).all(|(&new, &old)| new == old || is_finite(new));
+    (!fits || !first.iter().chain(&second).all(|moment| moment.is_finite())).then_some(Refusal::Overflow)
+}
+
+pub(super) fn check(CheckUpdate { update: op, is_bounded }: CheckUpdate, slots: Vec<Slot>) -> CpuPlan {
+    let (pieces, tame_rate) = (pieces_of_each(slots.iter().map(|slot| slot.len)), op.tame_rate());
+    CpuPlan::new(0, move |frame| {
+        let after = &frame.inputs[op.tail()..];
+        frame.for_ranges(pieces.len(), 8, |range| {
+            let mut spare = [0.0; CPU_PIECE];
+            simd!(for (slot, part) in &pieces[range] {
+                let Slot { position, gradient, gradient_type, weights, .. } = slots[*slot];
+                // SAFETY: the shape rule has checked each type and length, and only the verdict is written.
+                unsafe {
+                    let Some(step) = Step::of(&op, frame, position) else { continue };
+                    let is_tame = (0.0..=tame_rate).contains(&step.rate)
+                        && slice::<i64>(after[0] + 8 * position, 1)[0] < step.count;
+                    if is_tame && is_bounded && slice::<f32>(after[1], 1)[0] <= LARGE {
+                        continue;
+                    }
+                    let gradients = Floats::new(gradient_type, frame.inputs[gradient])
+                        .read(part.start, &mut spare[..part.len()]);
+                    if is_tame && none_is_large(gradients, step.scale) {
+                        continue;
+                    }
+                    let states = &frame.inputs[weights..=weights + op.rule.moments()];
+                    if let Some(refusal) = try_out(step, op.narrow, gradients, states, part) {
+                        shared(after[after.len() - 1]).fetch_max(refusal.verdict(position), Relaxed);
                     }
                 }
             });

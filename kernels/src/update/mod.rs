@@ -1,30 +1,31 @@
-//! The optimizer's operations: deciding whether to update, the gradients' norm, and the update of all
-//! parameters in one pass.
+//! The optimizer's operations: clipping, the check that an update leaves all weights finite, the decision, and the
+//! update of all parameters in one pass.
+//!
+//! An update in place cannot be taken back, so it is checked first, and that must not cost a second pass over the
+//! weights and moments. It need not: a change of under half a unit in the last place of the largest float leaves
+//! any finite weight finite. That holds while the gradient and the first moment are not [`LARGE`], and the rate is
+//! [tame](Update::tame_rate). Only where one of those fails is the update worked out twice.
 
-pub(crate) mod cpu;
-pub(crate) mod cuda;
+mod begin;
+mod clip;
+mod commit;
+mod cpu;
+mod cuda;
+pub(crate) mod table;
 
-use hotloop_hl::{Result, ensure, error};
+pub use begin::{BeginUpdate, Refusal};
+pub use clip::Clip;
+pub use commit::CopyIf;
+use hotloop_hl::{Result, ensure};
 
 use crate::cuda::Compiler;
-use crate::op::{exactly, expect_dense};
+use crate::op::expect_dense;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
-/// The value of both is the step, counted from 1.
-const BAD_LOSS: &str = "the loss is not finite at step {0}, so the update was skipped";
-const BAD_NORM: &str = "the gradients are not finite at step {0}, so the update was skipped";
-
-/// Decides which parameters are updated, and counts the update.
-///
-/// The inputs are the f32 loss, the f32 norm of the gradients and `[n]` used flags; then, changed in
-/// place, the i64 step and each parameter's `[n]` i64 count. The output is `[n]` flags: used, and not
-/// skipped. All are skipped while the stream holds an error, as it does once the loss or norm is not finite.
-#[derive(Clone, Debug)]
-pub struct BeginUpdate;
-
-/// The sum of the squares of all elements of all its inputs, which are floats with no gaps.
-#[derive(Clone, Debug)]
-pub struct SumOfSquares;
+/// 2^40. Its square is finite too.
+const LARGE: f32 = 1_099_511_627_776.0;
+/// 2^60. Times `LARGE` it is an eighth of the change that can make a weight infinite.
+const LARGEST_GAIN: f64 = 1_152_921_504_606_846_976.0;
 
 /// The arithmetic of an update, as in PyTorch.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,7 +61,8 @@ impl Rule {
 ///
 /// The inputs are the flags and counts of [`BeginUpdate`], the f32 learning rate, an f32 factor for all
 /// gradients, and each parameter's gradient. Then, changed in place, each parameter's f32 weights, its
-/// moments, and its bf16 copy if there are copies.
+/// moments, and its bf16 copy if there are copies; and last `[n]` i64 stamps, where a parameter whose first moment
+/// has become large gets its count.
 #[derive(Clone, Debug)]
 pub struct Update {
     /// The arithmetic.
@@ -71,6 +73,19 @@ pub struct Update {
     pub positions: Vec<usize>,
     /// Whether each parameter has a bf16 copy to refresh.
     pub narrow: bool,
+}
+
+/// Raises the [verdict](Refusal::verdict) if an update would meet a gradient, or leave a weight or moment, that is
+/// not finite.
+///
+/// The inputs are those of the update, with the used flags and the counts from before [`BeginUpdate`]; then the
+/// bound, if there is one; then, changed in place, the i64 verdict.
+#[derive(Clone, Debug)]
+pub struct CheckUpdate {
+    /// What is checked.
+    pub update: Update,
+    /// Whether an f32 bound on all gradients times their factor is given. It spares reading them.
+    pub is_bounded: bool,
 }
 
 /// The inputs of [`Update`] before the gradients.
@@ -92,6 +107,25 @@ impl Update {
         1 + self.rule.moments() + usize::from(self.narrow)
     }
 
+    /// The position of the stamps among the inputs.
+    fn tail(&self) -> usize {
+        HEAD + self.positions.len() * (1 + self.states_each())
+    }
+
+    /// The largest rate at which decay makes no weight larger, and the rest of the change is at most `LARGEST_GAIN`
+    /// times a gradient or moment. Negative if there is none.
+    fn tame_rate(&self) -> f32 {
+        (match self.rule {
+            Rule::AdamW { betas, epsilon } if epsilon >= f64::from(f32::MIN_POSITIVE) => {
+                (LARGEST_GAIN * (1.0 - betas[0]) * epsilon.min(1.0)).min(1.0 / self.decay)
+            }
+            Rule::Sgd { momentum, .. } if momentum <= 1.0 && self.decay <= 0.25 => {
+                (LARGEST_GAIN / 4.0).min(0.25 / self.decay)
+            }
+            _ => -1.0,
+        }) as f32
+    }
+
     fn slots(&self, inputs: &[View]) -> Vec<Slot> {
         let slot = |(index, &position): (usize, &usize)| {
             let (gradient, weights) =
@@ -108,57 +142,6 @@ impl Update {
     }
 }
 
-// SAFETY: the plans touch three scalars and three vectors of the checked length.
-unsafe impl Op for BeginUpdate {
-    fn name(&self) -> &str {
-        "update"
-    }
-
-    fn outputs(&self, inputs: &[View]) -> Result<Views> {
-        let [loss, norm, used, step, counts] = exactly(inputs)?;
-        expect_dense(loss, DType::F32, &[])?;
-        expect_dense(norm, DType::F32, &[])?;
-        expect_dense(used, DType::Bool, &[used.len()])?;
-        expect_dense(step, DType::I64, &[])?;
-        expect_dense(counts, DType::I64, used.shape())?;
-        Ok(Views::from_elem(View::dense(DType::Bool, used.shape())?, 1))
-    }
-
-    fn updates(&self) -> usize {
-        2
-    }
-
-    fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
-        Ok(cpu::begin(call.outputs()[0].len()))
-    }
-
-    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        cuda::begin(call, compiler)
-    }
-}
-
-// SAFETY: each input is read as one run of its length.
-unsafe impl Op for SumOfSquares {
-    fn name(&self) -> &str {
-        "gradient_norm"
-    }
-
-    fn outputs(&self, inputs: &[View]) -> Result<Views> {
-        match inputs.iter().find(|view| !view.dtype().is_float() || !view.is_one_run()) {
-            Some(view) => Err(error!(Invalid, "needs floats with no gaps, not {view:?}")),
-            None => Ok(Views::from_elem(View::dense(DType::F32, &[])?, 1)),
-        }
-    }
-
-    fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
-        Ok(cpu::sum_of_squares(call.inputs()))
-    }
-
-    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        cuda::sum_of_squares(call.inputs(), compiler)
-    }
-}
-
 // SAFETY: each parameter's tensors are runs of one length and layout, and its position is in range.
 unsafe impl Op for Update {
     fn name(&self) -> &str {
@@ -169,13 +152,14 @@ unsafe impl Op for Update {
     }
 
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
-        let expected = HEAD + self.positions.len() + self.updates();
+        let expected = self.tail() + 1;
         ensure!(inputs.len() == expected, "expected {expected} inputs, found {}", inputs.len());
         let count = inputs[0].len();
         expect_dense(&inputs[0], DType::Bool, &[count])?;
         expect_dense(&inputs[1], DType::I64, &[count])?;
         expect_dense(&inputs[2], DType::F32, &[])?;
         expect_dense(&inputs[3], DType::F32, &[])?;
+        expect_dense(&inputs[self.tail()], DType::I64, &[count])?;
         for slot in self.slots(inputs) {
             ensure!(slot.position < count, "there is no flag {} among {count}", slot.position);
             let (gradient, states) = (&inputs[slot.gradient], &inputs[slot.weights..][..self.states_each()]);
@@ -196,7 +180,7 @@ unsafe impl Op for Update {
     }
 
     fn updates(&self) -> usize {
-        self.positions.len() * self.states_each()
+        self.positions.len() * self.states_each() + 1
     }
 
     fn flops(&self, call: &Call) -> u64 {
@@ -212,5 +196,43 @@ unsafe impl Op for Update {
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
         cuda::update(self, self.slots(call.inputs()), compiler)
+    }
+}
+
+// SAFETY: the plans read what those of the update do, and a scalar, and write another.
+unsafe impl Op for CheckUpdate {
+    fn name(&self) -> &str {
+        "check_update"
+    }
+
+    fn outputs(&self, inputs: &[View]) -> Result<Views> {
+        let expected = self.update.tail() + 2 + usize::from(self.is_bounded);
+        ensure!(inputs.len() == expected, "expected {expected} inputs, found {}", inputs.len());
+        if self.is_bounded {
+            expect_dense(&inputs[expected - 2], DType::F32, &[])?;
+        }
+        expect_dense(&inputs[expected - 1], DType::I64, &[])?;
+        self.update.outputs(&inputs[..=self.update.tail()])
+    }
+
+    fn updates(&self) -> usize {
+        1
+    }
+
+    fn flops(&self, call: &Call) -> u64 {
+        self.bytes(call) / 4
+    }
+
+    fn bytes(&self, call: &Call) -> u64 {
+        let read = if self.is_bounded { 0 } else { self.update.positions.len() };
+        call.inputs()[..HEAD + read].iter().map(|view| view.distinct_bytes() as u64).sum()
+    }
+
+    fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
+        Ok(cpu::check(self.clone(), self.update.slots(call.inputs())))
+    }
+
+    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        cuda::check(&self.update, self.is_bounded, self.update.slots(call.inputs()), compiler)
     }
 }

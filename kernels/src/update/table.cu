@@ -6,7 +6,7 @@ struct Extent {
     // The gradient's type: 0 for f32, 1 for bf16, 2 for f16.
     u32 kind;
 
-    INLINE u64 piece_start() const { return (u64)(blockIdx.x - first_block) * PIECE; }
+    INLINE u64 start_of(u32 piece) const { return (u64)(piece - first_block) * PIECE; }
 
     template <int N> INLINE void load_gradient(const void *gradient, u64 at, f32 (&to)[N]) const {
         if (kind == 0) load((const f32 *)gradient + at, to);
@@ -19,23 +19,25 @@ template <class Entry> struct Table {
     u64 count;
     Entry entries[CAPACITY];
 
-    // The last entry that begins at or before this block, which passes over those with no elements.
-    INLINE const Entry &own() const {
+    // The last entry that begins at or before `piece`, which passes over those with no elements.
+    INLINE const Entry &holding(u32 piece) const {
         u32 low = 0, high = count;
         while (high - low > 1) {
             const u32 middle = (low + high) / 2;
-            if (entries[middle].extent.first_block <= blockIdx.x) low = middle;
+            if (entries[middle].extent.first_block <= piece) low = middle;
             else high = middle;
         }
         return entries[low];
     }
+
+    INLINE const Entry &own() const { return holding(blockIdx.x); }
 };
 
 template <int N> struct Width { static constexpr int VALUE = N; };
 
-// Calls work(at, Width<N>) for this thread's share of its block's piece: in fours, and singly at a ragged end.
-template <class Work> INLINE void for_piece(const Extent &extent, Work work) {
-    const u64 start = extent.piece_start();
+// Calls work(at, Width<N>) for this thread's share of a piece: in fours, and singly at a ragged end.
+template <class Work> INLINE void for_piece(const Extent &extent, u32 piece, Work work) {
+    const u64 start = extent.start_of(piece);
     if (start + PIECE <= extent.len) {
         UNROLL for (int turn = 0; turn < PIECE / THREADS / 4; turn++) work(start + (turn * THREADS + threadIdx.x) * 4, Width<4>());
         return;
@@ -44,3 +46,5 @@ template <class Work> INLINE void for_piece(const Extent &extent, Work work) {
     for (u64 at = start + threadIdx.x * 4; at < whole; at += THREADS * 4) work(at, Width<4>());
     if (whole + threadIdx.x < extent.len) work(whole + threadIdx.x, Width<1>());
 }
+
+template <class Work> INLINE void for_piece(const Extent &extent, Work work) { for_piece(extent, blockIdx.x, work); }

@@ -87,7 +87,7 @@ impl Gradients {
     }
 
     /// The f32 weight of each group of the loss's terms, and the marks that all parts of a batch must agree on.
-    /// A mark that is negative agrees with any.
+    /// A mark of 0 agrees with any.
     #[doc(hidden)]
     pub fn weights(&self) -> Result<(Vec<Tensor>, [f32; MARKS])> {
         self.weights.check()?;

@@ -26,8 +26,8 @@ const MOST_VISITS: usize = 1 << 16;
 pub(super) struct Weight {
     factor: f64,
     divisors: Vec<Divisor>,
-    /// Whether it comes from a mean or a count.
-    is_shown: bool,
+    /// The user's own keeps its sign, so that the update can refuse one that is negative.
+    is_given: bool,
 }
 
 /// A place in the walk.
@@ -44,7 +44,7 @@ pub(super) struct Visit {
 pub(super) struct Weights {
     /// One for each group, and at least one.
     pub groups: Vec<Weight>,
-    /// Negative where the loss has no such term, or an empty one.
+    /// 0 where the loss has no such term, or an empty one.
     pub marks: [f32; MARKS],
     /// The loss first, and each visit after the one above it. Empty if there is one group.
     pub visits: Vec<Visit>,
@@ -76,12 +76,11 @@ struct Term {
 
 impl Weight {
     fn new(factor: f64, divisors: Vec<Divisor>) -> Weight {
-        Weight { factor, divisors, is_shown: true }
+        Weight { factor, divisors, is_given: false }
     }
 
-    /// The user's own. It keeps its sign, so that the update can refuse one that is negative.
     pub fn given(weight: Divisor) -> Weight {
-        Weight { factor: 1.0, divisors: vec![weight], is_shown: false }
+        Weight { factor: 1.0, divisors: vec![weight], is_given: true }
     }
 
     /// As an f32 scalar beside the f32 scalar `like`.
@@ -92,7 +91,7 @@ impl Weight {
             let value = on_device(&divisor.value)?;
             let count = divisor.unfloored.as_ref().map_or(Ok(value.clone()), on_device)?;
             map("weight", [&weight, &value, &count], DType::F32, |[weight, value, count]| {
-                count.eq(0.0).select(0.0, weight * if self.is_shown { value.abs() } else { value })
+                count.eq(0.0).select(0.0, weight * if self.is_given { value } else { value.abs() })
             })
         })
     }
@@ -184,17 +183,23 @@ impl Term {
         !self.path.divisors.is_empty()
     }
 
+    fn is_shown(&self) -> bool {
+        self.is_counted() || self.path.averaged.is_some()
+    }
+
     fn all_elements(&self) -> f64 {
         self.elements * self.visits.len() as f64
     }
 
     fn weight(&self) -> Weight {
         match self.path.averaged {
+            // A divisor may then be a mean of nothing.
+            _ if self.elements == 0.0 => Weight::new(0.0, Vec::new()),
             _ if self.is_counted() => {
                 Weight::new(self.path.averaged.unwrap_or(1.0), self.path.divisors.clone())
             }
             Some(_) => Weight::new(self.all_elements(), Vec::new()),
-            None => Weight { factor: self.elements.min(1.0), divisors: Vec::new(), is_shown: false },
+            None => Weight::new(1.0, Vec::new()),
         }
     }
 
@@ -238,7 +243,7 @@ fn walk(loss: &Edge) -> (Vec<Visit>, Vec<Term>, Vec<usize>) {
 impl Weights {
     /// A loss whose one weight is known.
     pub fn given(weight: Weight) -> Weights {
-        Weights { groups: vec![weight], marks: [-1.0; MARKS], visits: Vec::new(), is_clear: true }
+        Weights { groups: vec![weight], marks: [0.0; MARKS], visits: Vec::new(), is_clear: true }
     }
 
     pub fn of(loss: &Edge) -> Weights {
@@ -247,10 +252,10 @@ impl Weights {
         let has_data = terms.iter().any(|term| term.trunk.is_some());
         let (penalties, mut terms): (Vec<Term>, Vec<Term>) =
             terms.into_iter().partition(|term| has_data && term.trunk.is_none() && !term.is_counted());
-        terms.sort_by_key(|term| !term.weight().is_shown);
+        terms.sort_by_key(|term| !term.is_shown());
 
-        let (mut leads, mut marks, mut is_clear) = (Vec::<&Term>::new(), [-1.0f32; MARKS], true);
-        let mut mark = |place: usize, value: f64| marks[place] = marks[place].max(0.0) + value as f32;
+        let (mut leads, mut marks, mut is_clear) = (Vec::<&Term>::new(), [0.0; MARKS], true);
+        let mut mark = |place: usize, value: f64| marks[place] += value as f32;
         for (index, term) in terms.iter().enumerate() {
             // Means of one trunk are taken to grow together, which spares a backward pass for each.
             let is_full = leads.len() == MOST_WEIGHTS;

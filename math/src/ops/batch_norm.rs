@@ -5,10 +5,10 @@ use hotloop_kernels::batch_norm::{GradientSums, Statistics};
 use hotloop_kernels::{DType, View};
 
 use crate::autograd::attach;
-use crate::dispatch::{apply_n, apply_to_states};
+use crate::dispatch::apply_n;
 use crate::formula::map;
 use crate::tensor::require;
-use crate::{Modes, State, Tensor};
+use crate::{Modes, State, Tensor, transaction};
 
 /// What batch normalisation keeps beside its weight and bias.
 #[derive(Clone, Debug)]
@@ -69,15 +69,19 @@ impl BatchNorm {
 
         let input = input.channels_last(dtype)?;
         let weight = weight.laid_out_as(&View::dense(DType::F32, &[channels])?)?;
-        let statistics = apply_to_states(
+        let running = [&self.running_mean, &self.running_variance];
+        let [statistics @ .., new_mean, new_variance] = apply_n::<5>(
             Statistics { epsilon: epsilon as f32, momentum: momentum as f32 },
-            &[&input, &weight],
-            &[&self.running_mean, &self.running_variance],
+            &[&input, &weight, &running[0].get()?, &running[1].get()?],
         )?;
+        let provisional = transaction::provisional(&running)?;
+        running[0].assign(&new_mean)?;
+        running[1].assign(&new_variance)?;
         let (mean, scale) = (per_channel(&statistics[0])?, per_channel(&statistics[2])?);
         let operands = [&input, &mean, &scale, &per_channel(bias)?];
         let mut output = [map(NAME, operands, dtype, |[x, mean, scale, bias]| (x - mean) * scale + bias)?];
         attach(&mut output, &[&input, &weight, bias], move |back| {
+            let _while_the_graph_lives = &provisional;
             let Some(gradient) = &back.gradients[0] else { return Ok(Vec::new()) };
             let (gradient, input) = (gradient.channels_last(dtype)?, &back.inputs[0]);
             let [weight, bias, slope] =

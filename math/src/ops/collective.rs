@@ -103,12 +103,13 @@ pub fn sum_with_faults(ranks: &Communicator, loss: &Tensor, others: &Tensor) -> 
     Ok((loss, sums.slice(0, ranks + 1..)?))
 }
 
-/// An i64 scalar that depends on every bit of the f32 `state`, and on where each element lies.
+/// An i64 scalar that depends on every bit of `state`, and on where each element lies.
 #[track_caller]
 pub fn checksum(state: &State) -> Result<Tensor> {
-    let (values, builder, shape) = (state.get()?, Builder::new(), [state.view().len()]);
-    require!(values, "checksum", values.dtype() == DType::F32, "expected f32, found {}", values.dtype());
-    let bits = values.with_view(View::dense(DType::I32, &shape)?);
+    let (bytes, builder) = (state.view().byte_end(), Builder::new());
+    let word = if bytes.is_multiple_of(4) { DType::I32 } else { DType::U8 };
+    let shape = [bytes / word.size()];
+    let bits = state.get()?.with_view(View::dense(word, &shape)?);
     let mut formula = Formula::new("checksum", &builder, &shape, state.device());
     // An odd factor loses no bit in arithmetic that wraps round.
     let term = formula.input(&bits)? * (formula.position(0)? * 2i64 + 1i64);

@@ -1,40 +1,46 @@
-//! The fused operations that the built-in optimizers are made of.
+//! The fused operations that the optimizers are made of.
+
+use std::sync::Arc;
 
 use hotloop_hl::{Result, Worker, error};
-pub use hotloop_kernels::update::Rule;
-use hotloop_kernels::update::{BeginUpdate, SumOfSquares, Update};
+use hotloop_kernels::update::{BeginUpdate, CheckUpdate, Clip, Update};
+pub use hotloop_kernels::update::{Refusal, Rule};
 
 use crate::dispatch::{apply_n, apply_to_states};
 use crate::step::recorder;
 use crate::tensor::require;
-use crate::{State, Tensor, View};
+use crate::{State, Tensor, View, transaction};
 
 /// One parameter of a fused update.
-#[derive(Clone, Copy)]
 pub struct Target<'a> {
     /// Its position among the optimizer's flags and counts.
     pub position: usize,
     /// Its gradient, in any float type and layout.
-    pub gradient: &'a Tensor,
-    /// Its f32 weights.
-    pub weights: &'a State,
-    /// As many f32 states as the rule has moments, laid out as the weights.
-    pub moments: &'a [State],
-    /// The bf16 copy to refresh, laid out as the weights. All targets of an update have one, or none has.
-    pub narrow: Option<&'a State>,
+    pub gradient: Tensor,
+    /// Its f32 weights; as many f32 moments as the rule has; and any bf16 copy to refresh. All are laid out alike,
+    /// and all targets of an update have as many.
+    pub states: Vec<&'a State>,
 }
 
 /// What all parameters of one update share.
 #[derive(Clone, Copy)]
 pub struct Shared<'a> {
-    /// The flags from [`begin`].
-    pub active: &'a Tensor,
-    /// The counts after [`begin`].
+    /// Which parameters take part: before [`begin`] the used flags, and then those that it gives.
+    pub flags: &'a Tensor,
+    /// The counts, from the same side of [`begin`].
     pub counts: &'a Tensor,
     /// The f32 learning rate.
     pub rate: &'a Tensor,
     /// An f32 factor for every gradient.
     pub scale: &'a Tensor,
+}
+
+/// The update of some parameters by one rule, in one pass.
+pub struct Fused<'a> {
+    op: Update,
+    gradients: Vec<Tensor>,
+    /// The targets', and then the stamps.
+    states: Vec<&'a State>,
 }
 
 impl Tensor {
@@ -59,51 +65,67 @@ impl Tensor {
     }
 }
 
-/// Takes now the memory that an eager [`apply`] would need for a target. Returns the gradient to give it.
-#[track_caller]
-pub fn reserve(Target { gradient, weights, moments, narrow, .. }: Target<'_>) -> Result<Tensor> {
-    let states = Vec::from_iter([weights].into_iter().chain(moments).chain(narrow));
-    // Tensors that were read from them get their copies.
-    State::begin_writing(&states, &Worker::stream_on(weights.device())?)?;
-    gradient.as_gradient_of(weights)
-}
-
-/// Whether operations run now, and are not being recorded.
-pub fn is_eager() -> bool {
-    !recorder::is_recording()
-}
-
-/// Decides which parameters an update changes, and counts it in the i64 `step` and in their i64 `counts`.
-///
-/// Returns one flag for each of `used`. None is set if the f32 `loss` or gradient `norm` is not finite,
-/// or while an error on the stream waits to be returned.
-#[track_caller]
-pub fn begin(loss: &Tensor, norm: &Tensor, used: &Tensor, step: &State, counts: &State) -> Result<Tensor> {
-    let active = apply_to_states(BeginUpdate, &[loss, norm, used], &[step, counts])?.pop();
-    active.ok_or_else(|| error!(Invalid, "beginning an update gave no flags"))
-}
-
-/// The f32 sum of the squares of all elements of `tensors`.
-#[track_caller]
-pub fn sum_of_squares(tensors: &[&Tensor]) -> Result<Tensor> {
-    let packed = |tensor: &&Tensor| tensor.as_one_run(&tensor.view);
-    let packed = tensors.iter().map(packed).collect::<Result<Vec<_>>>()?;
-    let [total] = apply_n(SumOfSquares, &Vec::from_iter(&packed))?;
-    Ok(total)
-}
-
-/// Updates all active `targets` by `rule`, with weight `decay`, in one pass.
-#[track_caller]
-pub fn apply(rule: Rule, decay: f64, shared: Shared<'_>, targets: &[Target<'_>]) -> Result<()> {
-    let Some(first) = targets.first() else { return Ok(()) };
-    let (mut gradients, mut states) = (Vec::new(), Vec::new());
-    for Target { gradient, weights, moments, narrow, .. } in targets {
-        gradients.push(gradient.as_gradient_of(weights)?);
-        states.extend([*weights].into_iter().chain(*moments).chain(*narrow));
+impl Shared<'_> {
+    fn inputs<'a>(&'a self, others: impl Iterator<Item = &'a Tensor>) -> Vec<&'a Tensor> {
+        [self.flags, self.counts, self.rate, self.scale].into_iter().chain(others).collect()
     }
-    let positions = targets.iter().map(|target| target.position).collect();
-    let inputs: Vec<&Tensor> =
-        [shared.active, shared.counts, shared.rate, shared.scale].into_iter().chain(&gradients).collect();
-    apply_to_states(Update { rule, decay, positions, narrow: first.narrow.is_some() }, &inputs, &states)
-        .map(drop)
+}
+
+impl<'a> Fused<'a> {
+    /// With weight `decay`. `stamps` has an i64 for each count, which starts at that count or above.
+    #[track_caller]
+    pub fn new(rule: Rule, decay: f64, targets: Vec<Target<'a>>, stamps: &'a State) -> Result<Fused<'a>> {
+        let narrow = targets.iter().any(|target| target.states.len() > 1 + rule.moments());
+        let positions = targets.iter().map(|target| target.position).collect();
+        let gradients = targets.iter().map(|target| target.gradient.as_gradient_of(target.states[0]));
+        let gradients = gradients.collect::<Result<_>>()?;
+        let states = targets.into_iter().flat_map(|target| target.states).chain([stamps]).collect();
+        Ok(Fused { op: Update { rule, decay, positions, narrow }, gradients, states })
+    }
+
+    /// Raises the i64 `verdict` if the update would not be finite. `bound` is from [`clip`].
+    ///
+    /// An eager update takes its memory here, so that a lack of it changes nothing.
+    #[track_caller]
+    pub fn check(&self, shared: Shared<'_>, bound: Option<&Tensor>, verdict: &State) -> Result<()> {
+        if !recorder::is_recording() {
+            // Tensors that were read from them get their copies.
+            State::begin_writing(&self.states, &Worker::stream_on(verdict.device())?)?;
+        }
+        let states = self.states.iter().map(|state| state.get()).collect::<Result<Vec<_>>>()?;
+        let inputs = shared.inputs(self.gradients.iter().chain(&states).chain(bound));
+        let op = CheckUpdate { update: self.op.clone(), is_bounded: bound.is_some() };
+        apply_to_states(op, &inputs, &[verdict]).map(drop)
+    }
+
+    /// Updates the targets whose flags are set.
+    #[track_caller]
+    pub fn apply(self, shared: Shared<'_>) -> Result<()> {
+        apply_to_states(self.op, &shared.inputs(self.gradients.iter()), &self.states).map(drop)
+    }
+}
+
+/// Decides which parameters an update changes, and counts it. The states are i64: the step, each parameter's count,
+/// and the verdict. `names` is from `Error::name_list`.
+///
+/// Returns one flag for each of `used`. None is set if the f32 `loss` is not finite, after a verdict, or while an
+/// error on the stream waits to be returned.
+#[track_caller]
+pub fn begin(loss: &Tensor, used: &Tensor, states: [&State; 3], names: Arc<str>) -> Result<Tensor> {
+    let active = apply_to_states(BeginUpdate { names }, &[loss, used], &states);
+    accept();
+    active?.pop().ok_or_else(|| error!(Invalid, "beginning an update gave no flags"))
+}
+
+/// Says that the eager passes so far have been used, so that later bad data takes back none of their statistics.
+pub fn accept() {
+    transaction::settle();
+}
+
+/// The f32 factor that is `scale` and also clips `gradients` at the norm `limit`, and their norm with it.
+#[track_caller]
+pub fn clip(gradients: &[&Tensor], scale: &Tensor, limit: f64) -> Result<[Tensor; 2]> {
+    let packed =
+        gradients.iter().map(|tensor| tensor.as_one_run(&tensor.view)).collect::<Result<Vec<_>>>()?;
+    apply_n(Clip { limit }, &Vec::from_iter([scale].into_iter().chain(&packed)))
 }

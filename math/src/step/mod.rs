@@ -10,10 +10,10 @@ mod lower;
 mod outputs;
 mod passes;
 pub(crate) mod recorder;
+mod recordings;
 mod replay;
 mod switch;
 
-use hotloop_hl::collective::Communicator;
 use hotloop_hl::cuda::Target;
 use hotloop_hl::profile::{self, Cause, hooks};
 use hotloop_hl::{Buffer, Result, Stream, Worker, ensure, error};
@@ -23,11 +23,12 @@ pub use outputs::Outputs;
 pub use passes::Pass;
 use passes::Passes;
 use recorder::Recording;
+use recordings::{Key, Recordings};
 use replay::Replay;
 pub use switch::Switch;
 
 use crate::site::caller;
-use crate::{Modes, Tensor};
+use crate::{Tensor, transaction};
 
 /// How a [`Step`] runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,10 +47,11 @@ type Body<'a, const N: usize, O> = dyn FnMut([&Tensor; N]) -> Result<O> + Send +
 
 /// A function of `N` tensors that is recorded once and then replayed: as one CUDA graph on a GPU.
 ///
-/// A recording is made for each set of input shapes and types, [`Modes`], [`Switch`] values and stream.
+/// A recording is made for each set of input shapes and types, [`Modes`](crate::Modes), [`Switch`] values and stream.
 /// Everything else that the closure reads on the host is frozen then, so what varies between runs must be
-/// an input or a [`State`](crate::State). Random operations draw new numbers in each run. Results are
-/// untracked, and later runs do not overwrite them.
+/// an input or a [`State`](crate::State). To notice a mistake there, the closure is [run again](Step::check_every)
+/// now and then. Random operations draw new numbers in each run. Results are untracked, and later runs do not
+/// overwrite them.
 ///
 /// ```
 /// # use hotloop_math::{State, Step, Tensor};
@@ -69,38 +71,17 @@ type Body<'a, const N: usize, O> = dyn FnMut([&Tensor; N]) -> Result<O> + Send +
 pub struct Step<'a, const N: usize, O = Tensor> {
     body: Box<Body<'a, N, O>>,
     execution: Execution,
-    capacity: usize,
-    check_every: u64,
     chosen: Vec<(Pass, bool)>,
-    runs: u64,
-    /// The most recently used last.
-    replays: Vec<(Key, Replay)>,
+    recordings: Recordings,
     /// Shared by all recordings, and as large as the largest needs.
     arena: Option<Buffer>,
-}
-
-struct Key {
-    stream: u64,
-    modes: Modes,
-    /// Whether the thread is a rank of a job, whose collectives are then in the recording.
-    is_rank: bool,
-    inputs: Vec<View>,
 }
 
 impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
     /// A step that does what `body` does.
     pub fn new(body: impl FnMut([&Tensor; N]) -> Result<O> + Send + 'a) -> Self {
-        let (body, replays) = (Box::new(body), Vec::new());
-        Step {
-            body,
-            execution: Execution::Replay,
-            capacity: 32,
-            check_every: 0,
-            chosen: Vec::new(),
-            runs: 0,
-            replays,
-            arena: None,
-        }
+        let (body, recordings) = (Box::new(body), Recordings::default());
+        Step { body, execution: Execution::Replay, chosen: Vec::new(), recordings, arena: None }
     }
 
     /// Sets how the step runs.
@@ -110,18 +91,22 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
         self
     }
 
-    /// Sets how many recordings are kept: 32 at first, and at least 1. The least recently used goes first.
+    /// Sets how many recordings are kept, at least 1. At first that is as many as fit in about 512 MiB, and at least
+    /// 32. The least recently used goes first, and a warning says when one that has gone is needed again.
     #[must_use]
     pub fn capacity(mut self, recordings: usize) -> Self {
-        self.capacity = recordings.max(1);
+        self.recordings.capacity = Some(recordings.max(1));
         self
     }
 
-    /// For debugging: records again every so many runs, and fails with what differs. That finds a host
-    /// value that the closure reads and that has changed. 0, as at first, turns it off.
+    /// Sets after how many runs the closure is recorded again, to fail with what differs. That finds a host value
+    /// that it reads and that has changed. The run after such an error records afresh.
+    ///
+    /// At first, each recording is checked at its runs 2, 4, 8 and so on, and at least every 1,024 runs of the step.
+    /// With 0 it never is, so the closure runs only once for each recording.
     #[must_use]
     pub fn check_every(mut self, runs: u64) -> Self {
-        self.check_every = runs;
+        self.recordings.check_every = Some(runs);
         self
     }
 
@@ -129,7 +114,7 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
     #[must_use]
     pub fn pass(mut self, pass: Pass, on: bool) -> Self {
         self.chosen.push((pass, on));
-        self.replays.clear();
+        self.recordings.clear();
         self
     }
 
@@ -140,7 +125,11 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
         // Inside another step's recording, this one simply becomes a part of it.
         let outputs = if self.execution == Execution::Eager || recorder::is_recording() {
             let inputs = inputs.map(Tensor::detach);
-            (self.body)(inputs.each_ref())?.into_tensors().iter().map(Tensor::detach).collect()
+            transaction::run(|| (self.body)(inputs.each_ref()))?
+                .into_tensors()
+                .iter()
+                .map(Tensor::detach)
+                .collect()
         } else {
             let caller = caller();
             self.replay(inputs).map_err(|error| error.at(caller))?
@@ -154,13 +143,15 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
     /// Records the step for such inputs ahead of time. Nothing runs, and no state changes.
     pub fn prepare(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<()> {
         let inputs = inputs.each_ref().map(AsRef::as_ref);
-        let (replay, arena) = self.ready(inputs, &stream_for(&inputs)?)?;
+        let stream = stream_for(&inputs)?;
+        self.select(inputs, &stream)?;
+        let (replay, arena) = self.latest(&stream)?;
         replay.bind(arena)
     }
 
     /// How many recordings the step holds.
     pub fn recordings(&self) -> usize {
-        self.replays.len()
+        self.recordings.len()
     }
 
     /// The operations that such inputs would run, one to a line, for reading. The format may change.
@@ -202,53 +193,54 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
     }
 
     fn record(&mut self, inputs: [&Tensor; N]) -> Result<Recording> {
+        Self::record_with(&mut *self.body, inputs, None)
+    }
+
+    fn record_with(
+        body: &mut Body<'a, N, O>,
+        inputs: [&Tensor; N],
+        checked: Option<&Recording>,
+    ) -> Result<Recording> {
         let _wait = profile::wait(Cause::Recording);
-        let stand_ins = |tensors: &[Tensor]| {
-            Ok((self.body)(std::array::from_fn(|index| &tensors[index]))?.into_tensors())
-        };
-        recorder::record_body(stream_for(&inputs)?.device(), &dense_views(&inputs)?, stand_ins)
+        let stand_ins =
+            |tensors: &[Tensor]| Ok(body(std::array::from_fn(|index| &tensors[index]))?.into_tensors());
+        let made = checked.map(|recording| recording.made.clone()).unwrap_or_default();
+        recorder::record_body(stream_for(&inputs)?.device(), &dense_views(&inputs)?, made, stand_ins)
     }
 
     fn replay(&mut self, inputs: [&Tensor; N]) -> Result<Vec<Tensor>> {
         let stream = stream_for(&inputs)?;
-        self.runs += 1;
-        let again = (self.check_every > 0 && self.runs.is_multiple_of(self.check_every))
-            .then(|| self.record(inputs))
-            .transpose()?;
-        let stepwise = self.execution == Execution::Stepwise;
-        let (replay, arena) = self.ready(inputs, &stream)?;
-        if let Some(again) = again {
-            check::compare(&replay.recording, &again, &stream)?;
+        let is_new = self.select(inputs, &stream)?;
+        let is_checked = !is_new && self.recordings.is_check_due();
+        if is_checked {
+            let old = &self.recordings.latest().recording;
+            let new = Self::record_with(&mut *self.body, inputs, Some(old))?;
+            if let Some(error) = check::difference(old, &new, &stream)? {
+                self.recordings.clear();
+                return Err(error);
+            }
         }
+        self.recordings.count_run(is_new || is_checked);
+        let stepwise = self.execution == Execution::Stepwise;
+        let (replay, arena) = self.latest(&stream)?;
         replay.run(&inputs, arena, &stream, stepwise)
     }
 
-    /// The replay for these inputs, and an arena that is large enough for it.
-    fn ready(&mut self, inputs: [&Tensor; N], stream: &Stream) -> Result<(&mut Replay, &Buffer)> {
-        let (modes, is_rank) = (Modes::current(), Communicator::current().is_some());
-        let fits = |(key, replay): &(Key, Replay)| {
-            let alike = |(view, input): (&View, &&Tensor)| {
-                view.dtype() == input.dtype() && view.shape() == input.shape()
-            };
-            (key.stream, key.modes, key.is_rank) == (stream.id(), modes, is_rank)
-                && key.inputs.iter().zip(&inputs).all(alike)
-                && replay.recording.switches.iter().all(|(switch, value)| switch.peek() == *value)
-        };
-        let found = match self.replays.iter().rposition(fits) {
-            Some(position) => position,
-            None => {
-                let _wait = profile::wait(Cause::Recording);
-                let key = Key { stream: stream.id(), modes, is_rank, inputs: dense_views(&inputs)? };
-                log::debug!("recording a step for inputs {:?}", key.inputs);
-                let replay = Replay::new(self.record(inputs)?, stream, self.passes(stream))?;
-                self.replays.drain(..(self.replays.len() + 1).saturating_sub(self.capacity));
-                self.replays.push((key, replay));
-                self.replays.len() - 1
-            }
-        };
-        self.replays[found..].rotate_left(1);
-        let last = self.replays.len() - 1;
-        let replay = &mut self.replays[last].1;
+    /// Makes the recording for these inputs the latest. Returns whether it is new.
+    fn select(&mut self, inputs: [&Tensor; N], stream: &Stream) -> Result<bool> {
+        if self.recordings.select(&inputs, stream) {
+            return Ok(false);
+        }
+        let (_wait, key) = (profile::wait(Cause::Recording), Key::new(&inputs, stream)?);
+        log::debug!("recording a step for inputs {:?}", key.inputs);
+        let replay = Replay::new(self.record(inputs)?, stream, self.passes(stream))?;
+        self.recordings.insert(key, replay);
+        Ok(true)
+    }
+
+    /// The latest recording, and an arena that is large enough for it.
+    fn latest(&mut self, stream: &Stream) -> Result<(&mut Replay, &Buffer)> {
+        let replay = self.recordings.latest();
         // The old arena goes first, so that the two never exist together.
         let kept = self
             .arena
@@ -263,7 +255,7 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
 
 impl<const N: usize, O> std::fmt::Debug for Step<'_, N, O> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "a step of {N} inputs with {} recordings", self.replays.len())
+        write!(f, "a step of {N} inputs with {} recordings", self.recordings.len())
     }
 }
 

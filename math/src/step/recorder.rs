@@ -1,9 +1,10 @@
 //! The calling thread's recording in progress. Nothing runs while it is made.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{HashMap, VecDeque};
+use std::hash::{DefaultHasher, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use hotloop_hl::{Device, Error, Result, Worker, ensure, error};
 use hotloop_kernels::{Call, DType, View};
@@ -12,9 +13,14 @@ use super::Switch;
 use super::list::{List, Node, Origin, ValueId};
 use crate::dispatch::{Tensors, copy_of};
 use crate::formula::Draw;
-use crate::site::Site;
+use crate::site::{Caller, Site};
+use crate::state::Snapshot;
 use crate::tensor::Data;
-use crate::{State, Tensor};
+use crate::{State, Tensor, transaction};
+
+/// Roughly what a recorded operation takes, with its plan and its part of a graph; and what a recording does besides.
+const NODE_BYTES: usize = 4 << 10;
+const BASE_BYTES: usize = 64 << 10;
 
 /// What running a step's closure leaves behind.
 #[derive(Clone, Default)]
@@ -24,6 +30,36 @@ pub(super) struct Recording {
     pub draws: u64,
     /// The recording holds while each of these has the value beside it.
     pub switches: Vec<(Switch, u64)>,
+    /// For the constants that are the recording's own.
+    pub sources: HashMap<ValueId, Source>,
+    /// The states that the closure made, by the line that did.
+    pub made: HashMap<Caller, VecDeque<State>>,
+}
+
+/// What decides a constant's contents, so that two can be compared without waiting for the device.
+#[derive(Clone)]
+pub(super) enum Source {
+    /// The hash of bytes from the host.
+    Host(u64),
+    Snapshot(Weak<Snapshot>),
+}
+
+impl Source {
+    pub fn is(&self, other: &Source) -> bool {
+        match (self, other) {
+            (Source::Host(own), Source::Host(other)) => own == other,
+            (Source::Snapshot(own), Source::Snapshot(other)) => own.ptr_eq(other),
+            _ => false,
+        }
+    }
+}
+
+impl Recording {
+    /// An estimate of the memory that keeping it takes.
+    pub fn bytes(&self) -> usize {
+        let constants: usize = self.sources.keys().map(|&value| self.list.values[value].len).sum();
+        BASE_BYTES + NODE_BYTES * self.list.nodes.len() + constants
+    }
 }
 
 struct Recorder {
@@ -34,7 +70,11 @@ struct Recorder {
     states: HashMap<usize, ValueId>,
     /// The value of each constant, by its address; with the data, so that no other can take that address.
     constants: HashMap<usize, (Data, ValueId)>,
+    /// The hash of each tensor that has come from the host, likewise.
+    uploads: HashMap<usize, (Data, u64)>,
     generator: Option<[ValueId; 2]>,
+    /// What the recording that is being checked has made, and this one has not asked for yet.
+    made_before: HashMap<Caller, VecDeque<State>>,
 }
 
 thread_local! {
@@ -62,8 +102,8 @@ impl Drop for Restore {
 }
 
 /// Makes operations run at once until the guard is dropped.
-pub(crate) fn pause() -> Restore {
-    Restore(swap(None))
+pub(crate) fn pause() -> (Restore, transaction::Restore) {
+    (Restore(swap(None)), transaction::suspend())
 }
 
 fn with_recorder<R>(action: impl FnOnce(&mut Recorder) -> Result<R>) -> Result<R> {
@@ -77,10 +117,12 @@ pub(crate) fn escaped() -> Error {
     )
 }
 
-/// Records what `body` does with stand-ins for inputs of these dense views.
+/// Records what `body` does with stand-ins for inputs of these dense views. In place of new states, it gets those
+/// that were `made_before`.
 pub(super) fn record_body(
     device: Device,
     inputs: &[View],
+    made_before: HashMap<Caller, VecDeque<State>>,
     body: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
 ) -> Result<Recording> {
     static NEXT_ID: AtomicU64 = AtomicU64::new(0);
@@ -90,16 +132,18 @@ pub(super) fn record_body(
         recording: Recording::default(),
         states: HashMap::new(),
         constants: HashMap::new(),
+        uploads: HashMap::new(),
         generator: None,
+        made_before,
     };
     let inputs: Vec<Tensor> = inputs
         .iter()
         .enumerate()
         .map(|(position, view)| recorder.tensor(Origin::Input(position), view))
         .collect();
-    let _restore = Restore(swap(Some(recorder)));
-    let outputs =
-        body(&inputs)?.iter().map(|output| output.detach().contiguous()).collect::<Result<Vec<_>>>()?;
+    let _restore = (Restore(swap(Some(recorder))), transaction::suspend());
+    let outputs = transaction::run(|| body(&inputs))?;
+    let outputs = outputs.iter().map(|output| output.detach().contiguous()).collect::<Result<Vec<_>>>()?;
     with_recorder(|recorder| {
         for output in outputs {
             let value = recorder.value_of(&output.data)?;
@@ -131,6 +175,34 @@ pub(crate) fn record(call: &Call, data: &[&Data], states: &[&State], device: Dev
         tensors.drain(..states.len());
         Ok(tensors)
     })
+}
+
+/// The state that `caller` made at this point of the recording that is being checked, if one is.
+pub(crate) fn made_before(caller: Caller) -> Option<State> {
+    let next =
+        |recorder: &mut Recorder| Ok(recorder.made_before.get_mut(caller).and_then(VecDeque::pop_front));
+    is_recording().then(|| with_recorder(next).ok()).flatten().flatten()
+}
+
+/// Notes that `caller` has made `state`, and returns it.
+pub(crate) fn made(caller: Caller, state: State) -> State {
+    if is_recording() {
+        let _ = with_recorder(|recorder| {
+            recorder.recording.made.entry(caller).or_default().push_back(state.clone());
+            Ok(())
+        });
+    }
+    state
+}
+
+/// Notes that `data` holds `bytes`.
+pub(crate) fn uploaded(data: &Data, bytes: &[u8]) {
+    if is_recording() {
+        let mut hasher = DefaultHasher::new();
+        hasher.write(bytes);
+        let _ =
+            with_recorder(|recorder| Ok(recorder.uploads.insert(data.id(), (data.clone(), hasher.finish()))));
+    }
 }
 
 pub(crate) fn read_state(state: &State) -> Result<Data> {
@@ -202,14 +274,10 @@ impl Recorder {
 
     fn value_of(&mut self, data: &Data) -> Result<ValueId> {
         self.check(data.device())?;
-        let address = match data {
-            Data::Recorded { recording, value, .. } => {
-                return if *recording == self.id { Ok(*value) } else { Err(escaped()) };
-            }
-            Data::Owned(buffer) => Arc::as_ptr(buffer).addr(),
-            Data::Snapshot(snapshot) => Arc::as_ptr(snapshot).addr(),
-        };
-        if let Some((_, value)) = self.constants.get(&address) {
+        if let Data::Recorded { recording, value, .. } = data {
+            return if *recording == self.id { Ok(*value) } else { Err(escaped()) };
+        }
+        if let Some((_, value)) = self.constants.get(&data.id()) {
             return Ok(*value);
         }
         let buffer = match data {
@@ -223,7 +291,12 @@ impl Recorder {
         };
         let len = buffer.len();
         let value = self.recording.list.add_value(Origin::Constant(buffer), len);
-        self.constants.insert(address, (data.clone(), value));
+        self.constants.insert(data.id(), (data.clone(), value));
+        let source = match data {
+            Data::Snapshot(snapshot) => Some(Source::Snapshot(Arc::downgrade(snapshot))),
+            _ => self.uploads.get(&data.id()).map(|(_, hash)| Source::Host(*hash)),
+        };
+        self.recording.sources.extend(source.map(|source| (value, source)));
         Ok(value)
     }
 

@@ -99,7 +99,7 @@ fn uneven_batch_counts_finish_equal_with_a_loader_and_fail_at_once_without() -> 
     let uneven = train(|data| Loader::new(data, 4)?.take(2 - rank()).collect());
     assert_fails(
         uneven,
-        &["all_reduce: rank 1 finished after 7 collectives, but another rank calls number 8"],
+        &["all_gather: rank 1 finished after 8 collectives, but another rank calls number 9"],
     );
     Ok(())
 }

@@ -15,7 +15,7 @@ use crate::support::check::ARCHITECTURES;
 use crate::support::{Outcome, assert_fails};
 
 /// Keeps the gradient that an update would use, and moves nothing.
-struct Spy;
+pub struct Spy;
 
 impl Rule for Spy {
     fn name(&self) -> &str {

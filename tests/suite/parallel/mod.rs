@@ -8,6 +8,7 @@ mod split;
 
 use std::time::Duration;
 
+pub use gradients::Spy;
 use hotloop::parallel::Parallel;
 use hotloop::{Device, Result, Worker};
 

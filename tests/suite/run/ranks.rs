@@ -1,7 +1,7 @@
 //! A run on several ranks.
 
 use hotloop::parallel::rank;
-use hotloop::{Device, Error, ErrorKind};
+use hotloop::{Device, Error, ErrorKind, Sgd};
 use tempfile::tempdir;
 
 use super::*;
@@ -27,6 +27,58 @@ on_each_device! {
         assert_eq!(metrics_in(&folder)?, metrics_in(&alone)?);
         assert!(!folder.path().join("elsewhere").exists());
     }
+}
+
+/// From a weight of 0, step 1 accumulates each rank's `firsts`, and step 2 updates with a gradient of 1 on each.
+/// Returns the weight, and a state in which each rank has kept what it was first given.
+fn in_two_parts(folder: &Path, firsts: &[f64], steps: u64) -> Result<[f32; 2]> {
+    let params = Params::new(Precision::F32);
+    let zero = || Tensor::zeros([], DType::F32);
+    let (w, own, sgd) = (params.param("w", zero)?, params.state("own", zero)?, Sgd::new(&params).lr(1.0));
+    let gradients = |x: &Tensor| w.value()?.mul(x)?.mean()?.backward();
+    let mut run = Run::of(&params, &sgd).steps(steps).out(seen_by_rank_0(folder)).resume(true).start()?;
+    while run.next_step()? {
+        if run.step() == 1 {
+            own.assign(&zero()?.add(firsts[rank()])?)?;
+            sgd.accumulate(gradients(&own.get()?.reshape([1])?)?)?;
+        } else {
+            sgd.update(gradients(&Tensor::ones([1], DType::F32)?)?)?;
+        }
+    }
+    run.finish()?;
+    Ok([w.master()?.item()?, own.get()?.item()?])
+}
+
+on_each_device! {
+    fn a_checkpoint_between_parts_holds_every_ranks_share(device) {
+        for (firsts, ranks, weight) in [(&[1.0, 9.0][..], 2, -3.0), (&[1.0, 10.0], 1, -4.0), (&[2.0, 10.0], 3, -3.0), (&[10.0], 2, -4.0)] {
+            let folder = tempdir()?;
+            threads(device, firsts.len()).run(|| in_two_parts(folder.path(), firsts, 1))?;
+            let found = threads(device, ranks).run(|| in_two_parts(folder.path(), &[], 2))?;
+            let own = |rank: usize| firsts[if ranks == firsts.len() { rank } else { 0 }] as f32;
+            assert_eq!(found, Vec::from_iter((0..ranks).map(|rank| [weight, own(rank)])), "{firsts:?} on {ranks}");
+        }
+    }
+}
+
+/// `HOTLOOP_NEW_SAMPLE` names a folder in which to make a sample of the present format.
+#[test]
+fn the_stored_samples_with_parts_that_wait_resume() -> Outcome {
+    if let Some(folder) = std::env::var_os("HOTLOOP_NEW_SAMPLE") {
+        threads(Device::CPU, 2).run(|| in_two_parts(folder.as_ref(), &[1.0, 9.0], 1))?;
+    }
+    let format_1: &[u8] = include_bytes!("../../fixtures/run-1/between-parts.safetensors");
+    let format_2: &[u8] = include_bytes!("../../fixtures/run-2/between-parts.safetensors");
+    for (bytes, expected) in [(format_1, &[[-5.0, 9.0]][..]), (format_2, &[[-3.0, 1.0], [-3.0, 9.0]])] {
+        let folder = tempdir()?;
+        std::fs::create_dir(folder.path().join("checkpoints"))?;
+        std::fs::write(checkpoint_in(folder.path(), 1), bytes)?;
+        assert_eq!(
+            threads(Device::CPU, expected.len()).run(|| in_two_parts(folder.path(), &[], 2))?,
+            expected
+        );
+    }
+    Ok(())
 }
 
 #[test]

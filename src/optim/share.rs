@@ -1,0 +1,115 @@
+//! The gradients that wait for an update, as a checkpoint sees them. Each rank has a share of its own.
+
+use std::collections::BTreeMap;
+
+use hotloop_hl::Result;
+use hotloop_math::{DType, MOST_WEIGHTS, Tensor};
+
+use super::saved::Saved;
+use super::tally::{MARKS_LEN, Tally, WEIGHTS_LEN};
+use crate::Device;
+use crate::weights::fit::Fit;
+
+/// The names of the tally's tensors, but for the used flags, which follow from the sums.
+const TALLY: [&str; 3] = ["sum_of_weights", "marks", "sum_of_losses"];
+
+/// Stored shares, added up on the host.
+#[derive(Default)]
+pub(crate) struct Share {
+    /// By the group of terms and the parameter's position. None if it is zero.
+    sums: BTreeMap<(usize, usize), Option<Tensor>>,
+    tally: Option<Tally>,
+}
+
+fn kind(group: usize) -> String {
+    if group == 0 { "sum".to_owned() } else { format!("sum.{group}") }
+}
+
+fn zeros(len: usize) -> Result<Tensor> {
+    Tensor::from_bytes(&vec![0; 4 * len], DType::F32, [len], Device::CPU)
+}
+
+impl Share {
+    /// For a rank that goes on with the parts of several.
+    pub fn add(&mut self, other: Share) -> Result<()> {
+        for (key, sum) in other.sums {
+            let own = self.sums.entry(key).or_default();
+            *own = own
+                .as_ref()
+                .zip(sum.as_ref())
+                .map(|(own, sum)| own.add(sum))
+                .transpose()?
+                .or(sum)
+                .or(own.take());
+        }
+        let joined = self.tally.as_ref().zip(other.tally.as_ref()).map(|(own, other)| own.join(other));
+        self.tally = joined.transpose()?.or(other.tally).or(self.tally.take());
+        Ok(())
+    }
+}
+
+impl Saved {
+    /// Adds this rank's share to `tensors`.
+    pub fn collect_share(&self, tensors: &mut Vec<(String, Tensor)>) -> Result<()> {
+        let live = self.live()?;
+        let Some(totals) = live.pending.totals.as_ref().filter(|_| !live.pending.sums.is_empty()) else {
+            return Ok(());
+        };
+        let waiting = totals[3].get()?.to_vec::<bool>()?;
+        for (&(group, position), sum) in &live.pending.sums {
+            // That a sum exists changes how an update rounds. Between updates it is zero, and takes no room.
+            let value = if waiting[position] { sum.get()? } else { zeros(0)? };
+            tensors.push((self.key(&kind(group), &live.params[position]), value));
+        }
+        for (name, total) in TALLY.iter().zip(totals) {
+            tensors.push((format!("{}/{name}", self.name), total.get()?));
+        }
+        Ok(())
+    }
+
+    /// Takes the share whose tensors' names begin with `prefix`.
+    pub fn take_share(&self, prefix: &str, fit: &mut Fit) -> Result<Share> {
+        let (live, mut share) = (self.live()?, Share::default());
+        let mut used = vec![0; live.params.len()];
+        for (group, (position, param)) in
+            (0..MOST_WEIGHTS).flat_map(|group| live.params.iter().enumerate().map(move |own| (group, own)))
+        {
+            let key = prefix.to_owned() + &self.key(&kind(group), param);
+            if let Some(sum) = fit.unused.remove(&key) {
+                let sum =
+                    Some(sum).filter(|sum| sum.shape() != [0] && fit.check_shape(&key, sum, param.shape()));
+                used[position] |= u8::from(sum.is_some());
+                share.sums.insert((group, position), sum);
+            }
+        }
+        if !share.sums.is_empty() {
+            let [weights, marks, loss] = TALLY.map(|name| format!("{prefix}{}/{name}", self.name));
+            // Format 1 has the first group's weight alone.
+            if let Some(weight) = fit.unused.get_mut(&weights).filter(|weight| weight.rank() == 0) {
+                *weight = weight.cast(DType::F32)?.reshape([1, 1])?.pad(1, [0, MOST_WEIGHTS - 1], 0)?;
+                *weight = weight.broadcast_to([2, MOST_WEIGHTS])?.reshape([WEIGHTS_LEN])?;
+                fit.unused.insert(marks.clone(), zeros(MARKS_LEN)?);
+            }
+            let used = Tensor::from_bytes(&used, DType::Bool, [used.len()], Device::CPU)?;
+            let found =
+                (fit.take(&weights, &[WEIGHTS_LEN]), fit.take(&marks, &[MARKS_LEN]), fit.take(&loss, &[]));
+            if let (Some(weights), Some(marks), Some(loss)) = found {
+                share.tally = Some(Tally { weights, marks, loss, used });
+            }
+        }
+        Ok(share)
+    }
+
+    /// Makes the states for `share` where a recorded step has not, and plans to load them.
+    pub fn make_share(&self, share: Share, fit: &mut Fit) -> Result<()> {
+        let live = &mut *self.live()?;
+        let Some(tally) = share.tally else { return Ok(()) };
+        for ((group, position), tensor) in share.sums {
+            let sum = live.pending.sum(group, position, &live.params[position])?;
+            tensor.into_iter().for_each(|tensor| fit.write(tensor, &sum));
+        }
+        let totals = live.pending.totals(live.params.len(), live.lr.device())?;
+        totals.iter().zip(tally.parts()).for_each(|(total, part)| fit.write(part.clone(), total));
+        Ok(())
+    }
+}
