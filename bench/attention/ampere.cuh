@@ -1,4 +1,5 @@
 // cp.async and mma.sync on the types of tile.cuh, for compute capability 8.0 and later. A block has WARPS warps.
+// In the kernels, each warp owns SLABS slabs of 16 rows, and BLOCKS blocks share a multiprocessor.
 
 constexpr int THREADS = 32 * WARPS;
 // The most that a block may have on compute capability 8.6, 8.9 and 12.0.
@@ -15,8 +16,10 @@ INLINE void wait_copies() {
     __syncthreads();
 }
 
-// Starts filling a tile from `rows` rows of `width` elements, and with zeros beyond. `row_at` gives a row's start.
-template <int ROWS, int COLUMNS, class RowAt> INLINE void gather_tile(Tile<ROWS, COLUMNS> &to, int rows, int width, RowAt row_at) {
+// Starts filling a tile from `rows` rows of `width` elements, and with zeros beyond. `row_at(row, skip)` gives the
+// start of row `row + skip`, where `skip` is a constant.
+template <int ROWS, int COLUMNS, class RowAt>
+INLINE void gather_tile(Tile<ROWS, COLUMNS> &to, int rows, int width, RowAt row_at) {
     constexpr int AT_ONCE = THREADS / 8;
     static_assert(ROWS % AT_ONCE == 0, "the threads must cover the tile evenly");
     const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;

@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) ampere_dkv(const _
             Dropout<QUERY_TILE> dropout;
             dropout.draw<true>(p, batch, head, first + warp_row + 16 * slab, query);
             rows[slab].set_head(head);
-            const TermsByColumn<> terms = {s.terms[stage] + lane() % 4};
+            const TermsByColumn terms = {s.terms[stage] + lane() % 4};
             softmax_gradient(p, rows[slab], query, terms, dropout, scores[slab], gradient[slab], [] {});
             weights[slab].round_from(scores[slab]), ds[slab].round_from(gradient[slab]);
         }

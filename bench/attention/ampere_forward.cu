@@ -90,9 +90,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) ampere_forward(con
             const i64 index = (p.head_index(batch, row_head) * p.queries + query) * splits + split;
             if (lane() % 4 == 0) (SPLIT_KV ? a.split_stats : p.stats)[index] = stats[half];
             starts[half] = p.out.row(batch, row_head, query);
-            if (SPLIT_KV)
-                UNROLL for (int i = 2 * half; i < HEAD / 2; i += 4)
-                    *(float2 *)(a.split_out + index * HEAD + thread_column() + column_of(i)) = {out[slab].at[i], out[slab].at[i + 1]};
+            if (!SPLIT_KV) continue;
+            f32 *start = a.split_out + index * HEAD + thread_column();
+            UNROLL for (int i = 2 * half; i < HEAD / 2; i += 4)
+                *(float2 *)(start + column_of(i)) = {out[slab].at[i], out[slab].at[i + 1]};
         }
         if (!SPLIT_KV) store_rows(out[slab], starts, p.size);
     }

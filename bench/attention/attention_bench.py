@@ -4,6 +4,7 @@ import argparse
 import itertools
 import multiprocessing
 import os
+import random
 import re
 import sys
 from multiprocessing.connection import Connection
@@ -21,6 +22,21 @@ SHAPES = [
     "64x6x256x64,causal",
 ]
 EVERYTHING = "causal,before=150,offset=20,documents=-200,padding,holes,mask=bq,bias=hq,cap=5.0,dropout=0.2"
+
+
+def random_cases(count: int) -> list[str]:
+    """Odd lengths, offsets and windows on a few variants. A small grid makes each block take many tiles."""
+    choose = random.Random(0).randint
+    cases = []
+    for i in range(count):
+        key_heads, queries, keys = choose(1, 3), choose(1, 900), choose(1, 900)
+        shape = f"{choose(1, 3)}x{key_heads * choose(1, 5)}/{key_heads}x{queries}/{keys}x{8 * choose(1, 8) * 2 ** (i % 3)}"
+        window, documents = f"before={choose(0, 400)},after={choose(0, 200)}", f"documents=-{choose(2, 500)}"
+        masks = ["causal", window, f"causal,{documents}", f"{window},{documents},padding,holes"][i % 4]
+        cases.append(f"{shape},{masks},offset={choose(-queries, keys)},GRID={choose(1, 20)},PARTS={choose(1, 3)}")
+    return cases
+
+
 # A case that begins with one of these names stands for all of its list, each with the rest of the case appended.
 SUITES = {
     "shapes": SHAPES,
@@ -46,6 +62,7 @@ SUITES = {
         "mask=k,bias=hk",
         "bias=bhq,bias_f32",
         "causal,bias=q",
+        "causal,bias=k",
         "cap=3.0",
         "causal,dropout=0.1",
         "shift=100.0",
@@ -53,6 +70,7 @@ SUITES = {
         "scale=-0.1",
         EVERYTHING,
     ],
+    "random": random_cases(120),
     "everything": [EVERYTHING],
     "decoding": [
         "engine=decode,2x8/2x1/5000x128,causal,offset=4000",

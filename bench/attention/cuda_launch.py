@@ -181,12 +181,15 @@ class Attention:
         return pointer(self.workspace[-1])
 
     def count_parts(self) -> int:
-        """Enough for nearly one wave of key tiles, or two under a causal mask, where the first is twice as long as the mean."""
+        """How many blocks share a group of query heads in the backward pass."""
         case = self.case
         if case.engine == "decode":
             return 1
         tiles = case.batch * case.key_heads * divide_up(case.keys, 64 if case.head == 256 else 128)
-        wanted = math.ceil((1.8 if case.causal else 0.9) * self.processors / tiles)
+        # Under a causal mask the first key tile is twice as long as the mean, so it takes two waves to even out the
+        # blocks. At larger head sizes the Hopper kernel gains from two sections of them, for the L2 cache.
+        waves = 1 if not case.causal else 4 if case.head > 64 and case.engine == "hopper" else 2
+        wanted = math.ceil(0.9 * waves * self.processors / tiles)
         return min(case.tuned("", "PARTS", wanted), case.heads // case.key_heads)
 
     def describe(self) -> Problem:
@@ -223,7 +226,7 @@ class Attention:
         """For blocks that own queries, and share K and V through the L2 cache."""
         case = self.case
         bytes_per_head = 4 * case.keys * case.size * case.key_heads / case.heads
-        return self.schedule(kernel, case.batch * case.heads, tiles, SECTION_BYTES / bytes_per_head)
+        return self.schedule(kernel, case.batch * case.heads, tiles, min(SECTION_BYTES / bytes_per_head, self.processors / 2))
 
     def section(self, tiles: int) -> float:
         """Two waves of key tiles, so that under a causal mask each block pairs a long one with a short one. Short heads get
@@ -246,7 +249,7 @@ class Attention:
         query_tile, key_tile = 64 * kernel["GROUPS"], kernel["KEY_TILE"]
         schedule = self.by_queries(kernel.name, divide_up(case.queries, query_tile))
         maps = map(tensor_map, [inputs.q, inputs.k, inputs.v, results["out"]], [query_tile, key_tile, key_tile, 16])
-        blocks = min(self.processors, schedule.heads * schedule.tiles)
+        blocks = min(case.tuned(kernel.name, "GRID", self.processors), schedule.heads * schedule.tiles)
         self.forward.append(Launch(kernel, blocks, 128 * (kernel["GROUPS"] + 1), *maps, self.problem, schedule))
 
         kernel = self.kernels["hopper_backward"]
@@ -258,7 +261,7 @@ class Attention:
         schedule = self.schedule(kernel.name, case.batch * case.key_heads * self.parts, tiles, self.section(tiles))
         tensors = [inputs.q, inputs.k, inputs.v, inputs.d_out, *self.key_gradients]
         maps = map(tensor_map, tensors, [TERMS_TILE, key_tile, key_tile, TERMS_TILE, 16, 16])
-        blocks = min(self.processors, schedule.heads * schedule.tiles)
+        blocks = min(case.tuned(kernel.name, "GRID", self.processors), schedule.heads * schedule.tiles)
         self.backward.append(Launch(kernel, blocks, 512, *maps, self.problem, schedule, sums, counters))
 
     def plan_ampere(self) -> None:
@@ -288,6 +291,6 @@ class Attention:
     def plan_bias_gradient(self, bias: Tensor) -> None:
         case, kernel = self.case, self.kernels["bias_gradient"]
         d_bias = self.results["d_bias"] = torch.empty(bias.shape, device="cuda")
-        tiles = divide_up(case.queries, 16 * kernel["WARPS"]) * divide_up(case.keys, kernel["KEY_TILE"])
-        blocks, matrices = bias.shape[0] * bias.shape[1] * tiles, (c_int * 2)(*bias.shape[:2])
-        self.backward.append(Launch(kernel, blocks, 32 * kernel["WARPS"], self.problem, pointer(d_bias), matrices))
+        tiles = divide_up(bias.shape[2], 16 * kernel["WARPS"]) * divide_up(case.keys, kernel["KEY_TILE"])
+        blocks, sizes = bias.shape[0] * bias.shape[1] * tiles, (c_int * 3)(*bias.shape[:3])
+        self.backward.append(Launch(kernel, blocks, 32 * kernel["WARPS"], self.problem, pointer(d_bias), sizes))

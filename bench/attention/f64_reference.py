@@ -99,8 +99,11 @@ def visible_keys(case: Case, inputs: Inputs, first_query: int) -> Tensor:
     return visible
 
 
-def reference(case: Case, inputs: Inputs, first_query: int = 0) -> dict[str, Tensor]:
-    """The results for the queries from `first_query` on, as if the earlier ones did not exist."""
+def reference(case: Case, inputs: Inputs, first_query: int, stored_out: Tensor | None = None) -> dict[str, Tensor]:
+    """The results for the queries from `first_query` on, as if the earlier ones did not exist.
+
+    With `stored_out`, the gradients take D = rowsum(dO * O) from that rounded O, as every fused backward pass does.
+    """
     tensors = {"dq": inputs.q[:, :, first_query:], "dk": inputs.k, "dv": inputs.v}
     if inputs.bias is not None:
         tensors["d_bias"] = inputs.bias
@@ -117,11 +120,18 @@ def reference(case: Case, inputs: Inputs, first_query: int = 0) -> dict[str, Ten
         counts = visible if inputs.mask is None else visible & inputs.mask[:, head % inputs.mask.shape[1]]
         scores = scores.masked_fill(~counts, -torch.inf)
         empty = scores.isneginf().all(-1, keepdim=True)
-        weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+        scores = scores.masked_fill(empty, 0)
+        log_sum = scores.logsumexp(-1)
+        weights = scores.softmax(-1).masked_fill(empty, 0)
         if inputs.generator is not None:
             weights = weights * dropout_factors(case, inputs.generator, head)
         out = weights @ leaves["dv"][:, key_head]
-        out.backward(inputs.d_out[:, head, first_query:].double())
+        d_out = inputs.d_out[:, head, first_query:].double()
+        loss = (out * d_out).sum()
+        if stored_out is not None:
+            # The log-sum's gradient is P, which is also what multiplies D.
+            loss = loss + (log_sum * ((out.detach() - stored_out[:, head, first_query:]) * d_out).sum(-1)).sum()
+        loss.backward()
         outs.append(out.detach())
-        stats.append(scores.detach().logsumexp(-1).masked_fill(empty[..., 0], UNATTENDED))
+        stats.append(log_sum.detach().masked_fill(empty[..., 0], UNATTENDED))
     return {"out": torch.stack(outs, 1), "stats": torch.stack(stats, 1)} | {name: leaf.grad for name, leaf in leaves.items()}

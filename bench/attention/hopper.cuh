@@ -1,5 +1,5 @@
 // Hopper's asynchronous machinery as named types: mbarriers, pipelines, TMA copies and wgmma. Needs tile.cuh and the
-// target sm_90a. With WATCHDOG, a wait that would hang traps instead.
+// target sm_90a. With WATCHDOG, a wait that would hang traps instead; ptxas may then ignore setmaxnreg, and spill.
 
 constexpr int WARPGROUP = 128;
 constexpr int SHARED_LIMIT = 227 * 1024;
@@ -14,10 +14,6 @@ INLINE bool elect_one() {
 // Moves registers between the warpgroups of a block. Each role must be one branch of a single if/else.
 template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-
-// Short of registers, ptxas computes what depends on threadIdx again in each round of a loop, and reading threadIdx takes
-// over 100 cycles while wgmma runs. It cannot see through this.
-INLINE u32 in_register(u32 value) { return __shfl_sync(WHOLE_WARP, value, lane()); }
 
 template <class Ready> INLINE void spin_until(Ready ready) {
 #if WATCHDOG
@@ -39,12 +35,6 @@ struct Barrier {
     }
 
     INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
-
-    // One arrival that speaks for the whole warp.
-    INLINE void arrive_as_warp() {
-        __syncwarp();
-        if (elect_one()) arrive();
-    }
 
     INLINE void arrive_expecting(u32 bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -77,9 +67,9 @@ struct Barrier {
 template <int DEPTH> struct Pipeline {
     Barrier filled[DEPTH], emptied[DEPTH];
 
-    // A consumer arrives once for each warp.
-    INLINE void init(u32 producer_arrivals, u32 consumer_warps) {
-        for (int i = 0; i < DEPTH; i++) filled[i].init(producer_arrivals), emptied[i].init(consumer_warps);
+    // Every thread of a consumer arrives. That costs no more than electing a lane, and racecheck can follow it.
+    INLINE void init(u32 producer_threads, u32 consumer_threads) {
+        for (int i = 0; i < DEPTH; i++) filled[i].init(producer_threads), emptied[i].init(consumer_threads);
     }
 
     // The producer waits until the buffer is free, and gets the barrier on which to report it filled.
@@ -88,14 +78,14 @@ template <int DEPTH> struct Pipeline {
         return filled[n % DEPTH];
     }
 
-    // For a producer that fills the buffer with ordinary stores, and arrives once for each warp.
-    INLINE void publish(u32 n) { filled[n % DEPTH].arrive_as_warp(); }
+    // For a producer that fills the buffer with ordinary stores.
+    INLINE void publish(u32 n) { filled[n % DEPTH].arrive(); }
 
     // While wgmma loads shared memory, even a wait that succeeds at once takes over 100 cycles. This asks ahead of time.
     INLINE bool is_free(u32 n) { return emptied[n % DEPTH].test(~(n / DEPTH) & 1); }
 
     INLINE void wait(u32 n) { filled[n % DEPTH].wait(n / DEPTH & 1); }
-    INLINE void release(u32 n) { emptied[n % DEPTH].arrive_as_warp(); }
+    INLINE void release(u32 n) { emptied[n % DEPTH].arrive(); }
 };
 
 // Makes PLAYERS warpgroups take turns, on named barriers 1 to PLAYERS, so that one's matmuls overlap the others'
@@ -115,7 +105,8 @@ template <int PLAYERS> struct PingPong {
     }
 };
 
-// Orders this thread's ordinary accesses against those of TMA and wgmma, which a barrier alone does not.
+// Orders ordinary accesses against those of TMA and wgmma, which a barrier alone does not. It may stand on either
+// side of the barrier.
 INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
@@ -165,14 +156,18 @@ INLINE void bulk_add_f32(void *to, const void *from, u32 bytes) {
 
 // A thread's stores complete in committed groups. The waits let the newest PENDING groups go on.
 INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-template <int PENDING> INLINE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
-template <int PENDING> INLINE void wait_stores_written() { asm volatile("cp.async.bulk.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void wait_stores_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+template <int PENDING> INLINE void wait_stores_written() {
+    asm volatile("cp.async.bulk.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // Writes 16 rows of one panel from an operand's registers.
-template <int ROWS> INLINE void write_rows(Tile<ROWS, PANEL> &to, int row, const u32 *from, u32 chunk = block_chunk()) {
+template <int ROWS> INLINE void write_rows(Tile<ROWS, PANEL> &to, int row, const u32 *from) {
     UNROLL for (int column = 0; column < PANEL; column += 16, from += 4)
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         to.address(chunk, row, column)),
+                         to.address(block_chunk(), row, column)),
                      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                      : "memory");
 }
@@ -206,6 +201,7 @@ template <bool TRANSPOSED, int PANEL_BYTES> struct SharedOperand {
     // The low word of the matrix descriptor: the address and the step between panels, both in units of 16 bytes.
     u32 low;
 
+    SharedOperand() = default;
     INLINE explicit SharedOperand(u32 address) : low((address & 0x3FFFF) / 16 + (PANEL_BYTES / 16 << 16)) {}
 
     // The descriptor of the 16 inner positions from `inner`, starting `outer` positions (whole panels) further on.
@@ -260,8 +256,12 @@ template <int N, int B_TRANSPOSED> INLINE void wgmma(f32 *d, const u32 *a, u64 b
 
 // The compiler does not know that wgmma works on registers after it is issued. This keeps their other uses from moving
 // across the point where it stands.
-template <int N> INLINE void pin(Accumulator<N> &d) { UNROLL for (int i = 0; i < d.COUNT; i++) asm volatile("" : "+f"(d.at[i])::"memory"); }
-template <int N> INLINE void pin(Operand<N> &a) { UNROLL for (int i = 0; i < a.COUNT; i++) asm volatile("" : "+r"(a.at[i])::"memory"); }
+template <int N> INLINE void pin(Accumulator<N> &d) {
+    UNROLL for (int i = 0; i < d.COUNT; i++) asm volatile("" : "+f"(d.at[i])::"memory");
+}
+template <int N> INLINE void pin(Operand<N> &a) {
+    UNROLL for (int i = 0; i < a.COUNT; i++) asm volatile("" : "+r"(a.at[i])::"memory");
+}
 
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -9,6 +9,8 @@
 // The shares of one dQ tile are added in the order of their key tiles, which a counter enforces. The first is stored and
 // not added, and the last reads the sum and writes dQ itself, so no pass clears or converts the buffer. Tickets are drawn
 // in the same order, so whatever a block waits for has already been drawn by a running block.
+//
+// The rings' depths are KEY_STAGES for K and V, STAGES for Q and dO, DS_STAGES and SHARE_STAGES.
 
 constexpr int QUERY_TILE = TERMS_TILE, PANELS = HEAD / PANEL;
 // At size 256, dK and dV of 64 keys fill two warpgroups' registers. Then both groups compute the same scores, and each
@@ -17,6 +19,7 @@ constexpr bool SPLIT_COLUMNS = HEAD == 256;
 constexpr int COLUMNS = SPLIT_COLUMNS ? HEAD / 2 : HEAD;
 static_assert(KEY_TILE == (SPLIT_COLUMNS ? 64 : 128), "each key group has 64 keys");
 constexpr int KEY_WARPS = 8, DQ_WARPS = 4, ADDERS = 3, ANNOUNCEMENTS = 2 * ADDERS;
+static_assert(STAGES >= 2 && DS_STAGES >= 2, "a key group holds two buffers of each at once");
 static_assert(SHARE_STAGES <= ADDERS, "an adder would be handed a share before it has taken the last");
 
 // One panel of a dQ tile, in the order in which the dQ group's threads hold it.
@@ -77,12 +80,6 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_LIMIT, "the tiles do not fit in shared memory");
 extern "C" __device__ const u32 shared_bytes = sizeof(Shared);
 
-struct Queries {
-    const Tile<QUERY_TILE, HEAD> &q, &d_out;
-    TermsByColumn<TERMS_AHEAD> terms;
-    i32 first;
-};
-
 INLINE void load_tiles(const Arguments &a, Shared &s) {
     const Problem &p = a.problem;
     u32 n = 0;
@@ -111,8 +108,6 @@ INLINE void load_tiles(const Arguments &a, Shared &s) {
             a.q.load(s.q[n % STAGES], done, query, head, batch);
             a.d_out.load(s.d_out[n % STAGES], done, query, head, batch);
             bulk_load(s.terms[n % STAGES], p.terms + (u64)dq_tile * (QUERY_TILE / 2), sizeof s.terms[0], done);
-            if (key_tile >= PREFETCH && !unseen)
-                asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(a.sums + addition.sum), "n"(PANELS * (int)sizeof(Share)));
             if (first) {
                 const int key_head = part / p.parts;
                 Barrier &keys_done = s.keys.acquire(item);
@@ -127,104 +122,119 @@ INLINE void load_tiles(const Arguments &a, Shared &s) {
     s.queries.acquire(n).arrive();
 }
 
-// Stores a warp's rows of dK and dV after the steps before `n`.
-INLINE void store_key_gradients(const Arguments &a, Shared &s, int warp, u32 n, Accumulator<COLUMNS> &dk, Accumulator<COLUMNS> &dv) {
-    const Problem &p = a.problem;
-    const Step step = s.steps[(n - 1) % STEP_RING];
-    dk.scale(p.scale);
-    if (DROPOUT) dv.scale(p.keep_scale);
-    if constexpr (SPLIT_COLUMNS) {
-        const int first = step.key + warp % 4 * 16, column = warp / 4 * COLUMNS;
-        store_slab(dk, p.dk, step.batch, step.part, first, p.keys, column, p.size);
-        store_slab(dv, p.dv, step.batch, step.part, first, p.keys, column, p.size);
-    } else {
-        // They leave through the warp's own rows of the next two dS buffers.
-        UNROLL for (int i = 0; i < 2 * PANELS; i++) {
-            if (i < 2) s.gradients.acquire(n + i);
-            else wait_panels_read<1>();
-            const int panel = i % PANELS;
-            store_panel(i < PANELS ? a.dv : a.dk, (i < PANELS ? dv : dk).at + panel * PANEL / 2, s.ds[(n + i % 2) % DS_STAGES],
-                        16 * warp, panel * PANEL, step.key + 16 * warp, step.part, step.batch);
+// What one step reads.
+struct Queries {
+    const Step &step;
+    const Tile<QUERY_TILE, HEAD> &q, &d_out;
+    TermsByColumn terms;
+    i32 first;
+};
+
+// A warp of a key group, while it works on one tile of keys.
+struct KeyWarp {
+    // The warp's first row in the tile, and its first panel of dK and dV.
+    int row, first_panel;
+    ScoreRows<true> rows;
+    Accumulator<COLUMNS> dk, dv;
+#if HEAD == 64
+    // There is room for them in registers, which spares shared memory's bandwidth.
+    Operand<HEAD> k, v;
+#else
+    SharedOperand<false, Tile<KEY_TILE, HEAD>::PANEL_BYTES> k, v;
+#endif
+
+    INLINE void take_keys(const Tile<KEY_TILE, HEAD> &k_tile, const Tile<KEY_TILE, HEAD> &v_tile) {
+#if HEAD == 64
+        k_tile.read_rows(k, row), v_tile.read_rows(v, row);
+#else
+        k = k_major(k_tile, row / 64 * 64), v = k_major(v_tile, row / 64 * 64);
+#endif
+    }
+
+    // The first half of a step, in two forms. Each gives dS and leaves dV += P^T dO running, and calls `meanwhile` as
+    // soon as dP is there. This one starts S and dP together.
+    template <class Meanwhile>
+    INLINE void differentiate_at_once(const Problem &p, const Queries &in, Operand<QUERY_TILE> &ds, Meanwhile meanwhile) {
+        Accumulator<QUERY_TILE> scores, gradient;
+        start_matmul<HEAD>(scores, k, k_major(in.q), false);
+        start_matmul<HEAD>(gradient, v, k_major(in.d_out), false);
+        Dropout<QUERY_TILE> dropout;
+        dropout.draw<true>(p, in.step.batch, in.step.head, in.step.key + row, in.first);
+        wait_matmuls<1>(scores);
+        softmax_gradient(p, rows, in.first, in.terms, dropout, scores, gradient, [&] {
+            wait_matmuls<0>(gradient);
+            meanwhile();
+        });
+        Operand<QUERY_TILE> weights;
+        weights.round_from(scores), ds.round_from(gradient);
+        start_matmul(dv, weights, mn_major(in.d_out, first_panel), true);
+    }
+
+    // Beside 128 columns of dK and dV there are no registers for both S and dP. So P is rounded into half the registers
+    // before dP is started, at the price of one more rounding in dS.
+    template <class Meanwhile>
+    INLINE void differentiate_in_turn(const Problem &p, const Queries &in, Operand<QUERY_TILE> &ds, Meanwhile meanwhile) {
+        Accumulator<QUERY_TILE> scores, factors, gradient;
+        start_matmul<HEAD>(scores, k, k_major(in.q), false);
+        wait_matmuls<0>(scores);
+
+        // What dP - D will be multiplied by: P times the cap's slope, negated where the weight is dropped.
+        factors.fill(1);
+        recompute_weights(p, rows, in.first, in.terms, scores, &factors);
+        factors.multiply(scores);
+        Dropout<QUERY_TILE> dropout;
+        dropout.draw<true>(p, in.step.batch, in.step.head, in.step.key + row, in.first);
+        UNROLL for (int i = 0; i < factors.COUNT; i++) factors.at[i] = dropout.keeps(i) ? factors.at[i] : -factors.at[i];
+        Operand<QUERY_TILE> rounded;
+        rounded.round_from(factors);
+
+        constexpr bool FACTORS_ARE_WEIGHTS = !SOFT_CAP && !DROPOUT;
+        if constexpr (!FACTORS_ARE_WEIGHTS) {
+            Operand<QUERY_TILE> weights;
+            dropout.apply(scores);
+            weights.round_from(scores);
+            start_matmul(dv, weights, mn_major(in.d_out, first_panel), true);
+            wait_matmuls<0>(dv);
+        }
+        pin(rounded);
+        start_matmul<HEAD>(gradient, v, k_major(in.d_out), false);
+        if constexpr (FACTORS_ARE_WEIGHTS) start_matmul(dv, rounded, mn_major(in.d_out, first_panel), true);
+        wait_matmuls<FACTORS_ARE_WEIGHTS ? 1 : 0>(gradient);
+        meanwhile();
+
+        rounded.widen_to(factors);
+        UNROLL for (int i = 0; i < gradient.COUNT; i++) {
+            const f32 factor = factors.at[i], delta = in.terms.delta(i);
+            gradient.at[i] = DROPOUT ? fmaxf(factor, 0) * p.keep_scale * gradient.at[i] - fabsf(factor) * delta
+                                     : factor * (gradient.at[i] - delta);
+        }
+        ds.round_from(gradient);
+    }
+
+    // Stores dK and dV after the steps before `n`.
+    INLINE void store(const Arguments &a, Shared &s, u32 n) {
+        const Problem &p = a.problem;
+        const Step step = s.steps[(n - 1) % STEP_RING];
+        dk.scale(p.scale);
+        if (DROPOUT) dv.scale(p.keep_scale);
+        if constexpr (SPLIT_COLUMNS) {
+            store_slab(dk, p.dk, step.batch, step.part, step.key + row, p.keys, first_panel * PANEL, p.size);
+            store_slab(dv, p.dv, step.batch, step.part, step.key + row, p.keys, first_panel * PANEL, p.size);
+        } else {
+            // They leave through the warp's own rows of the next two dS buffers.
+            UNROLL for (int i = 0; i < 2 * PANELS; i++) {
+                if (i < 2) s.gradients.acquire(n + i);
+                else wait_panels_read<1>();
+                const int column = i % PANELS * PANEL;
+                store_panel(i < PANELS ? a.dv : a.dk, (i < PANELS ? dv : dk).at + column / 2,
+                            s.ds[(n + i % 2) % DS_STAGES], row, column, step.key + row, step.part, step.batch);
+            }
         }
     }
-}
-
-// Both forms of a step's first half give dS, and leave dV += P^T dO running. They call `meanwhile` once dP is there.
-
-// S and dP are started together.
-template <class Keys, class Meanwhile>
-INLINE void differentiate_at_once(const Problem &p, const Step &step, Queries &queries, const ScoreRows<true> &rows, int row,
-                                  Keys &k, Keys &v, int, Accumulator<COLUMNS> &dv, Operand<QUERY_TILE> &ds, Meanwhile meanwhile) {
-    Accumulator<QUERY_TILE> scores, gradient;
-    start_matmul<HEAD>(scores, k, k_major(queries.q), false);
-    start_matmul<HEAD>(gradient, v, k_major(queries.d_out), false);
-    const int query = queries.first;
-    auto &terms = queries.terms;
-    terms.fetch_log_sums();
-    Dropout<QUERY_TILE> dropout;
-    dropout.draw<true>(p, step.batch, step.head, step.key + row, query);
-    wait_matmuls<1>(scores);
-    softmax_gradient(p, rows, query, terms, dropout, scores, gradient, [&] {
-        terms.fetch_deltas();
-        wait_matmuls<0>(gradient);
-        meanwhile();
-    });
-    Operand<QUERY_TILE> weights;
-    weights.round_from(scores), ds.round_from(gradient);
-    start_matmul(dv, weights, mn_major(queries.d_out), true);
-}
-
-// Beside 128 columns of dK and dV there are no registers for both S and dP. So P is rounded to half the registers before
-// dP is started, at the price of one more rounding in dS.
-template <class Keys, class Meanwhile>
-INLINE void differentiate_in_turn(const Problem &p, const Step &step, Queries &queries, const ScoreRows<true> &rows, int row,
-                                  Keys &k, Keys &v, int first_panel, Accumulator<COLUMNS> &dv, Operand<QUERY_TILE> &ds,
-                                  Meanwhile meanwhile) {
-    Accumulator<QUERY_TILE> scores, factors, gradient;
-    start_matmul<HEAD>(scores, k, k_major(queries.q), false);
-    const int query = queries.first;
-    auto &terms = queries.terms;
-    terms.fetch_log_sums();
-    wait_matmuls<0>(scores);
-
-    // What dP - D will be multiplied by: P times the cap's slope, negated where the weight is dropped.
-    factors.fill(1);
-    recompute_weights(p, rows, query, terms, scores, &factors);
-    factors.multiply(scores);
-    Dropout<QUERY_TILE> dropout;
-    dropout.draw<true>(p, step.batch, step.head, step.key + row, query);
-    UNROLL for (int i = 0; i < factors.COUNT; i++) factors.at[i] = dropout.keeps(i) ? factors.at[i] : -factors.at[i];
-    Operand<QUERY_TILE> rounded;
-    rounded.round_from(factors);
-
-    constexpr bool FACTORS_ARE_WEIGHTS = !SOFT_CAP && !DROPOUT;
-    if constexpr (!FACTORS_ARE_WEIGHTS) {
-        Operand<QUERY_TILE> weights;
-        dropout.apply(scores);
-        weights.round_from(scores);
-        start_matmul(dv, weights, mn_major(queries.d_out, first_panel), true);
-        wait_matmuls<0>(dv);
-    }
-    pin(rounded);
-    start_matmul<HEAD>(gradient, v, k_major(queries.d_out), false);
-    if constexpr (FACTORS_ARE_WEIGHTS) start_matmul(dv, rounded, mn_major(queries.d_out, first_panel), true);
-    terms.fetch_deltas();
-    wait_matmuls<FACTORS_ARE_WEIGHTS ? 1 : 0>(gradient);
-    meanwhile();
-
-    rounded.widen_to(factors);
-    UNROLL for (int i = 0; i < gradient.COUNT; i++) {
-        const f32 factor = factors.at[i];
-        gradient.at[i] = DROPOUT ? fmaxf(factor, 0) * p.keep_scale * gradient.at[i] - fabsf(factor) * terms.delta(i)
-                                 : factor * (gradient.at[i] - terms.delta(i));
-    }
-    ds.round_from(gradient);
-}
+};
 
 INLINE void compute_key_gradients(const Arguments &a, Shared &s, int warp) {
     const Problem &p = a.problem;
-    const int row = 16 * (SPLIT_COLUMNS ? warp % 4 : warp), first_panel = SPLIT_COLUMNS ? warp / 4 * (COLUMNS / PANEL) : 0;
-    const u32 own_pair = in_register(lane() % 4), own_chunk = in_register(block_chunk());
     u32 n = 0;
     for (u32 item = 0;; item++) {
         s.queries.wait(n);
@@ -232,46 +242,41 @@ INLINE void compute_key_gradients(const Arguments &a, Shared &s, int warp) {
         u32 flags = opening.flags;
         i32 query = opening.query;
         if (flags & STOP) break;
-        ScoreRows<true> rows;
-        rows.set_rows(p, opening.batch, 0, opening.key + row);
-        Accumulator<COLUMNS> dk, dv;
-        dk.fill(0), dv.fill(0);
-        pin(dk), pin(dv);
+        KeyWarp w;
+        w.row = 16 * (SPLIT_COLUMNS ? warp % 4 : warp), w.first_panel = SPLIT_COLUMNS ? warp / 4 * (COLUMNS / PANEL) : 0;
+        w.rows.set_rows(p, opening.batch, 0, opening.key + w.row);
+        w.dk.fill(0), w.dv.fill(0);
+        pin(w.dk), pin(w.dv);
         s.keys.wait(item);
-#if HEAD == 64
-        Operand<HEAD> k, v;
-        s.k[item % KEY_STAGES].read_rows(k, row), s.v[item % KEY_STAGES].read_rows(v, row);
-        #define differentiate differentiate_at_once
-#else
-        auto k = k_major(s.k[item % KEY_STAGES], row / 64 * 64), v = k_major(s.v[item % KEY_STAGES], row / 64 * 64);
-        #define differentiate differentiate_in_turn
-#endif
-        for (bool first = true;; first = false) {
-            const Step &step = s.steps[n % STEP_RING];
-            Queries queries = {s.q[n % STAGES], s.d_out[n % STAGES], {s.terms[n % STAGES] + own_pair}, query};
-            const bool last = flags & LAST_OF_KEYS;
-            rows.set_head(step.head);
+        w.take_keys(s.k[item % KEY_STAGES], s.v[item % KEY_STAGES]);
+        for (bool first = true, last = false; !last; first = false, n++) {
+            const u32 stage = n % STAGES;
+            const Queries in = {s.steps[n % STEP_RING], s.q[stage], s.d_out[stage], {s.terms[stage] + lane() % 4}, query};
+            w.rows.set_head(in.step.head);
             Operand<QUERY_TILE> ds;
             bool ds_is_free;
-            differentiate(p, step, queries, rows, row, k, v, first_panel, dv, ds, [&] { ds_is_free = s.gradients.is_free(n); });
-            start_matmul(dk, ds, mn_major(queries.q, first_panel), true);
+            const auto ask_ahead = [&] { ds_is_free = s.gradients.is_free(n); };
+            if constexpr (HEAD == 64) w.differentiate_at_once(p, in, ds, ask_ahead);
+            else w.differentiate_in_turn(p, in, ds, ask_ahead);
+            start_matmul(w.dk, ds, mn_major(in.q, w.first_panel), true);
 
             if (!ds_is_free) s.gradients.acquire(n);
             if (first) wait_panels_read<0>();
-            if (!SPLIT_COLUMNS || warp < 4) write_rows(s.ds[n % DS_STAGES], row, ds.at, own_chunk);
+            if (!SPLIT_COLUMNS || warp < 4) write_rows(s.ds[n % DS_STAGES], w.row, ds.at);
             s.gradients.publish(n);
 
+            last = flags & LAST_OF_KEYS;
             if (!last) {
                 s.queries.wait(n + 1);
                 flags = s.steps[(n + 1) % STEP_RING].flags, query = s.steps[(n + 1) % STEP_RING].query;
             }
-            wait_matmuls<0>(dk, dv);
-            s.queries.release(n++);
-            if (last) break;
+            wait_matmuls<0>(w.dk, w.dv);
+            s.queries.release(n);
         }
         s.keys.release(item);
-        store_key_gradients(a, s, warp, n, dk, dv);
+        w.store(a, s, n);
     }
+    // Passes the stop on to the dQ group.
     s.gradients.acquire(n);
     s.gradients.publish(n);
     wait_panels_read<0>();
@@ -338,7 +343,7 @@ INLINE void compute_query_gradients(const Arguments &a, Shared &s, int warp) {
                 UNROLL for (int i = 0; i < PANEL / 8; i++)
                     s.shares[handed % SHARE_STAGES].quads[i][threadIdx.x % WARPGROUP] = {dq.at[4 * i], dq.at[4 * i + 1],
                                                                                          dq.at[4 * i + 2], dq.at[4 * i + 3]};
-                s.share_ready[handed++ % ADDERS].arrive_as_warp();
+                s.share_ready[handed++ % ADDERS].arrive();
             } else if (flags & LAST_SHARE) {
                 if (resumes) discard_sum(a.sums[addition.sum], warp);
                 dq.scale(p.scale);
@@ -379,25 +384,26 @@ extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) hopper_backward(c
     const int warp = warp_index();
     if (warp == LOADER && elect_one()) {
         a.q.prefetch(), a.k.prefetch(), a.v.prefetch(), a.d_out.prefetch(), a.dk.prefetch(), a.dv.prefetch();
-        s.keys.init(1, KEY_WARPS + DQ_WARPS), s.queries.init(1, KEY_WARPS), s.gradients.init(KEY_WARPS, DQ_WARPS);
+        s.keys.init(1, 3 * WARPGROUP), s.queries.init(1, 2 * WARPGROUP), s.gradients.init(2 * WARPGROUP, WARPGROUP);
         for (Barrier &announced : s.share_announced) announced.init(1);
-        for (Barrier &ready : s.share_ready) ready.init(DQ_WARPS);
+        for (Barrier &ready : s.share_ready) ready.init(WARPGROUP);
         for (Barrier &free : s.share_free) free.init(1);
         fence_async_shared();
     }
     __syncthreads();
     wait_for_previous_kernel();
+    // wgmma in flight cannot use the first 24 registers or the last two, so these leave it 38 and 182.
     if (warp >= LOADER) {
-        shrink_registers<512 - 2 * KEY_REGISTERS - DQ_REGISTERS>();
+        shrink_registers<32>();
         if (elect_one()) {
             if (warp == LOADER) load_tiles(a, s);
             else add_shares(a, s, warp - LOADER - 1);
         }
     } else if (warp >= KEY_WARPS) {
-        shrink_registers<DQ_REGISTERS>();
+        shrink_registers<64>();
         compute_query_gradients(a, s, warp - KEY_WARPS);
     } else {
-        grow_registers<KEY_REGISTERS>();
+        grow_registers<208>();
         compute_key_gradients(a, s, warp);
     }
 }

@@ -3,6 +3,8 @@
 //
 // A step starts S = Q K^T for its own key tile and O += P V for the step before, and does its softmax while the second
 // runs. Steps overlap in this way from one query tile to the next too, which is what short sequences need.
+//
+// The rings' depths are QUERY_STAGES for Q, and STAGES for K and for V.
 
 constexpr int QUERY_TILE = 64 * GROUPS, MATH_WARPS = 4 * GROUPS;
 constexpr int OUT_BUFFERS = HEAD == 64 ? 1 : 2;
@@ -80,7 +82,8 @@ INLINE void store_result(const Arguments &a, Shared &s, int warp, const Work &wo
         store_panel(a.out, values, s.out[warp][panel % OUT_BUFFERS], 0, panel * PANEL, first, work.head, work.batch);
     }
     const int half = lane() % 4, query = first + thread_row(half);
-    if (half < 2 && query < p.queries) p.stats[p.head_index(work.batch, work.head) * p.queries + query] = half ? stats[1] : stats[0];
+    if (half < 2 && query < p.queries)
+        p.stats[p.head_index(work.batch, work.head) * p.queries + query] = half ? stats[1] : stats[0];
 }
 
 INLINE void attend(const Arguments &a, Shared &s, int warp) {
@@ -94,6 +97,9 @@ INLINE void attend(const Arguments &a, Shared &s, int warp) {
     u32 item = 0, step = 0;
     int key;
     f32 rescale[2];
+    // Never read, but if it is undefined the NVRTC of CUDA 12 serialises the matmuls.
+    out.fill(0);
+    pin(out);
 
     const auto take_work = [&] {
         s.queries.wait(item);
@@ -114,9 +120,7 @@ INLINE void attend(const Arguments &a, Shared &s, int warp) {
         s.values.wait(step - 1);
         start_matmul(out, weights, mn_major(s.v[(step - 1) % STAGES]), add);
     };
-    const auto weigh = [&](auto await_scores) {
-        turns.pass();
-        await_scores();
+    const auto weigh = [&] {
         s.keys.release(step);
         if (key + KEY_TILE == work.end_key) s.queries.release(item);
         rows.finish(p, scores, key);
@@ -130,21 +134,30 @@ INLINE void attend(const Arguments &a, Shared &s, int warp) {
         wait_matmuls<0>(out);
         s.values.release(step - 1);
     };
+    // Weighs this step's keys, while `out` takes in the weights of the step before.
+    const auto overlap = [&](bool add) {
+        start_scores();
+        start_values(add);
+        turns.pass();
+        wait_matmuls<1>(scores);
+        weigh();
+        finish_values();
+    };
     const auto advance = [&] {
         weights.round_from(scores);
         key += KEY_TILE, step++;
     };
 
     start_scores();
-    weigh([&] { wait_matmuls<0>(scores); });
+    turns.pass();
+    wait_matmuls<0>(scores);
+    weigh();
     advance();
     for (;;) {
+        // Here the work's first key tile has been weighed, and `out` is free.
         bool add = false;
         for (; key < work.end_key; add = true) {
-            start_scores();
-            start_values(add);
-            weigh([&] { wait_matmuls<1>(scores); });
-            finish_values();
+            overlap(add);
             out.scale_rows(rescale);
             pin(out);
             advance();
@@ -159,10 +172,7 @@ INLINE void attend(const Arguments &a, Shared &s, int warp) {
             store_result(a, s, warp, ended, ended_softmax, out);
             break;
         }
-        start_scores();
-        start_values(add);
-        weigh([&] { wait_matmuls<1>(scores); });
-        finish_values();
+        overlap(add);
         advance();
         store_result(a, s, warp, ended, ended_softmax, out);
     }
@@ -175,7 +185,7 @@ extern "C" __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) hopper
     const int warp = warp_index();
     if (warp == MATH_WARPS && elect_one()) {
         a.q.prefetch(), a.k.prefetch(), a.v.prefetch(), a.out.prefetch();
-        s.queries.init(1, MATH_WARPS), s.keys.init(1, MATH_WARPS), s.values.init(1, MATH_WARPS);
+        s.queries.init(1, 32 * MATH_WARPS), s.keys.init(1, 32 * MATH_WARPS), s.values.init(1, 32 * MATH_WARPS);
         fence_async_shared();
     }
     __syncthreads();

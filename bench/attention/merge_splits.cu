@@ -45,7 +45,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_splits(const __grid_
 
     const u32 query = blockIdx.x % p.queries, head = blockIdx.x / p.queries;
     const f32 normalise = total.sum == 0 ? 0.0f : 1 / total.sum;
-    ((uint2 *)p.out.row(head / p.heads, head % p.heads, query))[member] = {pack(total.out.x * normalise, total.out.y * normalise),
-                                                                           pack(total.out.z * normalise, total.out.w * normalise)};
+    uint2 *row = (uint2 *)p.out.row(head / p.heads, head % p.heads, query);
+    const float4 out = total.out;
+    row[member] = {pack(out.x * normalise, out.y * normalise), pack(out.z * normalise, out.w * normalise)};
     if (member == 0) p.stats[blockIdx.x] = total.sum == 0 ? UNATTENDED : total.peak + __logf(total.sum);
 }

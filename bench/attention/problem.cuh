@@ -99,7 +99,8 @@ struct Problem {
     INLINE Span keys_of(int b, int query) const {
         const i32 position = query + offset(b);
         Span span = {0, keys};
-        if (DOCUMENTS) span = position < 0 ? Span{0, 0} : position >= keys ? Span{keys, keys} : documents[(i64)b * keys + position];
+        if (DOCUMENTS)
+            span = position < 0 ? Span{0, 0} : position >= keys ? Span{keys, keys} : documents[(i64)b * keys + position];
         if (CAUSAL) span.end = min(span.end, position + 1);
         if (WINDOW) span = {max(span.begin, position - before), min(span.end, position + after + 1)};
         if (PADDING) span = {max(span.begin, real_keys[b].span.begin), min(span.end, real_keys[b].span.end)};

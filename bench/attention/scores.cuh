@@ -46,7 +46,8 @@ template <bool TRANSPOSED> struct ScoreRows {
 
     // Finishes the scores of the columns from `column` on. A masked score becomes -inf. With SOFT_CAP, a `gradient` is
     // multiplied by the cap's slope.
-    template <int N> INLINE void finish(const Problem &p, Accumulator<N> &scores, int column, Accumulator<N> *gradient = nullptr) const {
+    template <int N>
+    INLINE void finish(const Problem &p, Accumulator<N> &scores, int column, Accumulator<N> *gradient = nullptr) const {
         if constexpr (SOFT_CAP) {
             const f32 inner = __fdividef(p.scale, p.cap);
             UNROLL for (int i = 0; i < scores.COUNT; i++) {
@@ -64,7 +65,8 @@ template <bool TRANSPOSED> struct ScoreRows {
     }
 
     // Hands `use` each of the thread's elements of a [batch, head, query, key] tensor, or zero past the end.
-    template <int N, class T, class Use> INLINE void visit(const Problem &p, const Strided<const T> &tensor, int column, Use use) const {
+    template <int N, class T, class Use>
+    INLINE void visit(const Problem &p, const Strided<const T> &tensor, int column, Use use) const {
         const int first = column + thread_column(), left = (TRANSPOSED ? p.queries : p.keys) - first;
         const i64 step = TRANSPOSED ? tensor.position_stride : 1;
         const T *rows[2];

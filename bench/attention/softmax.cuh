@@ -43,20 +43,14 @@ struct OnlineSoftmax {
     }
 };
 
-// The RowTerms of transposed scores, whose columns are queries. They are read from shared memory as they are needed,
-// except that those of the first AHEAD columns are fetched beforehand, to hide the latency under a matmul.
-template <int AHEAD = 0> struct TermsByColumn {
+// The RowTerms of transposed scores, whose columns are queries. They are read from shared memory as they are needed.
+struct TermsByColumn {
     // Those of the thread's first two columns.
     const RowTerms *terms;
-    float2 log_sums[AHEAD / 8 + 1], deltas[AHEAD / 8 + 1];
-
-    INLINE const RowTerms &pair(int block) const { return terms[4 * block]; }
-    INLINE void fetch_log_sums() { UNROLL for (int block = 0; block < AHEAD / 8; block++) log_sums[block] = pair(block).log_sum; }
-    INLINE void fetch_deltas() { UNROLL for (int block = 0; block < AHEAD / 8; block++) deltas[block] = pair(block).delta; }
 
     static INLINE f32 pick(float2 both, int i) { return i % 2 ? both.y : both.x; }
-    INLINE f32 log_sum(int i) const { return pick(column_of(i) < AHEAD ? log_sums[i / 4] : pair(i / 4).log_sum, i); }
-    INLINE f32 delta(int i) const { return pick(column_of(i) < AHEAD ? deltas[i / 4] : pair(i / 4).delta, i); }
+    INLINE f32 log_sum(int i) const { return pick(terms[i / 4 * 4].log_sum, i); }
+    INLINE f32 delta(int i) const { return pick(terms[i / 4 * 4].delta, i); }
 };
 
 // The RowTerms of a thread's two queries, in a warp that holds 16 from `first` on.

@@ -18,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(256) sum_parts(const __grid_constan
     f32 sums[2][8] = {};
     _Pragma("unroll 2") for (int part = 0; part < p.parts; part++)
         UNROLL for (int which = 0; which < 2; which++) {
-            const uint4 eight = __ldcs((const uint4 *)((which ? p.dv : p.dk).row(batch, key_head * p.parts + part, key) + column));
+            const u16 *start = (which ? p.dv : p.dk).row(batch, key_head * p.parts + part, key);
+            const uint4 eight = __ldcs((const uint4 *)(start + column));
             const u32 pairs[] = {eight.x, eight.y, eight.z, eight.w};
             UNROLL for (int i = 0; i < 8; i++) sums[which][i] += widen(pairs[i / 2], i % 2);
         }

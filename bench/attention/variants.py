@@ -41,7 +41,7 @@ class Case:
     shift: float = 0.0
     # "packed" for views of one [batch, position, head, size] buffer of Q, K and V, or "heads" for dense heads.
     layout: str = "packed"
-    # "hopper", "ampere" (mma.sync), "decode" (split-KV, forward only), or one of PyTorch's: "cudnn", "flash", "flex".
+    # "hopper", "ampere" (mma.sync), "decode" (split-KV, forward only), or one of PyTorch's: "cudnn", "flash".
     engine: str = "hopper"
     # Overrides for tuning: a define or a choice of the launch, as `NAME` or `kernel.NAME`.
     tuning: dict[str, int] = field(default_factory=dict)
@@ -56,11 +56,11 @@ class Case:
 
     @property
     def is_peer(self) -> bool:
-        return self.engine in ("cudnn", "flash", "flex")
+        return self.engine in ("cudnn", "flash")
 
     @property
     def has_bias_gradient(self) -> bool:
-        return "q" in self.bias and self.engine != "decode"
+        return self.bias != "" and self.engine != "decode"
 
     def tuned(self, kernel: str, name: str, default: int) -> int:
         return self.tuning.get(f"{kernel.split('_')[-1]}.{name}", self.tuning.get(name, default))
@@ -118,20 +118,15 @@ def tile_sizes(case: Case) -> dict[str, dict[str, int]]:
     if case.padding:
         chosen["padding_spans"] = {}
     if case.engine == "hopper":
+        # A third warpgroup hides more of the softmax, but leaves too few registers for the costlier features.
         groups = 3 if case.queries > 256 and not (case.mask or case.bias or case.dropout or case.cap) else 2
-        chosen["hopper_forward"] = by_head(
+        debugging = {"WATCHDOG": 0}
+        chosen["hopper_forward"] = debugging | by_head(
             case, GROUPS=(groups, 2, 2), KEY_TILE=(128, 128, 64), STAGES=(4, 2, 2), QUERY_STAGES=(2, 2, 1)
-        ) | {"WATCHDOG": 0}
-        chosen["hopper_backward"] = by_head(
-            case,
-            KEY_TILE=(128, 128, 64),
-            KEY_STAGES=(2, 1, 1),
-            STAGES=(4, 3, 2),
-            DS_STAGES=(3, 2, 2),
-            SHARE_STAGES=(3, 2, 1),
-            KEY_REGISTERS=(208, 208, 208),
-            DQ_REGISTERS=(64, 64, 64),
-        ) | {"PREFETCH": 1 << 20, "TERMS_AHEAD": 32, "WATCHDOG": 0}
+        )
+        chosen["hopper_backward"] = debugging | by_head(
+            case, KEY_TILE=(128, 128, 64), KEY_STAGES=(2, 1, 1), STAGES=(3, 2, 2), DS_STAGES=(4, 3, 2), SHARE_STAGES=(3, 3, 1)
+        )
         chosen["row_terms"] = {"KEY_TILE": chosen["hopper_backward"]["KEY_TILE"]}
     elif case.engine == "ampere":
         block = {"WARPS": 4, "BLOCKS": 2}
