@@ -63,6 +63,8 @@ SUITES = {
         "bias=bhq,bias_f32",
         "causal,bias=q",
         "causal,bias=k",
+        "queries=400,keys=400,mask=hq,bias=bq",
+        "queries=400,keys=400,bias=hq,bias_f32",
         "cap=3.0",
         "causal,dropout=0.1",
         "shift=100.0",

@@ -73,6 +73,16 @@ template <bool TRANSPOSED> struct ScoreRows {
         UNROLL for (int half = 0; half < 2; half++)
             rows[half] = TRANSPOSED ? tensor.row(batch, head[half], first) + position[half]
                                     : tensor.row(batch, head[half], position[half]) + first;
+        // Each load touches eight rows' cache lines, so where it can it takes two columns.
+        const bool aligned = ((u64)rows[0] | (u64)rows[1]) % (2 * sizeof(T)) == 0;
+        if (!TRANSPOSED && __all_sync(WHOLE_WARP, aligned && column + N <= p.keys)) {
+            struct alignas(2 * sizeof(T)) Pair { T low, high; };
+            UNROLL for (int i = 0; i < N / 2; i += 2) {
+                const Pair pair = *(const Pair *)(rows[half_of(i)] + column_of(i));
+                use(i, pair.low), use(i + 1, pair.high);
+            }
+            return;
+        }
         UNROLL for (int i = 0; i < N / 2; i++) use(i, column_of(i) < left ? __ldg(rows[half_of(i)] + column_of(i) * step) : T(0));
     }
 
