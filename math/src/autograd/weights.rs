@@ -273,8 +273,8 @@ impl Weights {
                 (0..2).for_each(|which| mark(2 * (index % MOST_WEIGHTS) + which, own[which]));
             }
         }
-        for penalty in penalties.iter().filter(|penalty| penalty.elements > 0.0) {
-            mark(MARKS - 1, penalty.all_elements());
+        if penalties.iter().all(|penalty| !penalty.path.is_empty) {
+            penalties.iter().for_each(|penalty| mark(MARKS - 1, penalty.all_elements()));
         }
         if leads.len() < 2 {
             let lead = leads.first().map_or(Weight::new(1.0, Vec::new()), |lead| lead.weight());
@@ -289,7 +289,12 @@ impl Weights {
             is_clear &= scaled.is_power_of_two();
             visits[factor].group = Some(scaled.trailing_zeros() as usize);
         }
-        penalties.iter().flat_map(|penalty| &penalty.visits).for_each(|&visit| visits[visit].group = Some(0));
+        // A penalty inside a mean is absent from an empty part, as are the terms nearest to it.
+        for &visit in penalties.iter().flat_map(|penalty| &penalty.visits) {
+            let mut above = std::iter::successors(Some(visit), |&own| (own > 0).then(|| visits[own].from.0));
+            let nearest = above.find_map(|own| (below[own] > 0).then(|| below[own].trailing_zeros()));
+            visits[visit].group = Some(nearest.unwrap_or(0) as usize);
+        }
         Weights { groups: leads.iter().map(|lead| lead.weight()).collect(), marks, visits, is_clear }
     }
 
