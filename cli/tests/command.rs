@@ -165,17 +165,21 @@ fn wrong_usage_has_status_2() {
 
 fn learns_text_and_repeats(device: &str) {
     let file = tempfile::Builder::new().suffix(".txt").tempfile().unwrap();
-    std::fs::write(&file, "to be or not, ".repeat(8)).unwrap();
-    let run = || {
+    let text = "abcdefghijklm".repeat(8);
+    std::fs::write(&file, &text).unwrap();
+    let run = |steps: u32| {
         json(&format!(
-            "train --model gpt-mini --device {device} --data {} --steps 6 --batch 1",
+            "train --model gpt-mini --device {device} --data {} --steps {steps} --batch 1",
             file.path().display()
         ))
     };
-    let result = run();
-    // An untrained model's loss is ln 256, or 5.5.
-    assert!(result["loss"].as_f64().unwrap() < 3.5 && result.get("accuracy").is_none(), "{result}");
-    assert_eq!(run()["loss"], result["loss"]);
+    // The loss of a table of byte counts, which a model can beat only by reading its input.
+    let surprise = |byte| -(text.bytes().filter(|&own| own == byte).count() as f64 / text.len() as f64).ln();
+    let baseline = text.bytes().map(surprise).sum::<f64>() / text.len() as f64;
+    let result = run(14);
+    assert!(result["loss"].as_f64().unwrap() < 0.5 * baseline, "{result}, where byte counts give {baseline}");
+    assert!(result.get("accuracy").is_none(), "{result}");
+    assert_eq!(run(2)["loss"], run(2)["loss"]);
 }
 
 #[test]
