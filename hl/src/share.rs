@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::cpu::Pool;
+use crate::{Error, ErrorKind, Result, error};
 
 /// Whose kernels a GPU starts first when several streams have work. See [`Worker::priority`](crate::Worker::priority).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,10 +22,19 @@ pub(crate) struct Share {
     pub pool: Option<Arc<Pool>>,
     pub priority: Priority,
     pub sleeps: bool,
+    pub strict: bool,
 }
 
 impl Default for Share {
     fn default() -> Self {
-        Share { pool: Some(Pool::shared()), priority: Priority::Normal, sleeps: false }
+        Share { pool: Some(Pool::shared()), priority: Priority::Normal, sleeps: false, strict: false }
     }
+}
+
+/// See [`Stream::allow_fallback`](crate::Stream::allow_fallback).
+pub(crate) fn allow_fallback(strict: bool, reason: &Error) -> Result<()> {
+    if reason.kind() == ErrorKind::OutOfMemory {
+        return Err(reason.clone());
+    }
+    if strict { Err(error!(Unavailable, "a strict worker takes no fallback: {reason}")) } else { Ok(()) }
 }

@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::cpu::{self, Queue};
 use crate::cuda::{self, CublasHandle, Launcher, OwnedStream};
 use crate::profile::{self, Cause, hooks};
-use crate::share::Share;
+use crate::share::{self, Share};
 use crate::{Access, Device, Event, Result, Worker, ensure, error, memory};
 
 /// A queue of work on one device. Work runs in the order in which it was queued.
@@ -28,6 +28,8 @@ struct Inner {
     /// Made when asked for. It comes before the engine, so that it is dropped first.
     cublas: Mutex<Option<CublasHandle>>,
     engine: Engine,
+    /// Its worker's setting, for the threads that prepare that worker's steps.
+    strict: bool,
     /// Counts the work queued so far. It is advanced after queueing and read before recording an
     /// event, so an event covers all work up to the tick that it notes.
     clock: AtomicU64,
@@ -87,7 +89,11 @@ impl Stream {
         );
         let context = Context::of(device)?;
         let gpu = context.gpu.ok_or_else(|| error!(Invalid, "{device} has no CUDA streams"))?;
-        Ok(Self::around(context, Engine::Cuda(OwnedStream::lent(gpu, native))))
+        Ok(Self::around(
+            context,
+            Engine::Cuda(OwnedStream::lent(gpu, native)),
+            Worker::with_share(|share| share.strict),
+        ))
     }
 
     pub(crate) fn make(device: Device, blocking: bool, share: Share) -> Result<Stream> {
@@ -96,10 +102,18 @@ impl Stream {
             None => Engine::Cpu(context.queues.add(share.pool)),
             Some(gpu) => Engine::Cuda(OwnedStream::with_priority(gpu, blocking, share.priority)?),
         };
-        Ok(Self::around(context, engine))
+        Ok(Self::around(context, engine, share.strict))
     }
 
-    fn around(context: &'static Context, engine: Engine) -> Stream {
+    /// Asked before work for this stream takes a slower path because of `reason`. It is an error if the stream's
+    /// worker is [strict](Worker::strict), and for a lack of memory: paths round differently, and free memory must not
+    /// change a result.
+    #[doc(hidden)]
+    pub fn allow_fallback(&self, reason: &crate::Error) -> Result<()> {
+        share::allow_fallback(self.0.strict, reason)
+    }
+
+    fn around(context: &'static Context, engine: Engine, strict: bool) -> Stream {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, clock) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), AtomicU64::new(0));
         Stream(Arc::new(Inner {
@@ -107,6 +121,7 @@ impl Stream {
             context,
             cublas: Mutex::default(),
             engine,
+            strict,
             clock,
             settled: AtomicU64::new(0),
             seen: Mutex::default(),

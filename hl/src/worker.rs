@@ -66,7 +66,7 @@ fn with_state<R>(mut action: impl FnMut(&mut State) -> R) -> R {
 
 impl Worker {
     /// Settings for a worker on `device`, with the sync flag on and a seed from the system. Its CPU threads,
-    /// priority and waits are at first those of the calling thread.
+    /// priority, waits and strictness are at first those of the calling thread.
     pub fn on(device: Device) -> Self {
         Self { device, seed: None, sync: true, poison: false, share: Ok(Self::with_share(Share::clone)) }
     }
@@ -113,6 +113,15 @@ impl Worker {
     /// output that was never written shows.
     pub fn poison(mut self, on: bool) -> Self {
         self.poison = on;
+        self
+    }
+
+    /// For tests: makes it an error, and not a warning, when one of NVIDIA's libraries is missing or refuses an
+    /// operation that would then take a slower path. Workers that the thread binds later inherit this.
+    ///
+    /// An operation that has no fused form for its type, such as attention in f32 on a GPU, still runs.
+    pub fn strict(mut self, on: bool) -> Self {
+        self.share = self.share.map(|share| Share { strict: on, ..share });
         self
     }
 

@@ -6,10 +6,11 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use hotloop_hl::cuda::{Args, Gpu, Graph, Grid, Kernel, Launcher};
-use hotloop_hl::{Access, Buffer, Device, Event, Result, Stream, ensure};
+use hotloop_hl::{Access, Buffer, Device, ErrorKind, Event, Result, Stream, ensure};
 use parking_lot::Mutex;
 
 use crate::cuda::{Compiler, Source, THREADS};
+use crate::kept::or_refusal;
 use crate::{DType, Frame};
 
 /// Which algorithms may take the place of a library's first choice.
@@ -52,13 +53,25 @@ pub(crate) fn kernels(dtype: DType, compiler: &Compiler) -> Result<[Kernel; 2]> 
     Ok([compiler.kernel(&source, "fill")?, compiler.kernel(&source, "digest")?])
 }
 
+/// The `tuned` plan, or none if there was no memory for its trial. The library's first choice then serves this once.
+pub(crate) fn if_memory_allows<T>(tuned: Result<T>) -> Result<Option<T>> {
+    match tuned {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+            log::debug!("not timing algorithms for now: {error}");
+            Ok(None)
+        }
+        tuned => tuned.map(Some),
+    }
+}
+
 impl Contest<'_> {
-    /// The position of the algorithm to use. It is the first if the trial fails, as for lack of memory.
-    pub fn winner(&self, gpu: &'static Gpu, compiler: &Compiler) -> usize {
+    /// The position of the algorithm to use. A lack of memory is an error, so that no cache keeps its outcome. After
+    /// any other failure the first is used.
+    pub fn winner(&self, gpu: &'static Gpu, compiler: &Compiler) -> Result<usize> {
         let rounds =
             if compiler.tuning() == Tuning::Any { 0 } else { COMPARED.div_ceil(self.output.1.max(1)) };
         if compiler.tuning() == Tuning::Off || self.workspaces.len() < 2 || rounds > MOST_ROUNDS {
-            return 0;
+            return Ok(0);
         }
         let key = format!("{:?} {}", compiler.tuning(), self.key);
         let recalled = || gpu.recall(&key).filter(|&known| known < self.workspaces.len());
@@ -76,7 +89,7 @@ impl Contest<'_> {
             Ok(winner)
         };
         let report = |error: hotloop_hl::Error| log::debug!("not timing algorithms: {error}");
-        recalled().or_else(|| decide().map_err(report).ok()).unwrap_or(0)
+        Ok(or_refusal(gpu.device(), recalled().map_or_else(decide, Ok))?.map_err(report).unwrap_or(0))
     }
 }
 
@@ -131,11 +144,12 @@ impl<'a> Trial<'a> {
             for (index, input) in inputs.iter().enumerate() {
                 self.sweep(fill, input, self.contest.dtype.size(), round * inputs.len() + index)?;
             }
-            rivals.retain(|&rival| {
+            for rival in std::mem::take(&mut rivals) {
                 let cleared = self.stream.fill_bytes(output, 0..output.len(), 0xFF);
                 let run = cleared.and_then(|()| self.queue(|stream| self.launch(rival, stream)));
-                run.and_then(|()| self.sweep(digest, output, 2, digests.address() + 8 * rival)).is_ok()
-            });
+                let run = run.and_then(|()| self.sweep(digest, output, 2, digests.address() + 8 * rival));
+                rivals.extend(or_refusal(self.gpu.device(), run)?.is_ok().then_some(rival));
+            }
             ensure!(rivals.first() == Some(&0), "the library's first choice does not run");
             let mut words = vec![[0u8; 8]; self.contest.workspaces.len()];
             self.stream.read(digests, 0, words.as_flattened_mut())?;

@@ -13,6 +13,7 @@ mod devices;
 mod embedding;
 mod endurance;
 mod failures;
+mod fallbacks;
 mod libraries;
 mod loader;
 mod lstm;

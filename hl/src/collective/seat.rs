@@ -9,7 +9,8 @@ use super::nccl::{Api, Nccl, unique_id};
 use super::sys::ncclUniqueId;
 use super::{Communicator, Placement};
 use crate::context::Context;
-use crate::{Device, Error, Result, ensure, error};
+use crate::share::allow_fallback;
+use crate::{Device, Error, Result, Worker, ensure, error};
 
 const DEFAULT_LIMIT: Duration = Duration::from_secs(300);
 
@@ -37,12 +38,13 @@ impl Seat {
         }
         devices.iter().try_for_each(|device| device.info().map(drop))?;
         let are_distinct = devices.iter().collect::<HashSet<_>>().len() == devices.len();
-        let has_nccl = || {
-            Api::get()
-                .inspect_err(|cause| log::warn!("the GPUs exchange copies, which is slower: {cause}"))
-                .is_ok()
+        let has_nccl = || -> Result<bool> {
+            let Err(cause) = Api::get() else { return Ok(true) };
+            allow_fallback(Worker::with_share(|share| share.strict), &cause)?;
+            log::warn!("the GPUs exchange copies, which is slower: {cause}");
+            Ok(false)
         };
-        let id = (first.is_cuda() && are_distinct && has_nccl()).then(unique_id).transpose()?;
+        let id = (first.is_cuda() && are_distinct && has_nccl()?).then(unique_id).transpose()?;
         let (ranks, board) = (devices.len(), Board::new(devices.len()));
         let seat =
             |(rank, &device)| Seat { rank, ranks, device, id, board: board.clone(), limit: DEFAULT_LIMIT };

@@ -25,7 +25,7 @@ pub enum CpuThreads {
 pub(crate) struct Pool {
     count: usize,
     /// With the id of the process that has the threads.
-    started: OnceLock<(u32, Result<ThreadPool>)>,
+    started: OnceLock<(u32, ThreadPool)>,
 }
 
 static SHARED: LazyLock<Arc<Pool>> =
@@ -60,24 +60,27 @@ impl Pool {
         SHARED.clone()
     }
 
-    pub fn run<R: Send>(&self, work: impl FnOnce() -> R + Send) -> Result<R> {
+    /// A failure is not kept, since the system may have room for the threads later.
+    fn start(&self) -> Result<&(u32, ThreadPool)> {
         let count = self.count;
-        let (process, pool) = self.started.get_or_init(|| {
-            let pool = ThreadPoolBuilder::new()
-                .num_threads(count)
-                .thread_name(|index| format!("hotloop-cpu-{index}"))
-                .start_handler(move |_| OWN_POOL.set(Some(count)))
-                .build()
-                .map_err(|cause| error!(Unavailable, "cannot start the CPU's threads: {cause}"));
-            (std::process::id(), pool)
-        });
+        let pool = ThreadPoolBuilder::new()
+            .num_threads(count)
+            .thread_name(|index| format!("hotloop-cpu-{index}"))
+            .start_handler(move |_| OWN_POOL.set(Some(count)))
+            .build()
+            .map_err(|cause| error!(Unavailable, "cannot start the CPU's threads: {cause}"))?;
+        Ok(self.started.get_or_init(|| (std::process::id(), pool)))
+    }
+
+    pub fn run<R: Send>(&self, work: impl FnOnce() -> R + Send) -> Result<R> {
+        let (process, pool) = self.started.get().map_or_else(|| self.start(), Ok)?;
         if *process != std::process::id() {
             return Err(error!(
                 Unavailable,
                 "the CPU's threads did not survive a fork; bind a worker with inline or private threads"
             ));
         }
-        Ok(pool.as_ref().map_err(Clone::clone)?.install(work))
+        Ok(pool.install(work))
     }
 }
 

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 pub use table::CallError;
 pub use version::Version;
 
-use crate::Result;
+use crate::{ErrorKind, Result};
 
 /// A library that is open, and stays so until the process ends.
 #[derive(Debug)]
@@ -46,7 +46,10 @@ impl Library {
             return known.clone();
         }
         // Outside the lock, since choosing a version asks the driver, which may itself need opening.
-        let opened = self.open();
+        let opened = match self.open() {
+            Err(refusal) if refusal.error.kind() == ErrorKind::OutOfMemory => return Err(refusal),
+            opened => opened,
+        };
         OPENED
             .lock()
             .entry(self)

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::{Library, Loaded, Version, cuda_major, search};
-use crate::{Error, error};
+use crate::{Error, ErrorKind, Result, error};
 
 /// Why a library cannot be used.
 #[derive(Clone)]
@@ -38,6 +38,11 @@ impl Library {
                     None => return Ok(loaded),
                     Some(objection) => (loaded.version.ok(), objection),
                 },
+                // Going on to another copy would let free memory choose the version.
+                Err(cause) if cause.kind() == ErrorKind::OutOfMemory => {
+                    let error = error!(OutOfMemory, "the host has no room to load {}: {cause}", entry.name);
+                    return Err(Refusal { error, found: Some((path, None)) });
+                }
                 Err(cause) => (None, format!("cannot be loaded: {cause}")),
             };
             reasons.push(format!("{} {reason}", path.display()));
@@ -67,11 +72,16 @@ impl Library {
         (self == Library::Cublas).then(|| Library::CublasLt.load().ok()).flatten()
     }
 
-    fn open_file(self, path: &Path) -> Result<Loaded, String> {
+    fn open_file(self, path: &Path) -> Result<Loaded> {
         let open = |path: &Path| {
             // SAFETY: this runs the initialisers of a library that the user installed under NVIDIA's name.
             unsafe { libloading::Library::new(path) }.map_err(|failure| {
-                std::error::Error::source(&failure).map_or_else(|| failure.to_string(), ToString::to_string)
+                let cause = std::error::Error::source(&failure)
+                    .map_or_else(|| failure.to_string(), ToString::to_string);
+                // The loader has the same words for a lack of memory as for a folder that may not hold programs.
+                let len = path.metadata().map_or(0, |file| file.len() as usize);
+                let is_full = std::hint::black_box(&mut Vec::<u8>::new()).try_reserve(len).is_err();
+                Error::new(if is_full { ErrorKind::OutOfMemory } else { ErrorKind::Unavailable }, cause)
             })
         };
         let entry = self.entry();

@@ -31,10 +31,24 @@ impl From<CallError> for Error {
             );
         };
         let text = describe(library, status).unwrap_or_else(|| "an unknown error".to_owned());
+        Error::new(kind_of(library.library, status), format!("{symbol} failed with {text} (status {status})"))
+    }
+}
+
+/// Tells a lack of memory, which may pass, and a refusal, which lasts, from other failures.
+fn kind_of(library: Library, status: i32) -> ErrorKind {
+    match (library, status) {
         // Streams, modules and graphs take device memory too.
-        let is_full = library.library == Library::Driver && cuda::is_out_of_memory(status);
-        let kind = if is_full { ErrorKind::OutOfMemory } else { ErrorKind::Device };
-        Error::new(kind, format!("{symbol} failed with {text} (status {status})"))
+        (Library::Driver, _) if cuda::is_out_of_memory(status) => ErrorKind::OutOfMemory,
+        // The statuses ALLOC_FAILED, and cuDNN's HOST_ and DEVICE_ALLOCATION_FAILED.
+        (Library::Cublas | Library::CublasLt, 3)
+        | (Library::CusparseLt, 2)
+        | (Library::Cudnn, 4003 | 4004) => ErrorKind::OutOfMemory,
+        // BAD_PARAM and INVALID_VALUE.
+        (Library::Cudnn, 2000..3000) | (Library::CusparseLt, 3) => ErrorKind::Invalid,
+        // NOT_SUPPORTED and ARCH_MISMATCH.
+        (Library::Cudnn, 3000..4000) | (Library::CusparseLt, 4 | 10) => ErrorKind::Unavailable,
+        _ => ErrorKind::Device,
     }
 }
 
@@ -78,13 +92,13 @@ macro_rules! entry_points {
         impl $table {
             /// The table, or the reason that the library cannot be opened.
             $vis fn get() -> $crate::Result<&'static $table> {
-                static TABLE: ::std::sync::OnceLock<$crate::Result<$table>> = ::std::sync::OnceLock::new();
-                let table = TABLE.get_or_init(|| {
-                    let library = $crate::library::Library::$library.load()?;
-                    // SAFETY: each type is the one that the library declares.
-                    Ok(unsafe { $table { library, $($name: library.symbol(stringify!($name)),)+ } })
-                });
-                table.as_ref().map_err(Clone::clone)
+                static TABLE: ::std::sync::OnceLock<$table> = ::std::sync::OnceLock::new();
+                if let Some(table) = TABLE.get() {
+                    return Ok(table);
+                }
+                let library = $crate::library::Library::$library.load()?;
+                // SAFETY: each type is the one that the library declares.
+                Ok(TABLE.get_or_init(|| unsafe { $table { library, $($name: library.symbol(stringify!($name)),)+ } }))
             }
 
             $(

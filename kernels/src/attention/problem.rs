@@ -14,7 +14,7 @@ use crate::cudnn::sys::cudnnReduceTensorOp_t::{
     CUDNN_REDUCE_TENSOR_ADD as SUM, CUDNN_REDUCE_TENSOR_MAX as MAX,
 };
 use crate::cudnn::{Handle, data_type};
-use crate::kept::Kept;
+use crate::kept::{Kept, or_refusal};
 
 /// The tensors in device memory. The first [`STRIDED`] are `[batch, heads, positions, size]`.
 #[derive(Clone, Copy)]
@@ -69,16 +69,16 @@ pub(super) struct Problem {
 impl Problem {
     /// The plan, or cuDNN's refusal.
     pub fn plan(&self, handle: &Handle) -> Result<Arc<Compiled>> {
-        static KEPT: Kept<Problem, Result<Arc<Compiled>>> = Kept::new(256);
+        static KEPT: Kept<Problem, Result<Arc<Compiled>>> = Kept::new("plans for attention", 1024);
         let compile = || {
             log::debug!("planning {self:?}");
             let graph = if self.pass == Pass::Forward { self.forward() } else { self.backward() };
             let plan = graph.and_then(|graph| graph.compile(handle, self.pass != Pass::Backward));
             let pass = if self.pass == Pass::Forward { "forward" } else { "backward" };
-            plan.map(Arc::new)
-                .map_err(|why| error!(Unavailable, "cuDNN refuses the {pass} pass: {}", why.message()))
+            Ok(or_refusal(self.device, plan.map(Arc::new))?
+                .map_err(|why| error!(Unavailable, "cuDNN refuses the {pass} pass: {}", why.message())))
         };
-        KEPT.get(*self, || Ok(compile()))?
+        KEPT.get(*self, compile)?
     }
 
     fn layout(&self, slot: Slot) -> Layout {

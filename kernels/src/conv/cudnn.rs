@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hotloop_hl::cuda::Launcher;
 use hotloop_hl::library::Library;
-use hotloop_hl::{Result, Stream};
+use hotloop_hl::{Device, Result, Stream, error};
 
 use super::{Convolution, Pass};
 use crate::cuda::Compiler;
@@ -16,8 +16,8 @@ use crate::cudnn::sys::cudnnBackendHeurMode_t::{CUDNN_HEUR_MODE_A, CUDNN_HEUR_MO
 use crate::cudnn::sys::cudnnBackendNumericalNote_t::*;
 use crate::cudnn::sys::cudnnConvolutionMode_t;
 use crate::cudnn::{Handle, data_type};
-use crate::kept::Kept;
-use crate::tuning::Contest;
+use crate::kept::{Kept, or_refusal};
+use crate::tuning::{Contest, if_memory_allows};
 use crate::{CudaPlan, DType, Frame, Tuning, image};
 
 const TENSORS: [Pass; 3] = [Pass::Input, Pass::Weight, Pass::Output];
@@ -36,22 +36,32 @@ pub(super) fn plan(
 ) -> Result<Option<CudaPlan>> {
     /// The first is the handle's id.
     type Key = (usize, Convolution, DType, Tuning);
-    static KEPT: Kept<Key, Option<Arc<Plan>>> = Kept::new(1024);
+    static KEPT: Kept<Key, Result<Arc<Plan>>> = Kept::new("plans for convolutions", 4096);
 
-    let (op, handle) = (*op, Handle::of(stream)?);
-    let plan = KEPT.get((handle.id, op, dtype, compiler.tuning()), || {
-        let refused =
-            |reason| log::warn!("using a slower kernel of Hotloop's own, as cuDNN refuses {op:?}: {reason}");
-        let most = if compiler.tuning() == Tuning::Off { 1 } else { RIVALS };
-        let plans = find(&op, dtype, &handle, most).map_err(refused).ok();
-        Ok(plans.map(|plans| Arc::new(fastest(plans, &op, dtype, &handle, compiler))))
-    })?;
-    Ok(plan.map(|plan| {
-        // SAFETY: the frame's views are the tensors that the plan was found for.
-        CudaPlan::new(plan.workspace, move |stream, frame| unsafe {
-            launch(&plan, &op, &handle, stream, frame)
+    let (op, handle, device) = (*op, Handle::of(stream)?, stream.device());
+    let kept = |tuning| {
+        KEPT.get((handle.id, op, dtype, tuning), || {
+            let most = if tuning == Tuning::Off { 1 } else { RIVALS };
+            match or_refusal(device, find(&op, dtype, &handle, device, most))? {
+                Ok(plans) => Ok(Ok(Arc::new(fastest(plans, &op, dtype, &handle, compiler)?))),
+                Err(why) => {
+                    let refusal = error!(Unavailable, "cuDNN refuses {op:?}: {why}");
+                    log::warn!("using a slower kernel of Hotloop's own, as {refusal}");
+                    Ok(Err(refusal))
+                }
+            }
         })
-    }))
+    };
+    let tuned =
+        if compiler.tuning() == Tuning::Off { None } else { if_memory_allows(kept(compiler.tuning()))? };
+    let plan = match tuned.map_or_else(|| kept(Tuning::Off), Ok)? {
+        Ok(plan) => plan,
+        Err(refusal) => return stream.allow_fallback(&refusal).map(|()| None),
+    };
+    // SAFETY: the frame's views are the tensors that the plan was found for.
+    Ok(Some(CudaPlan::new(plan.workspace, move |stream, frame| unsafe {
+        launch(&plan, &op, &handle, stream, frame)
+    })))
 }
 
 /// # Safety
@@ -75,7 +85,7 @@ fn fastest(
     dtype: DType,
     handle: &Handle,
     compiler: &Compiler,
-) -> Plan {
+) -> Result<Plan> {
     let len = |tensor: Pass| op.shape(tensor).iter().product::<usize>();
     let workspaces = Vec::from_iter(plans.iter().map(|plan| plan.workspace));
     let contest = Contest {
@@ -91,8 +101,8 @@ fn fastest(
         // SAFETY: the buffers have the sizes stated here.
         launch: &|index, stream, frame| unsafe { launch(&plans[index], op, handle, stream, frame) },
     };
-    let winner = compiler.gpu().map_or(0, |gpu| contest.winner(gpu, compiler));
-    plans.swap_remove(winner)
+    let winner = compiler.gpu().map_or(Ok(0), |gpu| contest.winner(gpu, compiler))?;
+    Ok(plans.swap_remove(winner))
 }
 
 fn signed(sizes: &[usize]) -> Vec<i64> {
@@ -183,20 +193,23 @@ fn keeps_to_modes(op: &Convolution, dtype: DType, notes: &Notes) -> bool {
 }
 
 /// Up to `most` plans, and at least one.
-fn find(op: &Convolution, dtype: DType, handle: &Handle, most: usize) -> Result<Vec<Plan>> {
+fn find(op: &Convolution, dtype: DType, handle: &Handle, device: Device, most: usize) -> Result<Vec<Plan>> {
     let (graph, lens) =
         (graph(op, dtype, handle)?, TENSORS.map(|tensor| op.shape(tensor).iter().product::<usize>()));
     let workspace = ALLOWED_WORKSPACE.max(lens.iter().sum::<usize>().saturating_mul(2 * dtype.size()));
     let search = |mode, on_tensor_cores: bool| {
         let is_fast = |notes: &Notes| !on_tensor_cores || notes.has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
-        graph.plans(mode, most, workspace, |notes| keeps_to_modes(op, dtype, notes) && is_fast(notes))
+        or_refusal(
+            device,
+            graph.plans(mode, most, workspace, |notes| keeps_to_modes(op, dtype, notes) && is_fast(notes)),
+        )
     };
     // Timing may only choose among the first engine's equals, and now and then the heuristic puts a slow kind first.
     if dtype != DType::F32
         && op.groups == 1
-        && let Ok(plans) = search(CUDNN_HEUR_MODE_A, true)
+        && let Ok(plans) = search(CUDNN_HEUR_MODE_A, true)?
     {
         return Ok(plans);
     }
-    search(CUDNN_HEUR_MODE_A, false).or_else(|_| search(CUDNN_HEUR_MODE_FALLBACK, false))
+    search(CUDNN_HEUR_MODE_A, false)?.or_else(|_| search(CUDNN_HEUR_MODE_FALLBACK, false)?)
 }

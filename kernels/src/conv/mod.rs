@@ -122,7 +122,7 @@ unsafe impl Op for Convolution {
         let dtype = call.outputs()[0].dtype();
         if let Some(stream) = compiler.stream()
             && !self.is_thin(dtype)
-            && crate::cudnn::is_available()
+            && crate::cudnn::is_available(stream)?
             && let Some(plan) = cudnn::plan(self, dtype, stream, compiler)?
         {
             return Ok(plan);

@@ -4,7 +4,7 @@ pub(crate) mod backend;
 pub(crate) mod plan;
 pub(crate) mod sys;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once};
 
 use hotloop_hl::cuda::{Gpu, Launcher};
 use hotloop_hl::library::Loaded;
@@ -13,6 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 use sys::{cudaStream_t, cudnnDataType_t, cudnnHandle_t};
 
 use crate::DType;
+use crate::kept::or_refusal;
 
 entry_points! {
     struct Cudnn for Cudnn like crate::cudnn::sys, describe describe;
@@ -25,11 +26,13 @@ pub(crate) fn describe(library: &Loaded, status: i32) -> Option<String> {
     unsafe { library.status_text("cudnnGetErrorString", status) }
 }
 
-/// Whether cuDNN can be opened. If not, the first call warns with the reason, and callers take a slower path.
-pub(crate) fn is_available() -> bool {
-    static AVAILABLE: OnceLock<bool> = OnceLock::new();
-    let warn = |reason: &hotloop_hl::Error| log::warn!("using slower kernels of Hotloop's own: {reason}");
-    *AVAILABLE.get_or_init(|| Cudnn::get().inspect_err(warn).is_ok())
+/// Whether cuDNN can be opened. If not, the first call warns with the reason, and work on `stream` takes a slower path.
+pub(crate) fn is_available(stream: &Stream) -> Result<bool> {
+    static WARNED: Once = Once::new();
+    let Err(reason) = Cudnn::get() else { return Ok(true) };
+    stream.allow_fallback(&reason)?;
+    WARNED.call_once(|| log::warn!("using slower kernels of Hotloop's own: {reason}"));
+    Ok(false)
 }
 
 /// cuDNN's name for a float type.
@@ -76,7 +79,9 @@ impl Handle {
         let handle = match all.iter().rposition(|(id, _)| *id == stream.id()).or_else(spare) {
             Some(position) => all.remove(position).1,
             // Making one may wait for the GPU, and so for another rank that needs the list.
-            None => MutexGuard::unlocked(&mut all, || Self::new(gpu).map(Arc::new))?,
+            None => {
+                MutexGuard::unlocked(&mut all, || or_refusal(gpu.device(), Self::new(gpu))?.map(Arc::new))?
+            }
         };
         all.push((stream.id(), handle.clone()));
         Ok(handle)

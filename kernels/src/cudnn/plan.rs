@@ -11,6 +11,7 @@ use super::backend::Descriptor;
 use super::sys::cudnnBackendAttributeName_t::*;
 use super::sys::cudnnBackendDescriptorType_t::*;
 use super::sys::{cudnnBackendHeurMode_t, cudnnBackendNumericalNote_t as Note};
+use crate::kept::or_refusal;
 
 /// The most suggestions of a heuristic that are looked at.
 const SUGGESTIONS: usize = 64;
@@ -100,6 +101,7 @@ impl<'a> Operations<'a> {
                     .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, &raw)?
                     .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, &config)
                     .and_then(Descriptor::finish);
+                let plan = or_refusal(self.handle.gpu.device(), plan)?;
                 let Ok(plan) = plan.map_err(|error| refusal = error) else { continue };
                 let needed = plan.size(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)?;
                 if needed <= workspace {

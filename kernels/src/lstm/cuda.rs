@@ -1,13 +1,13 @@
 //! A stack of layers in cuDNN: choosing how it runs a case, and the plans that call it.
 
-use hotloop_hl::{Access, Buffer, ErrorKind, Result, Stream, ensure, error};
+use hotloop_hl::{Access, Buffer, Result, Stream, ensure, error};
 
 use super::cudnn::{Method, Network};
 use super::{Lstm, LstmGradient, Sizes};
 use crate::cuda::{Compiler, Source, grid_of, launch, without_gpu};
 use crate::cudnn::Handle;
 use crate::cudnn::sys::cudnnRNNAlgo_t;
-use crate::kept::Kept;
+use crate::kept::{Kept, or_refusal};
 use crate::op::Scratch;
 use crate::{CudaPlan, DType, Frame};
 
@@ -36,25 +36,28 @@ fn methods(op: &Lstm, stream: &Stream, tf32: bool) -> impl Iterator<Item = Metho
 pub(super) fn choose(op: Lstm, stream: &Stream, tf32: bool) -> Result<Option<Lstm>> {
     /// The handle's id, the sizes, the type, and whether TF32 is allowed.
     type Case = (usize, Sizes, DType, bool);
-    static TRIED: Kept<Case, Option<Method>> = Kept::new(256);
+    static TRIED: Kept<Case, Option<Method>> = Kept::new("trials of LSTMs", 4096);
 
     // A short run stands for every length, and training for evaluation too.
     let short = Lstm { sizes: Sizes { steps: 2, ..op.sizes }, training: true, ..op };
-    if !(crate::cudnn::is_available() && Network::can_index(op.sizes) && Network::can_index(short.sizes)) {
+    let refused = || stream.allow_fallback(&error!(Unavailable, "cuDNN refuses {op:?}")).map(|()| None);
+    if !crate::cudnn::is_available(stream)? {
         return Ok(None);
+    }
+    if !(Network::can_index(op.sizes) && Network::can_index(short.sizes)) {
+        return refused();
     }
     let case = (Handle::of(stream)?.id, short.sizes, op.dtype, tf32);
     let method = TRIED.get(case, || first_that_runs(&short, stream, tf32))?;
-    let Some(method) = method else { return Ok(None) };
+    let Some(method) = method else { return refused() };
     let reserve = Network::new(&op, method, stream)?.reserve;
     Ok(Some(Lstm { dtype: method.dtype, method: Some(method), reserve, ..op }))
 }
 
 fn first_that_runs(op: &Lstm, stream: &Stream, tf32: bool) -> Result<Option<Method>> {
     for method in methods(op, stream, tf32) {
-        match try_out(&Lstm { dtype: method.dtype, ..*op }, method, stream) {
+        match or_refusal(stream.device(), try_out(&Lstm { dtype: method.dtype, ..*op }, method, stream))? {
             Ok(()) => return Ok(Some(method)),
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
             Err(error) => log::debug!("cuDNN declines {op:?} with {method:?}: {error}"),
         }
     }

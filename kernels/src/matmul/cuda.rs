@@ -88,8 +88,19 @@ pub(super) fn plan(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<Cuda
                 let Some(product) = Product::find(gpu, problem, tuner)? else { return Ok(None) };
                 Ok((op.activation.is_none() || keeps_nan(gpu, &product, &problem)?).then_some(product))
             };
-            let Some(product) = right(None)? else { return Ok(None) };
-            let timed = if compiler.tuning() == Tuning::Off { None } else { right(Some(compiler))? };
+            let Some(product) = right(None)? else {
+                // A ReLU that drops NaN is passed over by design. Only a missing algorithm is a fallback.
+                if let (None, Some(stream)) = (Product::find(gpu, problem, None)?, compiler.stream()) {
+                    stream
+                        .allow_fallback(&error!(Unavailable, "cuBLASLt has no algorithm for {problem:?}"))?;
+                }
+                return Ok(None);
+            };
+            let timed = if compiler.tuning() == Tuning::Off {
+                None
+            } else {
+                tuning::if_memory_allows(right(Some(compiler)))?.flatten()
+            };
             Ok(Some((first, timed.unwrap_or(product))))
         };
         (0..batch).step_by(LARGEST_BATCH).map(piece).collect()

@@ -12,7 +12,7 @@ use hotloop_hl::{ALIGNMENT, Result, ensure, error};
 use super::library::{CusparseLt, Handle, Layout, Object, element};
 use super::{Activation, Algorithm, Product, SplitK};
 use crate::cuda::attribute;
-use crate::kept::Kept;
+use crate::kept::{Kept, or_refusal};
 use crate::{DType, Frame, View};
 
 /// Attributes of a product.
@@ -54,7 +54,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// What `make` gave for this problem and `purpose`, a refusal included.
+    /// What `make` gave for this problem and `purpose`, a refusal included, but not a lack of memory.
     pub fn kept(
         gpu: &Gpu,
         op: &Product,
@@ -62,11 +62,10 @@ impl Plan {
         purpose: &str,
         make: impl FnOnce() -> Result<Plan>,
     ) -> Result<Arc<Plan>> {
-        static KEPT: Kept<String, Result<Arc<Plan>>> = Kept::new(1024);
-        KEPT.get(
-            format!("{} {purpose} {}", gpu.device(), Self::name(op, dense)),
-            || Ok(make().map(Arc::new)),
-        )?
+        static KEPT: Kept<String, Result<Arc<Plan>>> = Kept::new("plans for sparse products", 1024);
+        KEPT.get(format!("{} {purpose} {}", gpu.device(), Self::name(op, dense)), || {
+            or_refusal(gpu.device(), make().map(Arc::new))
+        })?
     }
 
     /// All that a plan depends on.

@@ -9,6 +9,7 @@ use super::library::Handle;
 use super::plan::Plan;
 use super::{Algorithm, Packing, Product};
 use crate::cuda::{Compiler, THREADS};
+use crate::kept::or_refusal;
 use crate::tuning::{self, Contest};
 use crate::{Call, DType, Frame, Tuning, View};
 
@@ -24,15 +25,15 @@ pub(super) fn best(gpu: &'static Gpu, op: &Product, call: &Call, compiler: &Comp
     if tuning == Tuning::Off || !can_compare || !is_open {
         return Ok(first);
     }
-    Plan::kept(gpu, op, dense, &format!("{tuning:?}"), || {
+    let tuned = Plan::kept(gpu, op, dense, &format!("{tuning:?}"), || {
         let with = |config: usize| Product {
             algorithm: Algorithm { config: Some(config as u32), ..op.algorithm },
             ..*op
         };
         let mut plans = vec![Plan::new(gpu, op, dense)?];
-        plans.extend(
-            (0..first.configs as usize).filter_map(|config| Plan::new(gpu, &with(config), dense).ok()),
-        );
+        for config in 0..first.configs as usize {
+            plans.extend(or_refusal(gpu.device(), Plan::new(gpu, &with(config), dense))?);
+        }
         // Floats of 16 bits are random enough as bytes.
         let dtype = if dense.dtype().is_float() { dense.dtype() } else { DType::Bf16 };
         let packed = OnceLock::new();
@@ -52,9 +53,10 @@ pub(super) fn best(gpu: &'static Gpu, op: &Product, call: &Call, compiler: &Comp
             workspaces,
             launch: &launch,
         };
-        let winner = contest.winner(gpu, compiler);
+        let winner = contest.winner(gpu, compiler)?;
         Ok(plans.swap_remove(winner))
-    })
+    });
+    Ok(tuning::if_memory_allows(tuned)?.unwrap_or(first))
 }
 
 /// A packed matrix of random `dtype` bits. A trial cannot fill one itself, since random places are not valid.

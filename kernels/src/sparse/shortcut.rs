@@ -3,13 +3,13 @@
 //! The packed form is not documented. So the kernel is used only where it gives the library's very bytes for a sample.
 
 use hotloop_hl::cuda::{Gpu, Kernel, Launcher};
-use hotloop_hl::{Access, Buffer, Device, ErrorKind, Result, Stream, error};
+use hotloop_hl::{Access, Buffer, Device, Result, Stream, error};
 
 use super::Packing;
 use super::library::Handle;
 use crate::DType;
 use crate::cuda::{self, Compiler, Source, grid_of};
-use crate::kept::Kept;
+use crate::kept::{Kept, or_refusal};
 
 /// Rows and columns are multiples of this, as the sample's are.
 const MULTIPLE: usize = 128;
@@ -17,14 +17,14 @@ const SAMPLE: [usize; 3] = [1, 3 * MULTIPLE, 5 * MULTIPLE];
 
 /// Whether the kernel can stand in for the library's `packing`.
 pub(super) fn fits(gpu: &'static Gpu, packing: &Packing) -> Result<bool> {
-    static KNOWN: Kept<(Device, DType), bool> = Kept::new(usize::MAX);
+    static KNOWN: Kept<(Device, DType), bool> = Kept::new("trials of packing", usize::MAX);
     let (dtype, [_, rows, columns]) = (packing.dtype, packing.shape);
     let is_whole = rows.is_multiple_of(MULTIPLE) && columns.is_multiple_of(MULTIPLE);
     let is_alike = dtype.size() == 2 && is_whole && packing.bytes == rows * columns / 8 * 9;
     let try_out = || {
         let agrees = agrees(gpu, dtype);
         log::debug!("whether our packing of {dtype} is cuSPARSELt's: {agrees:?}");
-        agrees.or_else(|error| if error.kind() == ErrorKind::OutOfMemory { Err(error) } else { Ok(false) })
+        Ok(or_refusal(gpu.device(), agrees)?.unwrap_or(false))
     };
     Ok(is_alike && KNOWN.get((gpu.device(), dtype), try_out)?)
 }

@@ -134,9 +134,12 @@ impl Attention {
             AttentionBackward { forward, packed: packed.is_some(), deterministic: modes.deterministic };
         if device.is_cuda() {
             let is_tracked = modes.gradients && qkv.iter().any(|tensor| tensor.is_tracked());
-            if let Err(reason) =
-                forward.try_on_gpu(&views, is_tracked.then_some(backward), &Worker::stream_on(device)?)
-            {
+            let stream = Worker::stream_on(device)?;
+            if let Err(reason) = forward.try_on_gpu(&views, is_tracked.then_some(backward), &stream) {
+                // f32 has no fused form to fall back from.
+                if q.dtype() != DType::F32 {
+                    stream.allow_fallback(&reason).map_err(q.blame("attention"))?;
+                }
                 warn_once(&reason, q, k);
                 return self.in_basic_operations(q, k, v, scale);
             }

@@ -48,14 +48,14 @@ impl Packed {
     /// Packs `[batch, rows, columns]`, or with `transposed` its transpose. None where there are no sparse cores.
     #[track_caller]
     pub fn new(matrix: &Tensor, fp8: Option<Fp8>, transposed: bool) -> Result<Option<Packed>> {
-        let Some(gpu) = Worker::stream_on(matrix.device())?.gpu().filter(|_| !matrix.is_empty()) else {
-            return Ok(None);
-        };
+        let stream = Worker::stream_on(matrix.device())?;
+        let Some(gpu) = stream.gpu().filter(|_| !matrix.is_empty()) else { return Ok(None) };
         let ([batch, rows, columns], dtype) = (matrix.dims()?, matrix.dtype());
         let [tall, wide] = [rows, columns].map(|size| size.next_multiple_of(Packing::multiple(dtype)));
         let shape = if transposed { [batch, wide, tall] } else { [batch, tall, wide] };
         let packing = match Packing::new(gpu, (dtype, fp8), shape, transposed) {
             Err(reason) if reason.kind() == ErrorKind::Unavailable => {
+                stream.allow_fallback(&reason)?;
                 static WARNED: Once = Once::new();
                 WARNED.call_once(|| log::warn!("sparse matrices are multiplied as dense ones: {reason}"));
                 return Ok(None);
@@ -91,6 +91,9 @@ impl Packed {
     pub fn product(&self, dense: &Tensor, epilogue: &Epilogue, request: Request) -> Result<Result<Tensor>> {
         let (op, operand) = (self.op(epilogue, request), self.operand(dense)?);
         if let Err(refusal) = op.configs(self.gpu, &operand.view) {
+            Worker::stream_on(dense.device())?
+                .allow_fallback(&refusal)
+                .map_err(dense.blame("sparse_matmul"))?;
             log::debug!("cuSPARSELt refuses {op:?}: {refusal}");
             return Ok(Err(refusal));
         }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use crate::support::check::{assert_close, assert_values};
 use crate::support::child::in_child;
 use crate::support::reference::{Array, Inputs, Numbers};
-use crate::support::{Outcome, assert_fails, on_cpu, on_gpu};
+use crate::support::{Outcome, assert_fails, on_cpu, on_gpu, with_fallbacks};
 
 #[derive(Clone, Copy)]
 struct Options {
@@ -244,6 +244,7 @@ fn falling_back_warns_once_with_the_reason_and_the_cost_cuda() -> Outcome {
             log::set_logger(&WARNINGS).map_err(|error| error.to_string())?;
             log::set_max_level(log::LevelFilter::Warn);
             on_gpu(false, |_| {
+                let _lenient = with_fallbacks()?;
                 for (dtype, size, reason) in
                     [(DType::F32, 8, "not f32"), (DType::Bf16, 1024, "cuDNN refuses")]
                 {

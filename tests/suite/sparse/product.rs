@@ -4,7 +4,7 @@ use hotloop::sparse::{Fp8, SparseMatrix, SparseProduct, SplitK};
 use hotloop::{DType, Device, Modes, Result, Step, Stream, Tensor, Worker};
 
 use super::{compare, numbers, pruned, random};
-use crate::support::{Outcome, assert_fails, on_gpu};
+use crate::support::{Outcome, assert_fails, on_gpu, with_fallbacks};
 
 /// A matrix whose rows repeat `pattern`.
 fn repeating(pattern: [f32; 4], shape: [usize; 2]) -> Result<SparseMatrix> {
@@ -42,6 +42,10 @@ type Types = (DType, Option<Fp8>, DType);
 /// Checks one product of `[batch, 20, 72]` and `[batch, 40, 72]`, of which the second is sparse.
 fn check((dtype, fp8, output): Types, epilogue: Epilogue, is_left: bool, batch: &[usize]) -> Outcome {
     let (n, m, k) = (20, 40, 72);
+    // cuSPARSELt has these epilogues for only some types. For the others they run apart from the product.
+    let has_vectors = matches!(epilogue, Epilogue::AlphaVector | Epilogue::Vectors);
+    let _lenient =
+        (epilogue == Epilogue::Gelu || has_vectors && dtype != DType::I8).then(with_fallbacks).transpose()?;
     let round =
         |values: Tensor| fp8.map_or(Ok(values.clone()), |format| values.to_fp8(format)?.fp8_values(format));
     let (matrix, dense) = (

@@ -12,13 +12,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use hotloop_hl::cuda::{Args, Grid};
-use hotloop_hl::{Access, Device, Stream, Worker};
+use hotloop_hl::{Access, Device, Stream, Worker, WorkerGuard};
 use parking_lot::RwLock;
 
 /// The result of a test body.
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// Makes a CPU test and a GPU test of each function. The body runs as a seeded worker on the device.
+/// Makes a CPU test and a GPU test of each function. The body runs as a seeded, strict worker on the device.
 ///
 /// Write `alone` first where other tests on the GPU would disturb them: counting memory, or using most of it.
 macro_rules! on_each_device {
@@ -67,9 +67,14 @@ pub fn on_gpu(alone: bool, body: impl FnOnce(Device) -> Outcome) {
 }
 
 fn as_worker(device: Device, body: impl FnOnce(Device) -> Outcome) {
-    let _worker = Worker::on(device).seed(1).poison(true).bind().unwrap();
+    let _worker = Worker::on(device).seed(1).poison(true).strict(true).bind().unwrap();
     body(device).unwrap();
     Worker::synchronize().unwrap();
+}
+
+/// Lets the calling test take fallbacks, which are otherwise errors, until the guard is dropped.
+pub fn with_fallbacks() -> hotloop_hl::Result<WorkerGuard> {
+    Worker::inherited().strict(false).bind()
 }
 
 /// Queues work that keeps `stream` busy for `milliseconds`.

@@ -37,7 +37,7 @@ impl Product {
                     algorithms.push(rival);
                 }
             }
-            algorithms[0] = algorithms[self.fastest(problem, &algorithms, compiler)];
+            algorithms[0] = algorithms[self.fastest(problem, &algorithms, compiler)?];
         }
         Ok(algorithms.first().copied())
     }
@@ -101,7 +101,7 @@ impl Product {
         Ok(results)
     }
 
-    fn fastest(&self, problem: &Problem, algorithms: &[Algorithm], compiler: &Compiler) -> usize {
+    fn fastest(&self, problem: &Problem, algorithms: &[Algorithm], compiler: &Compiler) -> Result<usize> {
         let (Problem { op, dtype, sizes, .. }, [a, b, result]) = (*problem, problem.bytes());
         let launch = |index: usize, stream: &Launcher, frame: &Frame| {
             let (operands, extra) = ([frame.inputs[0], frame.inputs[1]], frame.inputs[2]);

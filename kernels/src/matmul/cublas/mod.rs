@@ -141,7 +141,8 @@ impl Product {
         problem: Problem,
         tuner: Option<&Compiler>,
     ) -> Result<Option<Arc<Product>>> {
-        static KEPT: Kept<(Device, Problem, Tuning), Option<Arc<Product>>> = Kept::new(4096);
+        static KEPT: Kept<(Device, Problem, Tuning), Option<Arc<Product>>> =
+            Kept::new("plans for matrix products", 4096);
         let key = (gpu.device(), problem, tuner.map_or(Tuning::Off, Compiler::tuning));
         KEPT.get(key, || Self::new(gpu, &problem, tuner))
     }
