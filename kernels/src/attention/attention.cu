@@ -1,4 +1,4 @@
-// What attention through cuDNN needs around it: padding as a bias, and summing a group's partial gradients.
+// What attention through cuDNN needs around it: padding as a bias, lengths, and summing a group's partial gradients.
 
 // The lowest f16. It is finite, so that the library never computes -inf minus -inf for hidden keys.
 constexpr float HIDDEN = -65504.0f;
@@ -13,6 +13,14 @@ KERNEL(THREADS) padding_bias(const flag *mask, u64 keys, u64 stride, T *bias, u6
     }
     first = across<THREADS>(first, Min());
     if (threadIdx.x == 0) firsts[item] = first;
+}
+
+// One thread for each item of the batch.
+KERNEL(THREADS) fill_lengths(u64 batch, u64 queries, u64 keys, u32 *query_lengths, u32 *key_lengths) {
+    u64 item = thread_index();
+    if (item >= batch) return;
+    query_lengths[item] = queries;
+    key_lengths[item] = keys;
 }
 
 // One thread for each statistic: a query with no real key in sight gets zeros, and no gradient later.

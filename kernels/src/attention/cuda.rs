@@ -6,9 +6,9 @@ use hotloop_hl::cuda::{Args, Grid, Kernel, Launcher};
 use hotloop_hl::{Result, Stream, ensure};
 
 use super::graph::Compiled;
-use super::problem::{Pass, Problem, SLOTS, STRIDED, Slot, bias_stride};
+use super::problem::{Pass, Problem, SLOTS, STRIDED, Slot, bias_stride, needs_lengths};
 use super::{Attention, AttentionBackward, SAVED, Sizes, UNATTENDED};
-use crate::cuda::{Compiler, Source, THREADS, grid_of, without_gpu};
+use crate::cuda::{Compiler, Source, THREADS, grid_of, launch, without_gpu};
 use crate::cudnn::Handle;
 use crate::op::Scratch;
 use crate::{Call, CudaPlan, DType, Frame, View};
@@ -94,6 +94,7 @@ pub(super) struct Launches {
     partial_gradients: [usize; 2],
     bias: usize,
     firsts: usize,
+    lengths: [usize; 2],
     aligned_stats: usize,
     inner_workspace: usize,
     workspace: usize,
@@ -149,6 +150,8 @@ impl Launches {
         let (bias, firsts) =
             (take(sizes.padded, 2 * batch * bias_stride(keys)), take(sizes.padded, 8 * batch));
         let [means, aligned_stats] = [(); 2].map(|()| take(pass != Pass::Forward, 4 * rows));
+        let has_lengths = pass != Pass::Forward && needs_lengths(sizes, op.causal);
+        let lengths = [(); 2].map(|()| take(has_lengths, 4 * batch));
         let sums = take(pass == Pass::Backward, 4 * rows * size);
 
         let mut strides = [[0; 4]; STRIDED];
@@ -184,6 +187,8 @@ impl Launches {
                 places[Slot::Stats as usize] = Place(stats, 4 * (item * heads + head) * queries);
                 places[Slot::Bias as usize].1 = bias + 2 * item * bias_stride(keys);
                 places[Slot::Means as usize].1 = means;
+                places[Slot::QueryLengths as usize].1 = lengths[0];
+                places[Slot::KeyLengths as usize].1 = lengths[1];
                 places[Slot::Sums as usize].1 = sums;
                 pieces.push(Piece { plan: plan.clone(), places, rows: own.batch * own.heads * queries });
             }
@@ -200,6 +205,7 @@ impl Launches {
             partial_gradients,
             bias,
             firsts,
+            lengths,
             aligned_stats,
             inner_workspace,
             workspace,
@@ -268,12 +274,19 @@ pub(super) fn forward(op: Attention, call: &Call, compiler: &Compiler) -> Result
 pub(super) fn backward(op: AttentionBackward, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
     let Some(stream) = compiler.stream() else { return Ok(without_gpu()) };
     let launches = Launches::backward(op, call.inputs(), call.outputs(), stream)?;
-    let (Sizes { dtype, padded, .. }, len) = (launches.sizes, call.inputs()[SAVED + 1].len());
+    let (Sizes { dtype, batch, queries, keys, padded, .. }, len) =
+        (launches.sizes, call.inputs()[SAVED + 1].len());
     let (bias, add) = (
         kernel(padded, "padding_bias", dtype, compiler)?,
         kernel(launches.parts > 1, "add_parts", dtype, compiler)?,
     );
+    let fill = kernel(needs_lengths(launches.sizes, op.forward.causal), "fill_lengths", dtype, compiler)?;
     Ok(CudaPlan::new(launches.workspace, move |stream, frame| {
+        if let Some(fill) = fill {
+            let lengths = launches.lengths.map(|offset| frame.workspace + offset);
+            // SAFETY: the arguments match the kernel, and describe parts of the workspace.
+            unsafe { launch(stream, fill, grid_of(batch)?, &[&[batch, queries, keys], &lengths]) }?;
+        }
         // SAFETY: the frame is the call's.
         unsafe { launches.run(stream, frame, bias) }?;
         let Some(add) = add else { return Ok(()) };

@@ -41,6 +41,9 @@ pub(super) struct Value {
     pub layout: Layout,
 }
 
+/// For the M, N and K of a product: perhaps an i32 tensor that says how much of that axis is real in each item.
+pub(super) type Extents = [Option<Value>; 3];
+
 /// Where a tensor that is not virtual comes from.
 #[derive(Clone, Copy)]
 enum Source {
@@ -136,6 +139,18 @@ impl Graph {
         self.map_into(mode, operands, out)
     }
 
+    /// An elementwise operation whose result is a virtual boolean, with the first operand's shape.
+    pub fn test(&mut self, mode: Pointwise, operands: &[Value]) -> Result<Value> {
+        let out = self.inner(CUDNN_DATA_BOOLEAN, operands[0].layout.shape)?;
+        self.map_into(mode, operands, out)
+    }
+
+    /// `x` where `allowed` holds, and minus infinity elsewhere.
+    pub fn only(&mut self, x: Value, allowed: Value) -> Result<Value> {
+        let never = self.constant(f32::NEG_INFINITY)?;
+        self.map(Pointwise::CUDNN_POINTWISE_BINARY_SELECT, &[x, never, allowed])
+    }
+
     /// The position of each element of `x` along `axis`.
     pub fn positions(&mut self, x: Value, axis: i64) -> Result<Value> {
         let out = self.inner(CUDNN_DATA_INT32, x.layout.shape)?;
@@ -161,7 +176,7 @@ impl Graph {
         self.reduce_into(operator, x, out)
     }
 
-    pub fn product_into(&mut self, a: Value, b: Value, out: Value) -> Result<Value> {
+    pub fn product_into(&mut self, a: Value, b: Value, extents: Extents, out: Value) -> Result<Value> {
         let how = Descriptor::new(CUDNN_BACKEND_MATMUL_DESCRIPTOR)?
             .set(CUDNN_ATTR_MATMUL_COMP_TYPE, &CUDNN_DATA_FLOAT)?;
         let parts = [
@@ -170,13 +185,20 @@ impl Graph {
             (CUDNN_ATTR_OPERATION_MATMUL_BDESC, b.part),
             (CUDNN_ATTR_OPERATION_MATMUL_CDESC, out.part),
         ];
-        self.operation(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR, parts).map(|()| out)
+        let names = [
+            CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC,
+            CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC,
+            CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC,
+        ];
+        let extents = names.into_iter().zip(extents).filter_map(|(name, own)| Some((name, own?.part)));
+        self.operation(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR, parts.into_iter().chain(extents))
+            .map(|()| out)
     }
 
-    pub fn product(&mut self, a: Value, b: Value, of: DataType) -> Result<Value> {
+    pub fn product(&mut self, a: Value, b: Value, extents: Extents, of: DataType) -> Result<Value> {
         let [batch, heads, rows, _] = a.layout.shape;
         let out = self.inner(of, [batch, heads, rows, b.layout.shape[3]])?;
-        self.product_into(a, b, out)
+        self.product_into(a, b, extents, out)
     }
 
     /// `x` with its last two axes swapped, as a virtual tensor of type `of`.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use hotloop_hl::{Device, Result, error};
 
 use super::Sizes;
-use super::graph::{Compiled, Graph, Layout, Value};
-use crate::cudnn::sys::cudnnDataType_t::{CUDNN_DATA_BOOLEAN, CUDNN_DATA_FLOAT as F32};
+use super::graph::{Compiled, Extents, Graph, Layout, Value};
+use crate::cudnn::sys::cudnnDataType_t::{CUDNN_DATA_FLOAT as F32, CUDNN_DATA_INT32};
 use crate::cudnn::sys::cudnnPointwiseMode_t::*;
 use crate::cudnn::sys::cudnnReduceTensorOp_t::{
     CUDNN_REDUCE_TENSOR_ADD as SUM, CUDNN_REDUCE_TENSOR_MAX as MAX,
@@ -33,6 +33,9 @@ pub(super) enum Slot {
     Bias,
     /// Scratch, as large as the statistics.
     Means,
+    /// For each item of the batch, an i32: the number of queries, and that of keys. See [`needs_lengths`].
+    QueryLengths,
+    KeyLengths,
     /// Zeroed scratch: an f32 for each element of the queries.
     Sums,
 }
@@ -43,6 +46,15 @@ pub(super) const SLOTS: usize = Slot::Sums as usize + 1;
 /// The elements between rows of the bias, which keep each row aligned.
 pub(super) fn bias_stride(keys: usize) -> usize {
     keys.next_multiple_of(128)
+}
+
+/// Whether the backward pass needs cuDNN's padding mask, though nothing is padded.
+///
+/// Without one, the places past the end of the last tile of keys score 0. Their weights, `exp(0 - statistic)`, overflow
+/// once the real scores are all under -89, or about -11 in f16, and make the gradient NaN. A causal mask hides them
+/// already, unless there are more queries than keys. cuDNN 9.26 is reported to do the same beside a single query.
+pub(super) fn needs_lengths(Sizes { queries, keys, .. }: Sizes, causal: bool) -> bool {
+    queries == 1 || !keys.is_multiple_of(128) && (!causal || queries > keys)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,6 +99,7 @@ impl Problem {
             Slot::K | Slot::V | Slot::KGradient | Slot::VGradient => [batch, key_heads, keys, size],
             Slot::Q | Slot::Output | Slot::OutputGradient | Slot::QGradient => [batch, heads, queries, size],
             Slot::Stats | Slot::Means => return Layout::dense([batch, heads, queries, 1]),
+            Slot::QueryLengths | Slot::KeyLengths => return Layout::dense([batch, 1, 1, 1]),
             Slot::Sums => return Layout::dense([batch, heads, queries, size]),
             Slot::Bias => {
                 // cuDNN 9.14 accepts a query axis of size 1 too, but then its gradients are wrong.
@@ -98,16 +111,27 @@ impl Problem {
     }
 
     fn real(&self, graph: &mut Graph, slot: Slot) -> Result<Value> {
-        let is_wide = matches!(slot, Slot::Stats | Slot::Means | Slot::Sums);
-        graph.real(slot as usize, if is_wide { F32 } else { data_type(self.sizes.dtype) }, self.layout(slot))
+        let of = match slot {
+            Slot::Stats | Slot::Means | Slot::Sums => F32,
+            Slot::QueryLengths | Slot::KeyLengths => CUDNN_DATA_INT32,
+            _ => data_type(self.sizes.dtype),
+        };
+        graph.real(slot as usize, of, self.layout(slot))
     }
 
     fn transposed(&self, graph: &mut Graph, slot: Slot) -> Result<Value> {
         graph.real(slot as usize, data_type(self.sizes.dtype), self.layout(slot).transposed())
     }
 
-    fn scores(&self, graph: &mut Graph, q: Value, kt: Value, scale: Value) -> Result<Value> {
-        let products = graph.product(q, kt, F32)?;
+    fn scores(
+        &self,
+        graph: &mut Graph,
+        q: Value,
+        kt: Value,
+        extents: Extents,
+        scale: Value,
+    ) -> Result<Value> {
+        let products = graph.product(q, kt, extents, F32)?;
         let scores = graph.map(CUDNN_POINTWISE_MUL, &[products, scale])?;
         if !self.sizes.padded {
             return Ok(scores);
@@ -121,10 +145,20 @@ impl Problem {
             return Ok(x);
         }
         let positions = [graph.positions(x, 2)?, graph.positions(x, 3)?];
-        let allowed = graph.inner(CUDNN_DATA_BOOLEAN, x.layout.shape)?;
-        graph.map_into(CUDNN_POINTWISE_CMP_GE, &positions, allowed)?;
-        let never = graph.constant(f32::NEG_INFINITY)?;
-        graph.map(CUDNN_POINTWISE_BINARY_SELECT, &[x, never, allowed])
+        let allowed = graph.test(CUDNN_POINTWISE_CMP_GE, &positions)?;
+        graph.only(x, allowed)
+    }
+
+    /// `x` behind the padding mask, if there are `lengths` of the queries and the keys.
+    fn within(graph: &mut Graph, x: Value, lengths: [Option<Value>; 2]) -> Result<Value> {
+        let [Some(queries), Some(keys)] = lengths else { return Ok(x) };
+        let (query, key) = (graph.positions(x, 2)?, graph.positions(x, 3)?);
+        let each = [
+            graph.test(CUDNN_POINTWISE_CMP_LT, &[query, queries])?,
+            graph.test(CUDNN_POINTWISE_CMP_LT, &[key, keys])?,
+        ];
+        let allowed = graph.test(CUDNN_POINTWISE_LOGICAL_AND, &each)?;
+        graph.only(x, allowed)
     }
 
     fn forward(&self) -> Result<Graph> {
@@ -135,7 +169,7 @@ impl Problem {
         let (output, stats) = (self.real(graph, Slot::Output)?, self.real(graph, Slot::Stats)?);
         let scale = graph.constant(f32::from_bits(self.scale))?;
 
-        let scores = self.scores(graph, q, kt, scale)?;
+        let scores = self.scores(graph, q, kt, [None; 3], scale)?;
         let scores = self.masked(graph, scores)?;
         let max = graph.reduce_rows(MAX, scores)?;
         let shifted = graph.map(CUDNN_POINTWISE_SUB, &[scores, max])?;
@@ -145,18 +179,25 @@ impl Problem {
         graph.map_into(CUDNN_POINTWISE_ADD, &[max, log_total], stats)?;
         let weights = graph.inner(data_type(self.sizes.dtype), scores.layout.shape)?;
         graph.map_into(CUDNN_POINTWISE_DIV, &[exponentials, total], weights)?;
-        graph.product_into(weights, v, output)?;
+        graph.product_into(weights, v, [None; 3], output)?;
         Ok(built)
     }
 
     /// Writes the transpose of `weights` times `rows` to `slot`, summed over the heads of each group.
-    fn per_key(&self, graph: &mut Graph, weights: Value, rows: Value, slot: Slot) -> Result<Value> {
+    fn per_key(
+        &self,
+        graph: &mut Graph,
+        weights: Value,
+        rows: Value,
+        extents: Extents,
+        slot: Slot,
+    ) -> Result<Value> {
         let narrow = data_type(self.sizes.dtype);
         let (weights, out) = (graph.transpose(weights, narrow)?, self.real(graph, slot)?);
         if self.sizes.group() == 1 {
-            return graph.product_into(weights, rows, out);
+            return graph.product_into(weights, rows, extents, out);
         }
-        let each_head = graph.product(weights, rows, narrow)?;
+        let each_head = graph.product(weights, rows, extents, narrow)?;
         graph.reduce_into(SUM, each_head, out)
     }
 
@@ -168,30 +209,34 @@ impl Problem {
         let (output, gradient) = (self.real(graph, Slot::Output)?, self.real(graph, Slot::OutputGradient)?);
         let (stats, means) = (self.real(graph, Slot::Stats)?, self.real(graph, Slot::Means)?);
         let (scale, one) = (graph.constant(f32::from_bits(self.scale))?, graph.constant(1.0)?);
+        let mut lengths =
+            |slot| needs_lengths(self.sizes, self.causal).then(|| self.real(graph, slot)).transpose();
+        let (queries, keys) = (lengths(Slot::QueryLengths)?, lengths(Slot::KeyLengths)?);
 
         let terms = graph.map(CUDNN_POINTWISE_MUL, &[gradient, output])?;
         let dots = graph.reduce_rows(SUM, terms)?;
         graph.map_into(CUDNN_POINTWISE_MUL, &[dots, one], means)?;
 
-        let scores = self.scores(graph, q, kt, scale)?;
+        let scores = self.scores(graph, q, kt, [queries, keys, None], scale)?;
         let logs = graph.map(CUDNN_POINTWISE_SUB, &[scores, stats])?;
+        let logs = Self::within(graph, logs, [queries, keys])?;
         let logs = self.masked(graph, logs)?;
         let weights = graph.map(CUDNN_POINTWISE_EXP, &[logs])?;
-        self.per_key(graph, weights, gradient, Slot::VGradient)?;
+        self.per_key(graph, weights, gradient, [keys, None, queries], Slot::VGradient)?;
 
-        let slopes = graph.product(gradient, vt, F32)?;
+        let slopes = graph.product(gradient, vt, [queries, keys, None], F32)?;
         let slopes = graph.map(CUDNN_POINTWISE_SUB, &[slopes, means])?;
         let slopes = graph.map(CUDNN_POINTWISE_MUL, &[slopes, weights])?;
         let slopes = graph.map(CUDNN_POINTWISE_MUL, &[slopes, scale])?;
-        self.per_key(graph, slopes, q, Slot::KGradient)?;
+        self.per_key(graph, slopes, q, [keys, None, queries], Slot::KGradient)?;
 
         let k = graph.transpose(kt, F32)?;
         let dq = self.real(graph, Slot::QGradient)?;
         if self.pass == Pass::DeterministicBackward {
-            graph.product_into(slopes, k, dq)?;
+            graph.product_into(slopes, k, [queries, None, keys], dq)?;
         } else {
             let sums = self.real(graph, Slot::Sums)?;
-            graph.product_into(slopes, k, sums)?;
+            graph.product_into(slopes, k, [queries, None, keys], sums)?;
             graph.map_into(CUDNN_POINTWISE_IDENTITY, &[sums], dq)?;
         }
         Ok(built)

@@ -153,6 +153,14 @@ fn operands([batch, heads, key_heads, queries, keys, size]: Case, dtype: DType) 
     Ok([q?, k?, v?, weights?])
 }
 
+/// As [`operands`], but the first elements of the queries and keys add `shift` to every score at the usual scale.
+fn shifted_operands(case: Case, dtype: DType, shift: f64) -> Result<[Tensor; 4]> {
+    let [q, k, v, weights] = operands(case, dtype)?;
+    let with_first =
+        |heads: Tensor, value: f64| heads.with_slice(3, 0, &heads.slice(3, ..1)?.full_like(value)?);
+    Ok([with_first(q, shift * (case[5] as f64).sqrt().round())?, with_first(k, 1.0)?, v, weights])
+}
+
 #[track_caller]
 fn assert_fused(listing: &str) {
     let has = |name: &str| listing.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name);
@@ -160,22 +168,26 @@ fn assert_fused(listing: &str) {
 }
 
 /// Checks each element of the fused result and gradients on the GPU against those of the CPU in f32.
-fn compare_with_the_cpu(case: Case, options: Options, dtype: DType) {
+fn compare_with_the_cpu(case: Case, options: Options, dtype: DType, shift: Option<f64>) {
+    let operands =
+        |dtype| shift.map_or_else(|| operands(case, dtype), |shift| shifted_operands(case, dtype, shift));
     let mut expected = Vec::new();
     on_cpu(|_| {
-        let results = training(options).run(operands(case, DType::F32)?)?;
+        let results = training(options).run(operands(DType::F32)?)?;
         expected = results.iter().map(Array::of).collect::<Result<_>>()?;
         Ok(())
     });
     let compare = |deterministic: bool| -> Outcome {
         let _modes = Modes::current().with_deterministic(deterministic).enter();
-        let (mut step, inputs) = (training(options), operands(case, dtype)?);
+        let (mut step, inputs) = (training(options), operands(dtype)?);
         assert_fused(&step.listing(inputs.each_ref())?);
         let results = step.run(inputs.each_ref())?;
         for ((found, expected), name) in results.iter().zip(&expected).zip(["output", "dq", "dk", "dv"]) {
             // Rounding follows the size of a row's terms, which varies with the position.
-            let (found, context) =
-                (Array::of(found)?, format!("{name} of {case:?}, deterministic {deterministic}"));
+            let (found, context) = (
+                Array::of(found)?,
+                format!("{name} of {case:?}, shift {shift:?}, deterministic {deterministic}"),
+            );
             let largest = expected.values.iter().fold(0.0f64, |largest, value| largest.max(value.abs()));
             let errors = found.sub(expected)?;
             assert!(errors.values.iter().all(|error| error.abs() <= 2e-2 * largest), "{context}");
@@ -197,14 +209,16 @@ fn bits(tensor: &Tensor) -> Result<Vec<u32>> {
 }
 
 macro_rules! fused_on_the_gpu {
-    ($($name:ident: $case:expr, $options:expr, $dtype:ident;)+) => {
-        mod fused {
+    ($group:ident, $shifts:expr; $($name:ident: $case:expr, $options:expr, $dtype:ident;)+) => {
+        mod $group {
             use super::*;
             $(
                 #[test]
                 #[ignore = "needs an NVIDIA GPU and cuDNN"]
                 fn $name() {
-                    compare_with_the_cpu($case, $options, DType::$dtype);
+                    for shift in $shifts {
+                        compare_with_the_cpu($case, $options, DType::$dtype, shift);
+                    }
                 }
             )+
         }
@@ -212,6 +226,7 @@ macro_rules! fused_on_the_gpu {
 }
 
 fused_on_the_gpu! {
+    fused, [None];
     causal_cuda: [2, 2, 2, 100, 100, 64], CAUSAL, Bf16;
     full_cuda: [1, 2, 2, 37, 300, 64], FULL, F16;
     more_queries_than_keys_cuda: [1, 1, 1, 300, 140, 16], CAUSAL, Bf16;
@@ -222,6 +237,25 @@ fused_on_the_gpu! {
     cut_by_batch_cuda: [5, 2, 2, 2049, 2049, 16], BOTH, Bf16;
     cut_by_head_cuda: [2, 12, 6, 2049, 2049, 16], CAUSAL, Bf16;
     cut_inside_a_group_cuda: [2, 18, 2, 2049, 2049, 16], CAUSAL, Bf16;
+}
+
+// The places past the end of a ragged tile score 0. Beside real scores of -100 their weights overflow f32, and beside
+// scores of -20 they overflow f16.
+fused_on_the_gpu! {
+    far_scores, [-100.0, -20.0, 100.0].map(Some);
+    ragged_tile_cuda: [1, 2, 2, 197, 197, 64], FULL, Bf16;
+    ragged_tile_in_f16_cuda: [1, 2, 2, 197, 197, 64], FULL, F16;
+    half_a_tile_cuda: [1, 2, 2, 192, 192, 64], FULL, Bf16;
+    whole_tiles_cuda: [1, 2, 2, 100, 256, 64], FULL, Bf16;
+    one_query_cuda: [2, 2, 2, 1, 128, 64], FULL, Bf16;
+    grouped_cuda: [2, 4, 2, 37, 50, 128], FULL, F16;
+    causal_cuda: [1, 2, 2, 300, 300, 72], CAUSAL, Bf16;
+    causal_half_a_tile_cuda: [1, 2, 2, 192, 192, 64], CAUSAL, F16;
+    causal_with_more_queries_cuda: [1, 2, 2, 300, 140, 64], CAUSAL, Bf16;
+    causal_with_more_keys_cuda: [1, 2, 2, 70, 300, 64], CAUSAL, Bf16;
+    padded_cuda: [3, 2, 2, 197, 197, 64], PADDED, Bf16;
+    padded_half_a_tile_cuda: [3, 2, 2, 192, 192, 64], PADDED, F16;
+    padded_and_causal_cuda: [3, 2, 2, 197, 197, 64], BOTH, Bf16;
 }
 
 #[test]
