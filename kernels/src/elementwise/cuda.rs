@@ -54,7 +54,7 @@ pub(crate) fn plan(
     compiler: &Compiler,
 ) -> Result<CudaPlan> {
     let nest = Nest::new(op, inputs, outputs);
-    let vector = vector_width(&nest, inputs, outputs);
+    let vector = vector_width(op, &nest, inputs, outputs);
     let Some((combine, _)) = op.reduce else {
         let grid = Grid::linear((nest.kept_len() / vector).div_ceil(THREADS), THREADS as u32)?;
         let launch = prepare(op, &nest, inputs, outputs, vector, grid, &[], compiler)?;
@@ -123,7 +123,7 @@ fn reduction(
         &nest,
         &partials,
         &flat[0],
-        vector_width(&nest, &partials, &flat),
+        vector_width(&join, &nest, &partials, &flat),
         divisor,
         compiler,
     )?;
@@ -139,15 +139,16 @@ fn reduction(
     }))
 }
 
-/// The elements that one thread takes along the inner axis: 16 bytes of the narrowest large operand.
+/// The elements that one thread takes along the inner axis: 16 bytes of the narrowest large operand, unless
+/// the number is pinned.
 #[inline]
-fn vector_width(nest: &Nest, inputs: &[View], outputs: &[View]) -> usize {
+pub(super) fn vector_width(op: &Elementwise, nest: &Nest, inputs: &[View], outputs: &[View]) -> usize {
     let axis = nest.inner_axis();
     let first_output = nest.operands - outputs.len();
     let operands = inputs.iter().enumerate().chain((first_output..).zip(outputs));
     let packed = operands.filter(|(operand, _)| nest.stride(*operand, axis) == 1);
     let widest = packed.map(|(_, view)| (16 / view.dtype().size()).min(8)).max().unwrap_or(1);
-    1 << (nest.sizes[axis] | widest).trailing_zeros()
+    1 << (nest.sizes[axis] | op.pinned.as_ref().map_or(widest, |pinned| pinned.vector)).trailing_zeros()
 }
 
 #[inline]

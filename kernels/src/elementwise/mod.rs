@@ -13,6 +13,7 @@ mod nest;
 pub use expr::{Builder, IntoTerm, Term};
 use expr::{Class, Expr, Id, Node};
 use hotloop_hl::{Result, ensure};
+use nest::Nest;
 use smallvec::SmallVec;
 
 use crate::cuda::Compiler;
@@ -43,6 +44,17 @@ pub struct Elementwise {
     /// The outputs' axes in memory, outermost first. Empty for row-major.
     order: Dims,
     reduce: Option<(Combine, Dims)>,
+    /// None while the reduction follows its inputs' layouts.
+    pinned: Option<Traversal>,
+}
+
+/// What decides the order in which a reduction combines its values, besides the sizes.
+#[derive(Clone, Debug, PartialEq)]
+struct Traversal {
+    /// The axes, outermost first.
+    order: Dims,
+    /// The elements that a GPU's thread takes along the inner axis.
+    vector: usize,
 }
 
 impl Elementwise {
@@ -72,6 +84,7 @@ impl Elementwise {
             results: stored,
             order: Dims::new(),
             reduce: None,
+            pinned: None,
         }
     }
 
@@ -98,6 +111,24 @@ impl Elementwise {
     pub fn reduced(mut self, combine: Combine, axes: &[usize]) -> Self {
         self.reduce = Some((combine, Dims::from_slice(axes)));
         self
+    }
+
+    /// This operation, bound to reduce in the order that it has in `call`, whatever inputs it is given later.
+    pub fn pinned_to(&self, call: &Call) -> Self {
+        let (inputs, outputs) = (call.inputs(), call.outputs());
+        let traversal = || Traversal {
+            order: nest::order(self, inputs, outputs),
+            vector: cuda::vector_width(self, &Nest::new(self, inputs, outputs), inputs, outputs),
+        };
+        Self { pinned: self.pinned.clone().or_else(|| self.reduces().then(traversal)), ..self.clone() }
+    }
+
+    /// Whether a GPU can keep the [pinned](Self::pinned_to) order in `call`: its inputs may cut the inner axis into
+    /// runs that are no whole number of vectors.
+    pub fn keeps_order_on_gpu(&self, call: &Call) -> bool {
+        let (inputs, outputs) = (call.inputs(), call.outputs());
+        let vector = || cuda::vector_width(self, &Nest::new(self, inputs, outputs), inputs, outputs);
+        self.pinned.as_ref().is_none_or(|pinned| pinned.vector == vector())
     }
 
     /// The shape that the expression is evaluated over.
@@ -141,8 +172,8 @@ impl Elementwise {
     /// This operation with another expression, ramps and results; its shape, order and reduction stay.
     pub fn rewritten<'a>(&self, builder: &'a Builder, ramps: Vec<View>, results: &[Term<'a>]) -> Self {
         let results: Vec<_> = results.iter().zip(&self.results).map(|(&term, own)| (term, own.1)).collect();
-        let (order, reduce) = (self.order.clone(), self.reduce.clone());
-        Self { ramps, order, reduce, ..Self::new(self.name, &self.shape, builder, &results) }
+        let (order, reduce, pinned) = (self.order.clone(), self.reduce.clone(), self.pinned.clone());
+        Self { ramps, order, reduce, pinned, ..Self::new(self.name, &self.shape, builder, &results) }
     }
 
     /// Whether both compute the same results from the same inputs, whatever their names.
@@ -184,6 +215,7 @@ impl Elementwise {
             ramps: self.ramps.iter().map(|ramp| ramp.split(axis, inner)).collect::<Result<_>>()?,
             order: renumber(&self.order),
             reduce: self.reduce.as_ref().map(|(combine, axes)| (*combine, renumber(axes))),
+            pinned: self.pinned.as_ref().map(|own| Traversal { order: renumber(&own.order), ..*own }),
             ..self.clone()
         })
     }

@@ -18,6 +18,18 @@ pub(super) struct Nest {
     pub kept_is_inner: bool,
 }
 
+/// The order in which the axes are walked, outermost first.
+#[inline]
+pub(super) fn order(op: &Elementwise, inputs: &[View], outputs: &[View]) -> Dims {
+    // A reduction follows the input that it reads most of; anything else follows what it writes.
+    let leader = match (&op.pinned, &op.reduce) {
+        (Some(pinned), _) => return pinned.order.clone(),
+        (None, Some(_)) => inputs.iter().max_by_key(|view| view.distinct_bytes()),
+        (None, None) => outputs.first(),
+    };
+    leader.map_or_else(|| (0..op.shape.len()).collect(), View::order)
+}
+
 impl Nest {
     pub fn new(op: &Elementwise, inputs: &[View], outputs: &[View]) -> Nest {
         let views = || inputs.iter().chain(&op.ramps).chain(outputs);
@@ -25,12 +37,7 @@ impl Nest {
         let mut nest =
             Nest { sizes: Dims::new(), kept: 0, strides: SmallVec::new(), operands, kept_is_inner: true };
 
-        // A reduction follows the input that it reads most of; anything else follows what it writes.
-        let leader = match op.reduce {
-            Some(_) => inputs.iter().max_by_key(|view| view.distinct_bytes()),
-            None => outputs.first(),
-        };
-        let mut order = leader.map_or_else(|| (0..op.shape.len()).collect(), View::order);
+        let mut order = order(op, inputs, outputs);
         order.retain(|axis| op.shape[*axis] != 1);
         nest.kept_is_inner = order.last().is_none_or(|&axis| !op.is_reduced(axis));
 

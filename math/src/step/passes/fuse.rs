@@ -1,6 +1,7 @@
 //! Joins elementwise operations: a reader computes its operand itself, so that it is never stored.
 //!
-//! The operand is still rounded to its type, so the result is the same to the bit.
+//! The operand is still rounded to its type, and a reduction keeps the order that the stored operand gave it, so the
+//! result is the same to the bit.
 
 use std::sync::Arc;
 
@@ -28,11 +29,15 @@ pub(super) fn run(mut list: List, on_gpu: bool) -> Result<List> {
             if !reader.inputs.contains(&value) || !is_worth_it(writer, reader, readers[value].len(), on_gpu) {
                 continue;
             }
-            let joined = match join(writer, reader)? {
-                None => join(writer, &cut_like(reader, writer)?)?,
+            let reader = pinned(reader)?;
+            let joined = match join(writer, &reader)? {
+                None => join(writer, &cut_like(&reader, writer)?)?,
                 joined => joined,
             };
-            if let Some(joined) = joined {
+            let keeps_order = |Node { call, .. }: &Node| {
+                !on_gpu || call.op_as::<Elementwise>().is_some_and(|op| op.keeps_order_on_gpu(call))
+            };
+            if let Some(joined) = joined.filter(keeps_order) {
                 list.nodes[index] = joined;
             }
         }
@@ -57,6 +62,15 @@ fn is_worth_it(writer: &Node, reader: &Node, readers: usize, on_gpu: bool) -> bo
         read <= output.distinct_bytes() / 8 * 9 + 8 || on_gpu && repeats >= 64 && inner.weight() <= 6;
     let cheap = output.len() == 1 || inner.weight() <= LIGHT[usize::from(on_gpu)] && reads_no_more;
     !inner.reduces() && fits && (once || cheap)
+}
+
+/// `reader`, with the order of its reduction no longer following its inputs.
+fn pinned(reader: &Node) -> Result<Node> {
+    let (mut node, call) = (reader.clone(), &reader.call);
+    if let Some(op) = call.op_as::<Elementwise>().filter(|op| op.reduces()) {
+        node.call = Call::new(Arc::new(op.pinned_to(call)), call.inputs().into(), call.caller())?;
+    }
+    Ok(node)
 }
 
 /// `reader` with its axes cut wherever one of them runs across several of `writer`'s.
