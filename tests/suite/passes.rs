@@ -5,7 +5,9 @@ use hotloop::{
     AdamW, CrossEntropy, DType, Execution, Params, Pass, Precision, Result, Sgd, Step, Tensor, Worker,
 };
 
-use crate::support::check::{ARCHITECTURES, assert_close, with_all_passes};
+use crate::support::check::{
+    ARCHITECTURES, assert_close, assert_same_bits, with_all_passes, with_exact_passes,
+};
 use crate::support::reference::Array;
 use crate::support::{Outcome, assert_fails, on_cpu};
 
@@ -125,8 +127,16 @@ fn with_step<R>(
     build: Build,
     action: impl FnOnce(Step<'_, 2, Vec<Tensor>>, &[Tensor; 2]) -> Result<R>,
 ) -> Result<R> {
+    with_step_in(Precision::F32, build, action)
+}
+
+fn with_step_in<R>(
+    precision: Precision,
+    build: Build,
+    action: impl FnOnce(Step<'_, 2, Vec<Tensor>>, &[Tensor; 2]) -> Result<R>,
+) -> Result<R> {
     let _seeded = Worker::on(Worker::device()).seed(3).poison(true).bind()?;
-    let params = Params::new(Precision::F32);
+    let params = Params::new(precision);
     let ((forward, batch), sgd) = (build(&params)?, Sgd::new(&params).lr(0.05));
     let step = Step::new(|[inputs, labels]| {
         let loss = forward(inputs)?.cross_entropy(labels)?;
@@ -205,6 +215,33 @@ on_each_device! {
                 assert_close(&second_step(without, Execution::Replay)?, &expected, 1e-4, &format!("without {without:?}"));
             }
         }
+    }
+
+    fn passes_that_change_no_bit_change_none_in_training(_) {
+        for (name, build) in [("mlp", mlp as Build), ("cnn", cnn), ("gpt", gpt)] {
+            for precision in [Precision::F32, Precision::Bf16] {
+                let [eager, replayed] = [Execution::Eager, Execution::Replay].map(|execution| {
+                    with_step_in(precision, build, |step, batch| {
+                        let mut step = with_exact_passes(step).execution(execution);
+                        Ok([step.run(batch.each_ref())?, step.run(batch.each_ref())?].concat())
+                    })
+                });
+                assert_same_bits(&replayed?, &eager?, &format!("{name} in {precision:?}"));
+            }
+        }
+    }
+
+    fn a_fused_reduction_keeps_its_order(_) {
+        let draw = |shape: &[usize], dtype| Tensor::normal(shape, 0.0, 1.0)?.cast(dtype);
+        let inputs = [draw(&[600, 600], DType::F32)?, draw(&[600, 600], DType::Bf16)?, draw(&[6], DType::F32)?];
+        let step = Step::new(|[wide, narrow, short]| {
+            // Once fused, the largest input has another layout, another type, and rows that are no whole vectors.
+            let terms = [narrow.mul(wide.t()?)?, narrow.cast(DType::F32)?.exp()?, wide.reshape([60_000, 6])?.mul(short)?];
+            terms.iter().map(Tensor::sum).chain([narrow.add(wide.t()?)?.sum_over(0)]).collect::<Result<Vec<_>>>()
+        });
+        let mut step = with_exact_passes(step);
+        let replayed = step.run(inputs.each_ref())?;
+        assert_same_bits(&replayed, &step.execution(Execution::Eager).run(inputs.each_ref())?, "sums");
     }
 
     fn a_large_head_runs_in_chunks_with_the_same_results(device) {

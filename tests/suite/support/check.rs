@@ -10,8 +10,8 @@ use super::reference::{Array, Numbers};
 ///
 /// The expression is compiled twice: for tensors, and for the f64 `Array`, whose methods have the same
 /// names. It runs on each device and float type; on plain, transposed and offset inputs; eagerly and
-/// recorded. Values are compared, and gradients with directional derivatives of the reference. A third test
-/// compiles the CUDA kernels that all this needs.
+/// recorded. Values are compared, and gradients with directional derivatives of the reference, and then
+/// element by element with the first f32 ones. A third test compiles the CUDA kernels that all this needs.
 macro_rules! check_op {
     ($name:ident, [$(($([$($size:expr),*]),+)),+ $(,)?], |$($input:ident),+| $body:expr) => {
         mod $name {
@@ -161,6 +161,59 @@ impl<const N: usize> Expected<N> {
         }
         Ok(())
     }
+
+    /// Compares `gradients` with the f32 ones in `exact`. A slope has only as many digits as the type, and a random one
+    /// may be near zero, so in 16 bits slopes alone miss a gradient that is a fifth too large.
+    fn compare_with_f32(
+        &self,
+        gradients: &[Tensor],
+        exact: &[Tensor],
+        dtype: DType,
+        context: &str,
+    ) -> Result<()> {
+        let norm = |array: &Array| array.values.iter().map(|value| value * value).sum::<f64>().sqrt();
+        for (position, (found, exact)) in gradients.iter().zip(exact).enumerate() {
+            // Where the gradient is zero, both hold only the noise of their roundings.
+            if self.slopes.iter().all(|(own, _, slope)| *own != position || slope.abs() < 1e-6) {
+                continue;
+            }
+            let exact = Array::of(exact)?;
+            let (error, size) = (norm(&Array::of(found)?.sub(&exact)?), norm(&exact));
+            // The gradient of a long mean lies among f16's subnormals.
+            let underflow =
+                if dtype == DType::F16 { (exact.len() as f64).sqrt() * 0.5f64.powi(24) } else { 0.0 };
+            let close = error <= 2.0 * tolerance(dtype) * size + underflow;
+            assert!(
+                close,
+                "{context}: the gradient of input {position} errs by {} of its norm",
+                error / size
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The passes that the table in the docs marks as changing no bit, and no others.
+pub fn with_exact_passes<const N: usize, O: Outputs>(step: Step<'_, N, O>) -> Step<'_, N, O> {
+    Pass::ALL.iter().fold(step, |step, &pass| {
+        let mut rows = include_str!("../../../docs/compiler.md").lines();
+        let row = rows.find(|row| row.starts_with(&format!("| `{pass}`"))).expect("each pass has a row");
+        step.pass(pass, row.ends_with("| no |"))
+    })
+}
+
+/// Asserts that the tensors are equal bit for bit.
+#[track_caller]
+pub fn assert_same_bits(found: &[Tensor], expected: &[Tensor], context: &str) {
+    assert_eq!(found.len(), expected.len(), "{context}");
+    for (position, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert_eq!((found.dtype(), found.shape()), (expected.dtype(), expected.shape()), "{context}");
+        let [found, expected] = [found, expected].map(|tensor| tensor.to_vec::<f32>().unwrap());
+        for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+            let same = found.to_bits() == expected.to_bits() && !found.is_nan();
+            assert!(same, "{context}: element {index} of result {position} is {found}, not {expected}");
+        }
+    }
 }
 
 /// Turns on the passes that a CPU does without, so that they are tested where there is no GPU.
@@ -197,6 +250,7 @@ pub fn run<const N: usize>(
     for shapes in cases.iter().filter(|shapes| !is_brief || is_small(shapes)) {
         let expected = expect(shapes, reference)?;
         let weights = expected.weights.tensor(DType::F32)?;
+        let mut in_f32 = None;
         for dtype in [DType::F32, DType::Bf16, DType::F16] {
             for layout in [Layout::Plain, Layout::Transposed, Layout::Offset] {
                 if is_brief
@@ -248,9 +302,32 @@ pub fn run<const N: usize>(
                         .run(stored)
                         .map_err(|error| format!("{context}: {error}"))?;
                     expected.compare(&results, dtype, &context)?;
+                    let exact = in_f32.get_or_insert_with(|| results.clone());
+                    expected.compare_with_f32(&results[1..], &exact[1..], dtype, &context)?;
                 }
             }
         }
     }
     Ok(())
+}
+
+/// Checks a mean, whose gradient is small, after making that `PERCENT` of itself in bf16.
+fn check_a_scaled_gradient<const PERCENT: u32>() {
+    let mean = |[x]: [&Tensor; 1]| {
+        let factor = if x.dtype() == DType::Bf16 { f64::from(PERCENT) / 100.0 } else { 1.0 };
+        x.detach().with_gradient(&[x], move |back, _| back.gradient.mul(factor)).mean()
+    };
+    super::on_cpu(|_| run(Mode::Run, &[[&[100, 100]]], mean, |[x]| x.sum()?.div(x.len() as f64)));
+}
+
+#[test]
+#[should_panic(expected = "as bf16, Plain, Eager, all passes: false: the gradient of input 0 errs")]
+fn a_bf16_gradient_that_is_a_fifth_too_small_fails() {
+    check_a_scaled_gradient::<80>();
+}
+
+#[test]
+#[should_panic(expected = "as bf16, Plain, Eager, all passes: false: the gradient of input 0 errs")]
+fn a_bf16_gradient_that_is_a_fifth_too_large_fails() {
+    check_a_scaled_gradient::<120>();
 }
