@@ -103,10 +103,11 @@ pub use params::{Param, Params, Precision};
 pub use run::Run;
 pub use weights::Weights;
 
-/// Runs `action`, and makes its error name `operation` and the caller.
+/// Runs `action`, and makes its error name `operation` and the caller. Errors that its kernels raise later name the
+/// caller too.
 #[track_caller]
 fn check<T>(operation: &str, action: impl FnOnce() -> Result<T>) -> Result<T> {
-    let caller = std::panic::Location::caller();
+    let (caller, _on_behalf) = (std::panic::Location::caller(), Scope::on_behalf_of_caller());
     action().map_err(|error| error.during(operation).at(caller))
 }
 

@@ -77,10 +77,12 @@ impl Error {
         self
     }
 
-    /// Names the line of user code, unless one is named already.
+    /// Names the line of user code, unless one is named already. A line of Hotloop's own is not such a line.
     #[cold]
     pub fn at(mut self, caller: &'static Location<'static>) -> Self {
-        self.0.caller.get_or_insert(caller);
+        if !is_own_source(caller.file()) {
+            self.0.caller.get_or_insert(caller);
+        }
         self
     }
 
@@ -103,6 +105,16 @@ impl Error {
         self.0.message = message.replace("{name}", name.unwrap_or_default());
         self
     }
+}
+
+/// Whether `file` is in one of Hotloop's crates. They lie beside this one: as `hl` and `math` in the workspace, or as
+/// `hotloop-hl-0.1.0` and `hotloop-math-0.1.0` in a registry.
+fn is_own_source(file: &str) -> bool {
+    let around = file!().strip_suffix("error.rs").and_then(|folder| folder.rsplit_once("hl"));
+    let Some((before, after)) = around else { return false };
+    let root = before.strip_suffix('-').map_or(format!("{before}src/"), |name| format!("{name}{after}"));
+    let others = ["hl", "kernels", "math", "cli", "capi"].map(|name| format!("{before}{name}{after}"));
+    others.iter().chain([&root]).any(|folder| file.starts_with(folder))
 }
 
 impl fmt::Display for Error {

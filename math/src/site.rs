@@ -83,6 +83,13 @@ impl Scope {
         Self::enter(Site { phase, ..Site::current() }, Some(caller()))
     }
 
+    /// Makes the errors of operations name the caller of this function.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn on_behalf_of_caller() -> Scope {
+        Self::enter(Site::current(), Some(caller()))
+    }
+
     pub(crate) fn enter(site: Site, caller: Option<Caller>) -> Scope {
         let site = SITE.try_with(|current| current.replace(site)).unwrap_or_else(|_| Site::current());
         Scope { site, caller: ON_BEHALF_OF.replace(caller), not_send: PhantomData }

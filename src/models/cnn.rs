@@ -46,6 +46,7 @@ impl Cnn {
     }
 
     /// The logits of a batch of images.
+    #[track_caller]
     pub fn forward(&self, images: &Tensor) -> Result<Tensor> {
         let mut x = if images.rank() == 3 { images.unsqueeze(1)? } else { images.clone() };
         for (conv, norm) in &self.blocks {

@@ -25,6 +25,7 @@ impl Mlp {
     }
 
     /// The logits of a batch of samples, each of which is flattened first.
+    #[track_caller]
     pub fn forward(&self, samples: &Tensor) -> Result<Tensor> {
         let mut x = if samples.rank() == 1 { samples.unsqueeze(1)? } else { samples.flatten(1)? };
         for (index, layer) in self.layers.iter().enumerate() {

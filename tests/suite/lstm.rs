@@ -170,6 +170,23 @@ on_each_device! {
         }
     }
 
+    fn padding_holds_against_huge_biases_and_states(_) {
+        for (precision, hidden) in PRECISIONS.into_iter().flat_map(|precision| [(precision, 7), (precision, 8), (precision, 136)]) {
+            let params = Params::new(precision);
+            let lstm = Lstm::new(params.clone(), 3, hidden, 1)?;
+            // Every gate is open, so each real step adds 1 to the cell.
+            params.get("bias_hh_l0")?.assign(&Tensor::full([4 * hidden], 1e20, DType::F32)?)?;
+            let first = LstmState {
+                hidden: Tensor::full([1, 2, hidden], 1e9, DType::F32)?,
+                cell: Tensor::ones([1, 2, hidden], DType::F32)?,
+            };
+            let (x, lengths) = (Tensor::ones([2, 5, 3], DType::F32)?, Tensor::from_slice(&[2i64, 0], [2])?);
+            let (output, last) = lstm.forward_with(&x, Some(&first), Some(&lengths))?;
+            assert_eq!(last.cell.to_vec::<f32>()?, [vec![3.0; hidden], vec![1.0; hidden]].concat(), "{precision}");
+            assert_eq!(output.slice(1, 2..)?.abs()?.max()?.item::<f32>()?, 0.0);
+        }
+    }
+
     fn a_sequence_can_be_fed_in_pieces_without_gradients(_) {
         let (lstm, x) = (Lstm::new(Params::new(Precision::F32), 3, 6, 2)?, Tensor::normal([5, 9, 3], 0.0, 1.0)?);
         let (whole, _) = lstm.forward(&x)?;

@@ -65,3 +65,11 @@ impl Status {
         }
     }
 }
+
+impl Drop for Status {
+    fn drop(&mut self) {
+        if let Some(error) = self.take() {
+            log::warn!("a stream ended with an error that nothing had waited for: {error}");
+        }
+    }
+}

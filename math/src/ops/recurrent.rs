@@ -9,7 +9,7 @@ use crate::autograd::attach;
 use crate::dispatch::apply_n;
 use crate::formula::Formula;
 use crate::tensor::require;
-use crate::{Modes, Tensor};
+use crate::{Modes, Scope, Tensor};
 
 /// One layer's `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`, shaped as in PyTorch.
 pub type Weights = [Tensor; 4];
@@ -50,6 +50,7 @@ fn run(
     state: Option<[&Tensor; 2]>,
     lengths: Option<&Tensor>,
 ) -> Result<[Tensor; 3]> {
+    let _caller = Scope::on_behalf_of_caller();
     let (dtype, shape) = (input.dtype(), check(input, layers, state)?);
     let [hidden, cell] = match state {
         Some([hidden, cell]) => [hidden.cast(dtype)?, cell.cast(dtype)?],
@@ -117,12 +118,13 @@ fn with_lengths(
     lengths: &Tensor,
     within: &Tensor,
 ) -> Result<[Tensor; 3]> {
-    /// The feature and its weight. Their product is far past where a sigmoid saturates, and within f16's range.
-    const SIGNAL: f64 = 128.0;
     /// Tensor cores want widths that are multiples of this.
     const TILE: usize = 8;
     let ([steps, batch, _], units) = (values.dims()?, hidden.shape()[2]);
     let (device, dtype) = (values.device(), values.dtype());
+    // The feature and its weight. Their product is at the end of the type's range, so that it outweighs the rest of
+    // a gate's sum wherever that is not about to overflow.
+    let signal = if dtype == DType::F16 { 255.0 } else { 2f64.powi(63) };
     let (lengths, within) = (lengths.transpose(0, 1)?, within.transpose(0, 1)?);
     let is_last = {
         let builder = Builder::new();
@@ -132,7 +134,7 @@ fn with_lengths(
     };
     // Padding may hold anything, even NaN.
     values = within.select(&values, 0.0)?;
-    let (feature, is_empty) = (within.select(0.0, SIGNAL)?.cast(dtype)?, lengths.eq(0)?);
+    let (feature, is_empty) = (within.select(0.0, signal)?.cast(dtype)?, lengths.eq(0)?);
 
     let (mut hiddens, mut cells) = (Vec::new(), Vec::new());
     for (index, weights) in layers.iter().enumerate() {
@@ -140,7 +142,7 @@ fn with_lengths(
         let (builder, shape) = (Builder::new(), [4, units, extra]);
         let mut formula = Formula::new("lstm", &builder, &shape, device);
         let (gate, column) = (formula.position(0)?, formula.position(2)?);
-        let weight = gate.eq(1).select(SIGNAL, gate.eq(2).select(0.0, -SIGNAL));
+        let weight = gate.eq(1).select(signal, gate.eq(2).select(0.0, -signal));
         let columns = formula.run(column.eq(0).select(weight, 0.0), dtype)?.reshape([4 * units, extra])?;
 
         let mut widened = weights.clone();
