@@ -160,8 +160,17 @@ impl Nccl {
             }
         };
         let _delegated = hooks::delegate(stream.gpu());
+        let compare_and_call = |signature: usize| {
+            if self.ranks > 1 {
+                let (place, number, how) =
+                    (signature as *mut c_void, Number::I32.raw(), Reduction::Max.raw());
+                // SAFETY: a signature is two i32 in device memory that lives as long as the communicator.
+                self.call(|comm| unsafe { api.ncclAllReduce(place, place, 2, number, how, comm, raw) })?;
+            }
+            self.call(call)
+        };
         // SAFETY: the caller's promise.
-        unsafe { self.watch.around(stream, fault, collective, || self.call(call)) }
+        unsafe { self.watch.around(stream, fault, message, compare_and_call) }
     }
 
     /// Makes one call, and waits until NCCL has done its part on the host.

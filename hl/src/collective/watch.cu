@@ -9,9 +9,12 @@ extern "C" __global__ void collective_begins(Board *board, unsigned long long op
     atomicAdd(&board->entered, 1ull);
 }
 
-// An aborted collective ends with garbage in its result. The fault keeps that from the weights and the host.
-extern "C" __global__ void collective_ends(Board *board, Fault fault) {
+// A collective ends with garbage in its result if it is aborted, or if the ranks' calls differ. `signature` is the
+// largest of the ranks' signatures and the largest of their negatives. The fault keeps garbage from the weights and
+// the host.
+extern "C" __global__ void collective_ends(Board *board, const volatile int *signature, Fault fault) {
     atomicAdd(&board->left, 1ull);
-    fault.code = *(volatile unsigned long long *)&board->failure;
-    if (fault.code != 0) fault.raise();
+    const unsigned long long failure = *(volatile unsigned long long *)&board->failure;
+    if (failure != 0) fault.code = failure;
+    if (failure != 0 || signature[0] + signature[1] != 0) fault.raise();
 }

@@ -1,15 +1,29 @@
 //! How the host sees that a GPU is stuck in a collective, and how the GPU learns that one was aborted.
 //!
 //! A replayed graph runs no host code, so two tiny kernels around each collective keep count in pinned memory.
+//!
+//! NCCL does not notice when the ranks' calls differ, and may return wrong numbers. So each call has a signature `s`,
+//! and the ranks first take the maximum of `[s, -s]`. That is done in place in a table of all signatures, which never
+//! changes while they agree, so that streams and graphs share it without any order.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use super::Collective;
+use sha2::{Digest, Sha256};
+
+use super::{Collective, Message};
 use crate::cuda::{Args, FAULT_SOURCE, FaultCode, FaultRecord, Gpu, Grid, Kernel, Launcher};
-use crate::{Error, Result, error};
+use crate::{Buffer, Error, Result, Stream, error};
+
+const SIGNATURES: usize = 1 << 16;
 
 pub(super) fn source() -> String {
     [FAULT_SOURCE, include_str!("watch.cu")].concat()
+}
+
+/// A hash that is the same in every process.
+fn signature(collective: Collective, len: usize) -> usize {
+    let digest = Sha256::digest(format!("{collective:?} {len}"));
+    usize::from(u16::from_le_bytes([digest[0], digest[1]]))
 }
 
 /// The kernels' `Board`.
@@ -27,6 +41,10 @@ pub(super) struct Watch {
     counts: &'static Counts,
     begins: Kernel,
     ends: Kernel,
+    /// Two i32 for each signature.
+    signatures: Buffer,
+    /// The error for calls that differ, by [`Collective::index`].
+    mismatches: [FaultCode; 4],
 }
 
 impl Watch {
@@ -40,10 +58,19 @@ impl Watch {
             counts.write(Counts::default());
             &*counts
         };
-        Ok(Watch { counts, begins, ends })
+        let table = (0..SIGNATURES as i32).flat_map(|own| [own, -own]).flat_map(i32::to_ne_bytes);
+        let stream = Stream::new(gpu.device())?;
+        let signatures = Buffer::from_bytes(&stream, &Vec::from_iter(table))?;
+        stream.synchronize()?;
+        let mismatch = error!(
+            Invalid,
+            "the ranks' calls differ: another rank made another collective, or gave another size or type"
+        );
+        let mismatches = Collective::NAMES.map(|name| FaultCode::of(mismatch.clone().during(name)));
+        Ok(Watch { counts, begins, ends, signatures, mismatches })
     }
 
-    /// Queues what `call` queues between the two kernels.
+    /// Queues what `call` queues between the two kernels. It gets the address of the message's signature.
     ///
     /// # Safety
     /// The stream of `fault` outlives the work.
@@ -51,17 +78,18 @@ impl Watch {
         &self,
         stream: &Launcher,
         fault: FaultRecord,
-        collective: Collective,
-        call: impl FnOnce() -> Result<()>,
+        Message { collective, len, .. }: Message,
+        call: impl FnOnce(usize) -> Result<()>,
     ) -> Result<()> {
         let (grid, counts) = (Grid::linear(1, 1)?, std::ptr::from_ref(self.counts).expose_provenance());
+        let signature = self.signatures.address() + 2 * size_of::<i32>() * signature(collective, len);
         let (mut before, mut after) = (Args::new(), Args::new());
         before.address(counts).size(collective.index());
-        after.address(counts).words(fault.argument(FaultCode::NONE));
-        // SAFETY: the arguments match the kernels, which touch only the counts and the error record.
+        after.address(counts).address(signature).words(fault.argument(self.mismatches[collective.index()]));
+        // SAFETY: the arguments match the kernels, which touch only the counts, the signature and the error record.
         unsafe {
             stream.launch(self.begins, grid, &before)?;
-            call()?;
+            call(signature)?;
             stream.launch(self.ends, grid, &after)
         }
     }

@@ -40,7 +40,7 @@ struct Messages {
 static MESSAGES: LazyLock<Mutex<Messages>> = LazyLock::new(Mutex::default);
 
 impl FaultCode {
-    /// For a kernel that raises none, or finds its code elsewhere.
+    /// For a kernel that raises none.
     pub const NONE: FaultCode = FaultCode(0);
 
     pub(crate) fn word(self) -> u64 {

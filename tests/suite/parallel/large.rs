@@ -64,6 +64,20 @@ fn two_processes_run_every_collective_and_agree_on_faults() -> Outcome {
 }
 
 #[test]
+#[ignore = "needs a launcher and an NVIDIA GPU"]
+fn two_processes_whose_calls_differ_both_get_an_error() -> Outcome {
+    Parallel::new().run(|| {
+        // NCCL itself runs these two to their end.
+        let how = [parallel::Reduction::Sum, parallel::Reduction::Max][rank()];
+        let result =
+            parallel::all_reduce(&Tensor::ones([4], DType::F32)?, how).and_then(|all| all.to_bytes());
+        crate::support::assert_fails(result, &["all_reduce: the ranks' calls differ"]);
+        parallel::barrier()
+    })?;
+    Ok(())
+}
+
+#[test]
 #[ignore = "needs a launcher's variables and an NVIDIA GPU"]
 fn a_process_whose_peer_never_joins_gives_up() -> Outcome {
     let _worker = Worker::on(Device::Cuda(0)).bind()?;
