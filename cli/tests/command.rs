@@ -228,3 +228,19 @@ fn a_profile_is_written_on_request_and_changes_no_result() {
 
     assert_one_error(&hotloop(&format!("{run} --profile /dev/null/below")), "/dev/null/below");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_huge_table_under_a_limit_on_address_space_is_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    for (bytes, byte, problem) in
+        [(1 << 27, ",", "limit of 1048576 columns"), (1 << 29, "1", "may be read into memory")]
+    {
+        let script = format!(
+            "head -c {bytes} /dev/zero | tr '\\0' {byte} | gzip -1 >t.csv.gz; ulimit -v 900000; exec \"$0\" train --device cpu --data t.csv.gz"
+        );
+        let mut limited = Command::new("sh");
+        limited.args(["-c", &script]).arg(command("").get_program()).current_dir(&folder);
+        assert_one_error(&limited.output().unwrap(), problem);
+    }
+}

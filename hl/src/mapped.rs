@@ -3,21 +3,45 @@
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use crate::{Error, Result, error};
 
 /// The bytes of a file, mapped for reading.
 ///
-/// No program may write to the file or cut it while it is mapped: the bytes would change, and the system
-/// ends a process that touches a page past the file's end. Removing the file, or renaming another over it,
-/// does no harm.
+/// They change if a program writes to the file, and the system ends a process that touches a page past the end of a
+/// file that was cut. So a reader calls [`check`](Self::check) before and after it reads. Removing the file, or
+/// renaming another over it, does no harm.
 #[derive(Debug)]
-pub struct MappedFile(memmap2::Mmap);
+pub struct MappedFile {
+    bytes: memmap2::Mmap,
+    file: File,
+    path: PathBuf,
+    version: (u64, SystemTime),
+}
+
+fn version(file: &File) -> io::Result<(u64, SystemTime)> {
+    let about = file.metadata()?;
+    Ok((about.len(), about.modified()?))
+}
 
 impl MappedFile {
-    /// Maps all of `file`, which may then be closed.
-    pub fn new(file: &File) -> io::Result<MappedFile> {
-        // SAFETY: nothing in Hotloop writes to a file that it maps. What other programs do is beyond the
-        // reach of any check, so the type's documentation forbids it.
-        unsafe { memmap2::Mmap::map(file) }.map(MappedFile)
+    /// Maps all of `file`, which messages call `path`.
+    pub fn new(file: File, path: &Path) -> io::Result<MappedFile> {
+        let version = version(&file)?;
+        // SAFETY: nothing in Hotloop writes to a file that it maps. What other programs do cannot be prevented,
+        // only noticed.
+        let bytes = unsafe { memmap2::Mmap::map(&file) }?;
+        Ok(MappedFile { bytes, file, path: path.to_owned(), version })
+    }
+
+    /// Fails if the file has been written to since it was mapped.
+    pub fn check(&self) -> Result<()> {
+        if version(&self.file).map_err(|cause| Error::io(&self.path, &cause))? != self.version {
+            return Err(error!(Data, "{}: the file has changed while it was in use", self.path.display()));
+        }
+        Ok(())
     }
 }
 
@@ -25,6 +49,6 @@ impl Deref for MappedFile {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 }

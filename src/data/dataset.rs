@@ -23,6 +23,8 @@ const CHUNK: usize = 1 << 22;
 pub struct Dataset {
     tensors: [Tensor; 2],
     divisor: Option<f64>,
+    /// Whether the inputs reach a batch as i64, however they are stored.
+    are_integers: bool,
     resident: Option<bool>,
     copies: Arc<Mutex<HashMap<Device, [Tensor; 2]>>>,
     /// For each rank and number of ranks, since threads may share one data set.
@@ -58,6 +60,7 @@ impl Dataset {
             Ok(Dataset {
                 tensors,
                 divisor: None,
+                are_integers: false,
                 resident: None,
                 copies: Arc::default(),
                 epochs: Arc::default(),
@@ -68,7 +71,11 @@ impl Dataset {
     /// Makes each batch's inputs f32 and divides them by `divisor`, so that pixels can be stored as bytes.
     #[must_use]
     pub fn divided_by(self, divisor: f64) -> Dataset {
-        Dataset { divisor: Some(divisor), ..self }
+        Dataset { divisor: Some(divisor), are_integers: false, ..self }
+    }
+
+    pub(super) fn of_integers(self) -> Dataset {
+        Dataset { are_integers: true, ..self }
     }
 
     /// What the inputs are divided by on their way into a batch. A trained model needs its inputs divided alike.
@@ -112,7 +119,8 @@ impl Dataset {
             let part = |indices: &[usize]| -> Result<Dataset> {
                 let [inputs, labels] = rows_of(&self.tensors, indices)?;
                 let part = Dataset::new(&inputs, &labels)?;
-                Ok(Dataset { divisor: self.divisor, resident: self.resident, ..part })
+                let Dataset { divisor, are_integers, resident, .. } = *self;
+                Ok(Dataset { divisor, are_integers, resident, ..part })
             };
             let (test, train) = order.split_at((self.len() / 10).max(1));
             Ok(Split { train: part(train)?, test: part(test)?, classes: Vec::new(), columns: Vec::new() })
@@ -159,7 +167,9 @@ impl Dataset {
             let _uploading = Worker::use_stream(uploads.insert(stream));
             (inputs, labels) = (inputs.to_device(device)?, labels.to_device(device)?);
         }
-        if let Some(divisor) = self.divisor {
+        if self.are_integers {
+            inputs = inputs.cast(DType::I64)?;
+        } else if let Some(divisor) = self.divisor {
             inputs = Tensor::map([&inputs], DType::F32, |[input]| input / divisor)?;
         }
         Ok([inputs, labels])
@@ -194,7 +204,9 @@ impl Dataset {
 }
 
 fn rows_of([inputs, labels]: &[Tensor; 2], indices: &[usize]) -> Result<[Tensor; 2]> {
-    let bytes = Vec::from_iter(indices.iter().flat_map(|&index| (index as i64).to_le_bytes()));
+    let mut bytes = Vec::new();
+    super::reserve(&mut bytes, indices.len() * size_of::<i64>())?;
+    bytes.extend(indices.iter().flat_map(|&index| (index as i64).to_le_bytes()));
     let indices = Tensor::from_bytes(&bytes, DType::I64, [indices.len()], inputs.device())?;
     Ok([inputs.gather_rows(&indices)?, labels.gather_rows(&indices)?])
 }

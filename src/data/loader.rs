@@ -160,7 +160,7 @@ impl Loader {
     pub fn fingerprint(&self) -> Result<String> {
         let data = match &self.supply {
             Supply::Dataset { data, .. } => data.fingerprint()?,
-            Supply::Tokens { tokens, context } => format!("{}, windows of {context}", tokens.fingerprint()),
+            Supply::Tokens { tokens, context } => format!("{}, windows of {context}", tokens.fingerprint()?),
             Supply::Source(prefetcher) => prefetcher.fingerprint(),
         };
         let order = if self.plan.shuffled { "shuffled" } else { "in order" };

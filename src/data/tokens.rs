@@ -25,8 +25,8 @@ impl Tokens {
     /// nanoGPT's raw little-endian u16, if the name ends in `.bin`; and otherwise text. Each byte of a text is a
     /// token, once that is UTF-8 with `\n` line ends.
     ///
-    /// A file of over 64 MiB that needs no unpacking or converting is mapped into memory, and must not
-    /// change while it is in use.
+    /// A file of over 64 MiB that needs no unpacking or converting is mapped into memory, and a loader
+    /// gives an error if it changes.
     pub fn read(path: impl AsRef<Path>) -> Result<Tokens> {
         let limit = default_limit();
         let (bytes, start, dtype) = read::tokens::parse(Input::map(path.as_ref(), limit)?, limit)?;
@@ -94,18 +94,25 @@ impl Tokens {
             }
             Tensor::from_bytes(&bytes, self.dtype, [starts.len(), context], device)
         };
-        Ok([cut(0)?, cut(1)?])
+        self.check_unchanged()?;
+        let windows = [cut(0)?, cut(1)?];
+        self.check_unchanged().map(|()| windows)
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        if let Bytes::Mapped(file) = &*self.bytes { file.check() } else { Ok(()) }
     }
 
     /// The number and type of the tokens, and a checksum: of a long sequence, only that of some pages.
-    pub(super) fn fingerprint(&self) -> String {
+    pub(super) fn fingerprint(&self) -> Result<String> {
+        self.check_unchanged()?;
         let (all, mut checksum) = (&self.bytes[self.range.clone()], flate2::Crc::new());
         if all.len() <= LARGE {
             checksum.update(all);
         } else {
             (0..256).for_each(|page| checksum.update(&all[(all.len() - 4096) / 255 * page..][..4096]));
         }
-        format!("{self:?} with checksum {:08x}", checksum.sum())
+        Ok(format!("{self:?} with checksum {:08x}", checksum.sum()))
     }
 }
 

@@ -10,6 +10,8 @@ use super::message::{bad, quoted};
 use crate::Result;
 
 const MOST_CLASSES: usize = 65_536;
+/// A class is kept, and compared, in several forms.
+const MOST_WORD_BYTES: usize = 1000;
 const MOST_WARNINGS: usize = 5;
 /// What programs write for a missing value.
 const MISSING: &[&str] =
@@ -89,6 +91,11 @@ impl Classes {
             _ if word.contains(char::is_control) => {
                 let hint = if word.contains('\n') { "; is a quote not closed?" } else { "" };
                 Err(bad(place(), format_args!("expected a class, found {}{hint}", quoted(word))))
+            }
+            _ if word.len() > MOST_WORD_BYTES => {
+                let problem =
+                    format_args!("expected a class of up to {MOST_WORD_BYTES} bytes, found {}", quoted(word));
+                Err(bad(place(), problem))
             }
             _ => self.add(Label::Word(word.into()), place),
         }

@@ -62,7 +62,7 @@ impl Input {
         let bytes = if about.is_dir() {
             return Err(bad(&name, "this is a folder, not a file"));
         } else if map && len > LARGE {
-            Bytes::Mapped(MappedFile::new(&file).map_err(failed)?)
+            Bytes::Mapped(MappedFile::new(file, path).map_err(failed)?)
         } else if len > limit {
             return Err(too_large(&name, limit));
         } else {

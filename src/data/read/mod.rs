@@ -44,6 +44,7 @@ use crate::{Error, Result, Tensor};
 pub struct Reader {
     label: Option<String>,
     limit: Option<usize>,
+    is_raw: bool,
 }
 
 impl Reader {
@@ -58,16 +59,23 @@ impl Reader {
     }
 
     /// Sets the most bytes that one file or array may hold once it is unpacked. The default is half of the
-    /// memory that is free, within any limit of a container.
+    /// memory that is free, within any limit of a container or of `ulimit`.
     pub fn limit(self, bytes: usize) -> Reader {
         Reader { limit: Some(bytes), ..self }
+    }
+
+    /// Leaves the inputs as the file has them, where they would be taken for pixels and divided by 255, or for images
+    /// and given their channels first. Token ids need this if all are below 256.
+    pub fn raw(self) -> Reader {
+        Reader { is_raw: true, ..self }
     }
 
     /// Reads a CSV or TSV table, an `.npz` archive, a `.npy` matrix, or a folder of IDX files, `.npy` files or
     /// tables. Any file may be gzipped. Without a test part, a tenth is [held out](super::Dataset::hold_out).
     ///
-    /// The samples are kept on the CPU and reach a batch as f32, with pixels divided by 255. Whatever is left out
-    /// or merged is logged as a warning. `docs/formats.md` has the rules.
+    /// The samples are kept on the CPU and reach a batch as f32, with pixels divided by 255. Other arrays of integers,
+    /// such as token ids, reach it as i64. Whatever is left out or merged is
+    /// logged as a warning. `docs/formats.md` has the rules.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Split> {
         let (path, limit) = (path.as_ref(), self.limit.unwrap_or_else(file::default_limit));
         let samples = if path.is_dir() {
@@ -88,7 +96,7 @@ impl Reader {
                 _ => self.parse(input, limit)?,
             }
         };
-        samples.finish()
+        samples.finish(self.is_raw)
     }
 
     /// Reads a file that holds a whole data set. This touches nothing but the input's bytes.

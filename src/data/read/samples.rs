@@ -1,5 +1,5 @@
-//! Samples from any reader on their way to a [`Split`]. The rules here look at values, never at the format or
-//! the stored type, so the same samples give the same data set from every kind of file.
+//! Samples from any reader on their way to a [`Split`]. The rules here look at values, never at the format, so
+//! the same samples give the same numbers from every kind of file. The stored type decides only whether they stay integers.
 
 use super::array::{Array, Family};
 use super::classes::Classes;
@@ -9,43 +9,79 @@ use crate::{DType, Device, Result, Tensor};
 
 /// The fewest values of a flat sample that can be an image: 8 x 8.
 const SMALLEST_IMAGE: usize = 64;
+/// The most bytes that an array may have for each of its words, padding included.
+const WIDEST_WORDS: usize = 1 << 20;
 
-/// Input values: bytes for as long as all of them fit in one, and then f32.
-#[derive(Default)]
+/// Input values, in the first of u8, f32 and i64 that holds them all.
 pub struct Values {
     bytes: Vec<u8>,
-    are_floats: bool,
+    dtype: DType,
+    /// Whether they come from an array of integers.
+    are_integers: bool,
+}
+
+impl Default for Values {
+    fn default() -> Values {
+        Values { bytes: Vec::new(), dtype: DType::U8, are_integers: false }
+    }
 }
 
 impl Values {
+    fn like(array: &Array) -> Values {
+        Values {
+            are_integers: matches!(array.stored.family, Family::Signed | Family::Unsigned),
+            ..Values::default()
+        }
+    }
+
     #[inline]
     pub fn push(&mut self, value: f32) -> Result<()> {
-        if !self.are_floats && f32::from(value as u8) != value {
-            self.widen()?;
+        if self.dtype == DType::U8 && f32::from(value as u8) != value {
+            self.widen(DType::F32, |[byte]| f32::from(byte).to_le_bytes())?;
         }
-        if self.bytes.capacity() - self.bytes.len() < 4 {
-            reserve(&mut self.bytes, 4)?;
+        if self.dtype == DType::U8 { self.append([value as u8]) } else { self.append(value.to_le_bytes()) }
+    }
+
+    #[inline]
+    fn push_integer(&mut self, value: i64) -> Result<()> {
+        match self.dtype {
+            DType::I64 => {}
+            _ if value.unsigned_abs() <= 1 << f32::MANTISSA_DIGITS => return self.push(value as f32),
+            DType::U8 => self.widen(DType::I64, |[byte]| i64::from(byte).to_le_bytes())?,
+            _ => self.widen(DType::I64, |float| (f32::from_le_bytes(float) as i64).to_le_bytes())?,
         }
-        if self.are_floats {
-            self.bytes.extend_from_slice(&value.to_le_bytes());
-        } else {
-            self.bytes.push(value as u8);
+        self.append(value.to_le_bytes())
+    }
+
+    #[inline]
+    fn append<const N: usize>(&mut self, value: [u8; N]) -> Result<()> {
+        if self.bytes.capacity() - self.bytes.len() < N {
+            reserve(&mut self.bytes, N)?;
         }
+        self.bytes.extend_from_slice(&value);
         Ok(())
     }
 
     #[cold]
-    fn widen(&mut self) -> Result<()> {
-        let mut floats = Vec::new();
-        reserve(&mut floats, 4 * self.bytes.len())?;
-        floats.extend(self.bytes.iter().flat_map(|&byte| f32::from(byte).to_le_bytes()));
-        *self = Values { bytes: floats, are_floats: true };
+    fn widen<const N: usize, const M: usize>(
+        &mut self,
+        dtype: DType,
+        convert: fn([u8; N]) -> [u8; M],
+    ) -> Result<()> {
+        let mut wide = Vec::new();
+        reserve(&mut wide, self.bytes.len() / N * M)?;
+        wide.extend(self.bytes.as_chunks().0.iter().copied().flat_map(convert));
+        (self.bytes, self.dtype) = (wide, dtype);
         Ok(())
     }
 
-    /// Appends the value at `position` of `array`, which must be finite as an f32.
+    /// Appends the value at `position` of `array`, which must fit an i64 or be finite as an f32.
     #[inline]
     fn push_from(&mut self, array: &Array, position: usize, value: &[u8]) -> Result<()> {
+        if self.are_integers {
+            let too_large = |_| bad(array.place(position), "the value is too large for an i64");
+            return self.push_integer(array.stored.integer(value).try_into().map_err(too_large)?);
+        }
         match array.stored.number(value) {
             number if (number as f32).is_finite() => self.push(number as f32),
             number => {
@@ -91,11 +127,14 @@ impl Samples {
             }
         };
         let rows = labels.bytes.chunks_exact(width * labels.stored.size).enumerate();
-        let labels =
-            rows.map(|(row, bytes)| self.label(labels, row * width, bytes)).collect::<Result<_>>()?;
+        let mut classes = Vec::new();
+        reserve(&mut classes, rows.len())?;
+        for (row, bytes) in rows {
+            classes.push(self.label(labels, row * width, bytes)?);
+        }
 
-        let mut values = Values::default();
-        reserve(&mut values.bytes, inputs.values().len() + 4)?;
+        let mut values = Values::like(inputs);
+        reserve(&mut values.bytes, inputs.values().len())?;
         if (inputs.stored.family, inputs.stored.size) == (Family::Unsigned, 1) {
             values.bytes.extend_from_slice(&inputs.bytes);
         } else {
@@ -105,7 +144,7 @@ impl Samples {
                 .try_for_each(|(position, value)| values.push_from(inputs, position, value))?;
         }
         let sample_shape = if inputs.shape.len() == 1 { vec![1] } else { inputs.shape[1..].to_vec() };
-        self.portions.push(Portion { values, sample_shape, labels });
+        self.portions.push(Portion { values, sample_shape, labels: classes });
         Ok(())
     }
 
@@ -121,7 +160,8 @@ impl Samples {
                 ));
             }
         };
-        let (mut values, mut labels) = (Values::default(), Vec::new());
+        let (mut values, mut labels) = (Values::like(matrix), Vec::new());
+        reserve(&mut labels, matrix.shape[0])?;
         for (position, value) in matrix.values().enumerate() {
             if position % width == column {
                 labels.push(self.label(matrix, position, value)?);
@@ -136,7 +176,9 @@ impl Samples {
     /// Notes the label in `bytes`: one value, or a one-hot row.
     fn label(&mut self, array: &Array, position: usize, bytes: &[u8]) -> Result<u32> {
         let (stored, place) = (array.stored, || array.place(position));
-        if stored.is_word() {
+        if stored.is_word() && stored.size > WIDEST_WORDS {
+            Err(bad(array.name, format_args!("expected classes, found words of {} bytes", stored.size)))
+        } else if stored.is_word() {
             let word = stored.word(bytes);
             match word.trim().parse::<f64>() {
                 Ok(number) if number.is_finite() => self.classes.number(number, place),
@@ -154,7 +196,8 @@ impl Samples {
         }
     }
 
-    pub fn finish(self) -> Result<Split> {
+    /// With `is_raw`, no inputs are taken for pixels or images.
+    pub fn finish(self, is_raw: bool) -> Result<Split> {
         let Samples { name, classes, columns, mut portions } = self;
         let (class_of, classes) = classes.finish()?;
         let shape = match &portions[..] {
@@ -170,13 +213,14 @@ impl Samples {
             }
             all => all[0].sample_shape.clone(),
         };
-        let are_floats = portions.iter().any(|portion| portion.values.are_floats);
-        let are_pixels = !are_floats
+        let are_pixels = !is_raw
+            && portions.iter().all(|portion| portion.values.dtype == DType::U8)
             && (shape.len() > 1 || shape[0] >= SMALLEST_IMAGE)
             && portions.iter().any(|portion| portion.values.bytes.iter().any(|&byte| byte >= 128));
+        let are_integers = !are_pixels && portions.iter().all(|portion| portion.values.are_integers);
 
         let dataset = |Portion { values, labels, .. }| -> Result<Dataset> {
-            let dtype = if values.are_floats { DType::F32 } else { DType::U8 };
+            let dtype = values.dtype;
             let mut inputs = Tensor::from_bytes(
                 &values.bytes,
                 dtype,
@@ -184,14 +228,18 @@ impl Samples {
                 Device::CPU,
             )?;
             drop(values);
-            if matches!(shape[..], [height, _, ..=4] if height > 4) {
+            if !is_raw && matches!(shape[..], [height, _, ..=4] if height > 4) {
                 inputs = inputs.permute([0, 3, 1, 2])?;
             }
-            let bytes =
-                Vec::from_iter(labels.iter().flat_map(|&label| class_of[label as usize].to_le_bytes()));
-            let data =
+            let mut bytes = Vec::new();
+            reserve(&mut bytes, labels.len() * size_of::<i64>())?;
+            bytes.extend(labels.iter().flat_map(|&label| class_of[label as usize].to_le_bytes()));
+            let mut data =
                 Dataset::new(&inputs, &Tensor::from_bytes(&bytes, DType::I64, [labels.len()], Device::CPU)?)?;
-            Ok(if dtype == DType::U8 { data.divided_by(if are_pixels { 255.0 } else { 1.0 }) } else { data })
+            if dtype != DType::F32 {
+                data = data.divided_by(if are_pixels { 255.0 } else { 1.0 });
+            }
+            Ok(if are_integers { data.of_integers() } else { data })
         };
         let train = dataset(portions.remove(0))?;
         match portions.pop() {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use encoding_rs::{DecoderResult, Encoding, UTF_8, WINDOWS_1252};
 use hotloop_hl::error;
 
 use super::file::Input;
@@ -25,41 +25,54 @@ pub fn decode(input: &Input, limit: usize) -> Result<Cow<'_, str>> {
         }
         _ => {}
     }
-    let text = match clean {
-        Some(Ok(text)) => text.into(),
-        Some(Err(cause)) => {
+    let mut text = String::new();
+    let room = |text: &mut String, more: usize| {
+        text.try_reserve(more).map_err(|_| error!(OutOfMemory, "{name}: the text does not fit in memory"))
+    };
+    if let Some(clean) = clean {
+        if let Err(cause) = clean {
             let (before, rest) = bytes.split_at(cause.valid_up_to());
             let place = end_of(&String::from_utf8_lossy(before));
             log::warn!(
                 "{name}, {place}: the byte {:#04X} is not UTF-8; reading such bytes as Windows-1252",
                 rest[0]
             );
-            let pieces = bytes.utf8_chunks().flat_map(|chunk| {
-                [chunk.valid().into(), WINDOWS_1252.decode_without_bom_handling(chunk.invalid()).0]
-            });
-            String::from_iter(pieces).into()
         }
-        None => match encoding.decode_without_bom_handling(bytes) {
-            (text, false) => text,
-            (text, true) => {
-                let place = end_of(text.split('\u{FFFD}').next().unwrap_or_default());
-                return Err(bad(format_args!("{name}, {place}"), "the UTF-16 text is damaged or cut"));
-            }
-        },
-    };
-    Ok(with_plain_line_ends(&text).into())
+        room(&mut text, bytes.len())?;
+        for chunk in bytes.utf8_chunks() {
+            let other = WINDOWS_1252.decode_without_bom_handling(chunk.invalid()).0;
+            room(&mut text, chunk.valid().len() + other.len())?;
+            text.extend([chunk.valid(), &other]);
+        }
+    } else {
+        let mut decoder = encoding.new_decoder_without_bom_handling();
+        room(
+            &mut text,
+            decoder.max_utf8_buffer_length_without_replacement(bytes.len()).unwrap_or(usize::MAX),
+        )?;
+        if decoder.decode_to_string_without_replacement(bytes, &mut text, true).0 != DecoderResult::InputEmpty
+        {
+            return Err(bad(format_args!("{name}, {}", end_of(&text)), "the UTF-16 text is damaged or cut"));
+        }
+    }
+    Ok(with_plain_line_ends(text).into())
 }
 
-fn with_plain_line_ends(text: &str) -> String {
-    let (mut plain, mut pieces) = (String::with_capacity(text.len()), text.split('\r'));
-    plain.extend(pieces.next());
-    pieces.for_each(|piece| plain.extend(["\n", piece.strip_prefix('\n').unwrap_or(piece)]));
-    plain
+/// In place, since the text may take most of the memory.
+fn with_plain_line_ends(text: String) -> String {
+    let (mut bytes, mut last) = (text.into_bytes(), 0);
+    bytes.retain_mut(|byte| {
+        let pair = [std::mem::replace(&mut last, *byte), *byte];
+        if *byte == b'\r' {
+            *byte = b'\n';
+        }
+        pair != *b"\r\n"
+    });
+    String::from_utf8(bytes).expect("only ASCII has changed")
 }
 
 /// The line and column that follow `text`.
 fn end_of(text: &str) -> String {
-    let text = with_plain_line_ends(text);
-    let column = text.chars().rev().take_while(|&letter| letter != '\n').count() + 1;
-    format!("line {}, column {column}", text.matches('\n').count() + 1)
+    let column = text.chars().rev().take_while(|letter| !matches!(letter, '\n' | '\r')).count() + 1;
+    format!("line {}, column {column}", text.matches(['\n', '\r']).count() - text.matches("\r\n").count() + 1)
 }

@@ -1,8 +1,10 @@
 //! IDX, `.npy` and `.npz` files, folders, and files that are something else.
 
 use hotloop::data::{self, Reader, read_array};
-use hotloop::{DType, ErrorKind};
+use hotloop::models::{Cnn, Mlp};
+use hotloop::{DType, ErrorKind, Params, Precision, Tensor};
 
+use super::targets::zipped;
 use super::{Folder, assert_holds_the_samples, batch, gzipped, idx};
 use crate::support::{Outcome, assert_fails};
 
@@ -69,6 +71,56 @@ fn pixels_of_any_type_are_scaled_and_get_their_channels_first() -> Outcome {
         assert_eq!((batch(&split.test)?, split.classes.len()), ((expected.collect(), vec![4]), 5));
     }
     Ok(())
+}
+
+/// A `.npy` file of 8 rows of `values`, each cut to the size of a little-endian type such as `i8`.
+fn npy_of(kind: &str, values: &[i64]) -> Vec<u8> {
+    let header = format!("{{'descr':'<{kind}','fortran_order':False,'shape':(8,{})}}", values.len());
+    let row =
+        values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(kind[1..].parse().unwrap()));
+    let start = [&b"\x93NUMPY\x01\0"[..], &(header.len() as u16).to_le_bytes(), header.as_bytes()];
+    [start.concat(), Vec::from_iter(row).repeat(8)].concat()
+}
+
+on_each_device! {
+    fn token_ids_stay_integers(_) {
+        let (files, labels, bytes) = (Folder::new(), npy_of("i8", &[1]), Vec::from_iter(100..200));
+        let first_row = |reader: Reader, path| -> Outcome<_> {
+            let [ids, _] = reader.load(path)?.train.batches(1).next().unwrap()?;
+            Ok((ids.dtype(), ids.to_vec::<i64>()?))
+        };
+        for (kind, ids) in [
+            ("i8", &[3, 50_256, (1 << 24) + 1, i64::MAX][..]),
+            ("i8", &[(1 << 24) + 1, -100]),
+            ("i8", &[0, 7]),
+            ("u8", &[1 << 40]),
+            ("i4", &[300, (1 << 24) + 1]),
+            ("u4", &[u32::MAX.into()]),
+            ("u2", &[50_256]),
+            ("i2", &[-1, 300]),
+            ("u1", &[0, 3]),
+            ("i1", &[-1, 3]),
+        ] {
+            let (inputs, folder) = (npy_of(kind, ids), Folder::new());
+            let archive = zipped(&[[b"x_train.npy", &inputs], [b"y_train.npy", &labels]]);
+            folder.write("y_train.npy", &labels);
+            for path in [files.write("ids.npz", archive), folder.write("x_train.npy", inputs)] {
+                assert_eq!(first_row(Reader::new(), path)?, (DType::I64, ids.to_vec()), "{kind}");
+            }
+        }
+        let path = files.write("bytes.npz", zipped(&[[b"x.npy", &npy_of("i8", &bytes)], [b"y.npy", &labels]]));
+        assert_eq!(data::load(&path)?.train.divisor(), 255.0);
+        assert_eq!(first_row(Reader::new().raw(), path)?, (DType::I64, bytes));
+    }
+
+    fn classifiers_take_integers_as_they_take_floats(_) {
+        for precision in [Precision::F32, Precision::Bf16] {
+            let (params, ids) = (Params::new(precision), Tensor::arange(32, DType::I64)?.mul(37)?.reshape([2, 4, 4])?);
+            let (mlp, cnn) = (Mlp::new(params.at("mlp"), &[16, 3])?, Cnn::new(params.at("cnn"), &[4, 4], 3)?);
+            let logits = |x: &Tensor| mlp.forward(x)?.add(cnn.forward(x)?)?.to_bytes();
+            assert_eq!(logits(&ids)?, logits(&ids.cast(DType::F32)?)?);
+        }
+    }
 }
 
 #[test]

@@ -172,6 +172,40 @@ fn a_folders_two_tables_share_their_classes() -> Outcome {
     Ok(())
 }
 
+#[test]
+fn a_row_past_a_limit_is_an_error_before_it_takes_much_memory() {
+    let many = |text: &str| text.repeat(1 << 22);
+    let mut cases = Vec::from([",", ";", "\t", "|", " "].map(|separator| {
+        let row = |cells: [&str; 2]| cells.join(separator) + "\n";
+        let text = row(["a", "label"]) + &row(["1", "0"]).repeat(200) + "1" + &many(separator);
+        (text, "line 202: the row passes the limit of 1048576 columns")
+    }));
+    cases.extend([
+        (many(","), "line 1: the row passes the limit of 1048576 columns"),
+        (format!("a;label\n{}", many("1;")), "line 2: the row passes the limit of 1048576 columns"),
+        (many("a"), "line 1: a cell passes the limit of 1 MiB"),
+        (
+            format!("a,label\n1,\"x\n{}", many("x\n")),
+            "line 2: a cell passes the limit of 1 MiB; is a quote not closed?",
+        ),
+        (format!("a,label\n1,{}", "x".repeat(1001)), "expected a class of up to 1000 bytes"),
+    ]);
+    for (text, problem) in cases {
+        let (result, largest) = super::damage::largest_allocation(|| load(&text));
+        assert_fails(result, &["t.csv, ", problem]);
+        assert!(largest < 9 << 20, "{problem}: {largest}");
+    }
+}
+
+#[test]
+fn a_row_of_over_a_mebibyte_is_read() -> Outcome {
+    let row =
+        format!("{}1\n", "0.00000000000000000000000000000000000000000000000000000000000001,".repeat(20_000));
+    let split = Reader::new().label("20001").load(Folder::new().write("t.csv", row.repeat(2)))?;
+    assert_eq!(split.train.sample_shape(), [20_000]);
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(Config { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 

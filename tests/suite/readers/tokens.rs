@@ -106,3 +106,19 @@ fn a_large_token_file_is_mapped_and_not_read() -> Outcome {
     assert!(largest < 1 << 20, "{largest}");
     Ok(())
 }
+
+#[test]
+fn a_mapped_file_that_changes_is_an_error_that_names_it() -> Outcome {
+    let (_worker, files) = (Worker::on(Device::CPU).bind()?, Folder::new());
+    let changes: [fn(&std::fs::File) -> std::io::Result<()>; 2] =
+        [|mut file| file.write_all(&[7]), |file| file.set_len(0)];
+    for change in changes {
+        let file = std::fs::File::create(files.at("a.bin"))?;
+        file.set_len(65 << 20).and_then(|()| file.set_modified(std::time::UNIX_EPOCH))?;
+        let tokens = Tokens::read(files.at("a.bin"))?;
+        tokens.batches(1, 4).next().unwrap()?;
+        change(&file)?;
+        assert_fails(tokens.batches(1, 4).next().unwrap(), &["a.bin: the file has changed"]);
+    }
+    Ok(())
+}

@@ -3,7 +3,7 @@
 use super::super::classes::folded;
 use super::super::message::{bad, listed, quoted};
 use super::number::Reading;
-use super::rows::Rows;
+use super::rows::{Excess, Rows};
 use crate::Result;
 
 /// How many rows are searched for the header.
@@ -40,9 +40,14 @@ struct Row {
     has_label: bool,
 }
 
-fn survey(text: &str, separator: u8, label: &str, position: Option<usize>) -> Vec<Row> {
+/// The first rows, up to any that passes a limit.
+fn survey(text: &str, separator: u8, label: &str, position: Option<usize>) -> (Vec<Row>, Option<Excess>) {
     let (mut rows, mut found) = (Rows::new(text, separator), Vec::new());
-    while found.len() < SEARCHED && rows.advance() {
+    while found.len() < SEARCHED {
+        match rows.advance() {
+            Ok(true) => {}
+            end => return (found, end.err()),
+        }
         let filled = rows.cells().enumerate().filter(|(_, cell)| !cell.is_empty());
         let beside = filled.clone().filter(|&(index, _)| Some(index) != position);
         let numbers = beside.filter(|(_, cell)| Reading::of(cell).is_some()).count();
@@ -56,7 +61,7 @@ fn survey(text: &str, separator: u8, label: &str, position: Option<usize>) -> Ve
             has_label: several && filled.clone().any(|(_, cell)| folded(heading(cell)) == label),
         });
     }
-    found
+    (found, None)
 }
 
 impl Layout {
@@ -66,8 +71,16 @@ impl Layout {
         let position = number.and_then(|number| number.checked_sub(1));
         let surveyed = |separator| (separator, survey(text, separator, &wanted, position));
         let score = |rows: &[Row]| rows.iter().filter(|row| row.has_number || row.has_label).count();
-        let best = SEPARATORS.into_iter().rev().map(surveyed).max_by_key(|(_, rows)| score(rows));
-        let (separator, rows) = best.filter(|(_, rows)| score(rows) > 0).unwrap_or_else(|| surveyed(b' '));
+        let all = SEPARATORS.map(surveyed);
+        let worst = all.iter().filter_map(|(_, (_, excess))| *excess).max_by_key(|excess| excess.0);
+        let best = all.into_iter().rev().max_by_key(|(_, (rows, _))| score(rows));
+        let best = best.filter(|(_, (rows, _))| score(rows) > 0);
+        let (separator, (rows, excess)) = best.unwrap_or_else(|| surveyed(b' '));
+        // If no separator fits, a limit may have kept the right one from showing that it does.
+        let excesses = worst.filter(|_| score(&rows) == 0).into_iter().chain(excess);
+        if let Some(excess) = excesses.max_by_key(|excess| excess.0) {
+            return Err(excess.error(name));
+        }
 
         // Titles and notes are narrower than the table, or hold fewer numbers.
         let usual = |measure: fn(&Row) -> usize| {
@@ -100,7 +113,7 @@ impl Layout {
         }
 
         let (line, mut reader) = (first.line, Rows::new(text, separator));
-        while reader.advance() && reader.line < line {}
+        while reader.advance().map_err(|excess| excess.error(name))? && reader.line < line {}
         let mut headings = vec![String::new(); first.width];
         if header.is_some() {
             let mut cells = reader.cells().take(first.width).peekable();

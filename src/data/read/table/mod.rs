@@ -18,6 +18,7 @@ use super::file::Input;
 use super::message::{bad, listed, quoted};
 use super::samples::{Portion, Samples, Values};
 use super::text;
+use crate::data::reserve;
 use crate::{Error, Result};
 
 enum Column {
@@ -50,11 +51,12 @@ pub fn read(input: &Input, label: Option<&str>, limit: usize, samples: &mut Samp
     let mut table = Table { name, layout, columns: Vec::new(), first_line: 0, needed: 0, mark: None };
 
     let (mut values, mut labels) = (Values::default(), Vec::new());
-    while rows.advance() {
+    while rows.advance().map_err(|excess| excess.error(name))? {
         if rows.line >= start && !table.is_remark(&rows) {
             if table.columns.is_empty() {
                 table.choose_columns(&rows);
             }
+            reserve(&mut labels, 1)?;
             labels.push(table.read_row(&rows, &mut values, &mut samples.classes)?);
         }
     }
@@ -245,7 +247,7 @@ impl Table<'_> {
     /// The mark of the first number, from this row on, that shows one.
     fn look_for_mark(&self, rows: &Rows) -> Option<(Mark, usize)> {
         let mut rows = rows.again();
-        while rows.advance() {
+        while rows.advance().ok()? {
             for (cell, column) in rows.cells().zip(&self.columns) {
                 if let (Column::Numbers | Column::Label, Some(Reading::Only(mark, _))) =
                     (column, Reading::of(cell))

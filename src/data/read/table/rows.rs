@@ -1,27 +1,81 @@
 //! The rows of a table's text that hold something, with their line numbers.
 
-use csv::{ReaderBuilder, StringRecord};
+use std::fmt;
+
+use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
+
+use super::super::message::bad;
+use crate::{Error, ErrorKind};
+
+/// A row takes many times its length in memory, and a gzipped file may hold a very long one.
+const MOST_COLUMNS: usize = 1 << 20;
+const MOST_ROW_BYTES: usize = 64 << 20;
+const MOST_CELL_BYTES: usize = 1 << 20;
+
+/// What a row has too much of. A wrong separator makes long cells, so the later ones say more.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Limit {
+    Cell,
+    Row,
+    Memory,
+    Columns,
+}
+
+/// A row that passes a limit, by its line.
+#[derive(Clone, Copy)]
+pub struct Excess(pub Limit, usize);
+
+impl Excess {
+    pub fn error(self, name: &str) -> Error {
+        let error = bad(format_args!("{name}, line {}", self.1), self.0);
+        if self.0 == Limit::Memory { Error::new(ErrorKind::OutOfMemory, error.message()) } else { error }
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Limit::Cell => {
+                write!(f, "a cell passes the limit of {} MiB; is a quote not closed?", MOST_CELL_BYTES >> 20)
+            }
+            Limit::Row => write!(f, "the row passes the limit of {} MiB", MOST_ROW_BYTES >> 20),
+            Limit::Memory => f.write_str("the row does not fit in memory"),
+            Limit::Columns => write!(f, "the row passes the limit of {MOST_COLUMNS} columns"),
+        }
+    }
+}
 
 pub struct Rows<'a> {
     text: &'a str,
     separator: u8,
-    reader: csv::Reader<&'a [u8]>,
-    record: StringRecord,
-    /// Where the current row begins in the text.
+    reader: Reader,
+    /// Room for the reader to put a row's cells end to end, and where each of them ends.
+    room: Vec<u8>,
+    ends: Vec<usize>,
+    /// The current row's cells, and how many there are.
+    record: String,
+    count: usize,
+    /// Where the current row begins and ends in the text.
     start: usize,
+    end: usize,
     /// The line on which it begins, counted from 1.
     pub line: usize,
+}
+
+/// Doubles `room`, up to one more than `most`, so that a row of just that size ends within it.
+fn grow<T: Clone + Default>(room: &mut Vec<T>, most: usize) -> Result<(), Limit> {
+    let len = (2 * room.len()).clamp(64, most + 1);
+    room.try_reserve_exact(len - room.len()).map_err(|_| Limit::Memory)?;
+    room.resize(len, T::default());
+    Ok(())
 }
 
 impl<'a> Rows<'a> {
     /// The rows of `text`, whose lines end in `\n`. A space as the separator stands for any number of them.
     pub fn new(text: &'a str, separator: u8) -> Rows<'a> {
-        let reader = ReaderBuilder::new()
-            .delimiter(separator)
-            .has_headers(false)
-            .flexible(true)
-            .from_reader(text.as_bytes());
-        Rows { text, separator, reader, record: StringRecord::new(), start: 0, line: 1 }
+        let reader = ReaderBuilder::new().delimiter(separator).build();
+        let (room, ends, record) = Default::default();
+        Rows { text, separator, reader, room, ends, record, count: 0, start: 0, end: 0, line: 1 }
     }
 
     /// Another reader, whose first row is this one's current row.
@@ -30,26 +84,57 @@ impl<'a> Rows<'a> {
     }
 
     /// Moves to the next row that is not blank, and says whether there is one.
-    pub fn advance(&mut self) -> bool {
+    pub fn advance(&mut self) -> Result<bool, Excess> {
         let bytes = self.text.as_bytes();
         loop {
-            let from = self.reader.position().byte() as usize;
-            // Reading UTF-8 from memory, with rows of any length allowed, cannot fail.
-            if !self.reader.read_record(&mut self.record).unwrap_or(false) {
-                return false;
-            }
-            let start = from + bytes[from..].iter().take_while(|&&byte| byte == b'\n').count();
+            let start = self.end + bytes[self.end..].iter().take_while(|&&byte| byte == b'\n').count();
             self.line += bytes[self.start..start].iter().filter(|&&byte| byte == b'\n').count();
             self.start = start;
-            if self.cells().any(|cell| !cell.is_empty()) {
-                return true;
+            if !self.read_record().map_err(|limit| Excess(limit, self.line))? {
+                return Ok(false);
+            } else if self.cells().any(|cell| !cell.is_empty()) {
+                return Ok(true);
             }
         }
     }
 
+    fn read_record(&mut self) -> Result<bool, Limit> {
+        let (mut len, mut count) = (0, 0);
+        loop {
+            let (rest, room, ends) = (&self.text.as_bytes()[self.end..], &mut self.room, &mut self.ends);
+            let (result, read, written, ended) =
+                self.reader.read_record(rest, &mut room[len..], &mut ends[count..]);
+            (self.end, len, count) = (self.end + read, len + written, count + ended);
+            let ends = self.ends[..count].iter().chain(std::iter::once(&len));
+            let mut cells = ends.scan(0, |start, &end| Some(end - std::mem::replace(start, end)));
+            if count > MOST_COLUMNS {
+                return Err(Limit::Columns);
+            } else if len > MOST_ROW_BYTES {
+                return Err(Limit::Row);
+            } else if len > MOST_CELL_BYTES && cells.any(|cell| cell > MOST_CELL_BYTES) {
+                return Err(Limit::Cell);
+            }
+            match result {
+                ReadRecordResult::InputEmpty => {}
+                ReadRecordResult::OutputFull => grow(&mut self.room, MOST_ROW_BYTES)?,
+                ReadRecordResult::OutputEndsFull => grow(&mut self.ends, MOST_COLUMNS)?,
+                ReadRecordResult::Record => break,
+                ReadRecordResult::End => return Ok(false),
+            }
+        }
+        self.record.clear();
+        self.record.try_reserve(len).map_err(|_| Limit::Memory)?;
+        self.record.push_str(str::from_utf8(&self.room[..len]).expect("only ASCII is taken out of the text"));
+        self.count = count;
+        Ok(true)
+    }
+
     /// The current row's cells, trimmed.
     pub fn cells(&self) -> impl Iterator<Item = &str> + Clone {
-        self.record.iter().filter(|cell| self.separator != b' ' || !cell.is_empty()).map(trimmed)
+        let cells = self.ends[..self.count]
+            .iter()
+            .scan(0, |start, &end| Some(&self.record[std::mem::replace(start, end)..end]));
+        cells.filter(|cell| self.separator != b' ' || !cell.is_empty()).map(trimmed)
     }
 
     /// The number of cells up to the last that is not empty.
