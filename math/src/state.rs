@@ -1,5 +1,6 @@
 //! State: the only thing that changes. It keeps its address, so that a replayed step can find it.
 
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, Weak};
 
@@ -8,7 +9,7 @@ use hotloop_kernels::copy::Paste;
 use hotloop_kernels::{DType, View};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
-use crate::dispatch::{apply_to_states, copy_of, dispatch};
+use crate::dispatch::{apply_to_states, copy_of, dispatch, with_buffers};
 use crate::site::{blame, caller};
 use crate::step::recorder;
 use crate::tensor::Data;
@@ -86,7 +87,8 @@ impl State {
     #[track_caller]
     pub fn init_anew(make: impl FnOnce() -> Result<Tensor>) -> Result<State> {
         let _eager = recorder::pause();
-        Self::new(&make()?)
+        let caller = caller();
+        Self::new(&make().map_err(|error| error.at(caller))?)
     }
 
     /// A state of zeros on the worker's device.
@@ -132,12 +134,55 @@ impl State {
             let data = recorder::read_state(self).map_err(blame("State::get", self.device()))?;
             return Ok(Tensor::from_parts(self.view().clone(), data));
         }
-        let mut shared = self.0.snapshot.lock();
+        Ok(self.share(&mut self.0.snapshot.lock()))
+    }
+
+    fn share(&self, shared: &mut Weak<Snapshot>) -> Tensor {
         let snapshot = shared.upgrade().unwrap_or_else(|| {
             Arc::new(Snapshot { device: self.device(), buffer: RwLock::new(self.0.buffer.clone()) })
         });
         *shared = Arc::downgrade(&snapshot);
-        Ok(Tensor::from_parts(self.view().clone(), Data::Snapshot(snapshot)))
+        Tensor::from_parts(self.view().clone(), Data::Snapshot(snapshot))
+    }
+
+    /// The values of `states` at one moment: a step on another thread has written all of them, or none.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn get_all(states: &[&State]) -> Result<Vec<Tensor>> {
+        if recorder::is_recording() {
+            return states.iter().map(|state| state.get()).collect();
+        }
+        // In the order in which `begin_writing` locks them.
+        let ordered = BTreeMap::from_iter(states.iter().map(|state| (state.id(), state)));
+        let mut locked =
+            BTreeMap::from_iter(ordered.iter().map(|(id, state)| (*id, state.0.snapshot.lock())));
+        Ok(states.iter().filter_map(|state| Some(state.share(locked.get_mut(&state.id())?))).collect())
+    }
+
+    /// Assigns values from any device at one moment: a step on another thread reads all of them, or none. They are
+    /// all converted first, so a lack of memory changes nothing.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn assign_all(writes: &[(&State, &Tensor)]) -> Result<()> {
+        let mut devices = HashMap::<Device, (Vec<&State>, Vec<Tensor>)>::new();
+        for &(state, value) in writes {
+            ensure!(value.shape() == state.shape(), "cannot assign {value:?} to a state of {state:?}");
+            let value = value.detach().to_device(state.device())?.laid_out_as(state.view())?;
+            transaction::note(state)?;
+            let (states, values) = devices.entry(state.device()).or_default();
+            states.push(state);
+            values.push(value);
+        }
+        devices.into_iter().try_for_each(|(device, (states, values))| {
+            if recorder::is_recording() {
+                return states.iter().zip(&values).try_for_each(|(state, value)| state.overwrite(value));
+            }
+            let stream = Worker::stream_on(device)?;
+            let _writing = State::begin_writing(&states, &stream)?;
+            let targets = Vec::from_iter(states.iter().map(|state| &**state.buffer()));
+            let sources = Vec::from_iter(values.iter().map(|value| &value.data));
+            with_buffers(&sources, |sources| stream.copy_all(sources, &targets))
+        })
     }
 
     /// Replaces the value. `value` has the state's shape and device, and is converted to its type.

@@ -96,6 +96,16 @@ impl Block {
     }
 }
 
+/// Whether this is what Hugging Face keeps for a block's causal mask. A learned bias may have the same name.
+fn is_mask(name: &str, tensor: &Tensor) -> Result<bool> {
+    let in_block = name.strip_prefix("h.").and_then(|rest| rest.split_once('.'));
+    Ok(match (in_block, tensor.shape()) {
+        (Some((_, "attn.masked_bias")), []) => true,
+        (Some((_, "attn.bias")), [1, 1, _, _]) => tensor.ne(0)?.ne(tensor.eq(1)?)?.sum()?.item::<i64>()? == 0,
+        _ => false,
+    })
+}
+
 impl Gpt {
     /// A model whose matrices are drawn from a normal distribution of width 0.02, and whose biases are 0.
     #[track_caller]
@@ -103,6 +113,7 @@ impl Gpt {
         let GptConfig { vocabulary, context, layers, width, heads, .. } = config;
         crate::check("gpt", || {
             ensure!(heads > 0 && width % heads == 0, "{heads} heads do not divide a width of {width}");
+            let earlier = params.all().len();
             let tokens = Embedding::new(params.at("wte"), vocabulary, width)?;
             let model = Gpt {
                 positions: Embedding::new(params.at("wpe"), context, width)?,
@@ -115,7 +126,7 @@ impl Gpt {
                 config,
                 params,
             };
-            for param in model.params.all() {
+            for param in model.params.all().into_iter().skip(earlier) {
                 if param.shape().len() == 2 {
                     param.assign(&Tensor::normal(param.shape(), 0.0, 0.02)?)?;
                 } else if param.name().ends_with("bias") {
@@ -137,6 +148,7 @@ impl Gpt {
     }
 
     /// Loads weights as Hugging Face publishes GPT-2's, or with matrices as `[outputs, inputs]`.
+    #[track_caller]
     pub fn load(&self, weights: &Weights) -> Result<()> {
         self.params.load(&Self::renamed(weights)?)
     }
@@ -149,7 +161,7 @@ impl Gpt {
         let transposed = weights.iter().any(is_wide);
         weights.map(|name, tensor| {
             let name = name.strip_prefix("transformer.").unwrap_or(name);
-            if name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") {
+            if is_mask(name, tensor)? {
                 return Ok(None);
             }
             let tensor = if transposed && name.starts_with("h.") && tensor.rank() == 2 {

@@ -102,6 +102,11 @@ impl Pruner {
         !self.settings.dense.is_on()
     }
 
+    /// The age of a mask that is kept for some passes. Setting it to 0 makes the next pass renew the mask.
+    pub fn renewed_age(&self) -> Option<&State> {
+        self.settings.every.and(self.kept.as_ref()).map(|[_, age]| age)
+    }
+
     /// The mask that the next pass uses.
     #[track_caller]
     pub fn mask(&self, weight: &Tensor) -> Result<Tensor> {

@@ -4,15 +4,17 @@
 //! tensor on the host at once, so headers are written here: equal tensors give equal bytes.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use flate2::Crc;
-use hotloop_hl::error;
+use hotloop_hl::{ensure, error};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
+use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Value, json};
 
 use crate::{DType, Device, Error, Result, Tensor, durable};
@@ -20,6 +22,7 @@ use crate::{DType, Device, Error, Result, Tensor, durable};
 /// How each header that is written here begins. Eight hexadecimal digits follow: the CRC-32 of the whole file,
 /// with zeros in their place.
 const OPENING: &str = r#"{"__metadata__":{"hotloop_crc32":""#;
+const METADATA: &str = "__metadata__";
 const BLANK: &str = "00000000";
 /// The limit of the format's own reader.
 const LONGEST_HEADER: u64 = 100_000_000;
@@ -73,6 +76,51 @@ impl Format {
     }
 }
 
+/// A header in which no name comes twice. The `safetensors` crate would keep the last of them.
+struct Unique;
+
+impl<'de> Deserialize<'de> for Unique {
+    fn deserialize<D: Deserializer<'de>>(header: D) -> Result<Unique, D::Error> {
+        header.deserialize_map(Unique)
+    }
+}
+
+impl<'de> Visitor<'de> for Unique {
+    type Value = Unique;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Unique, A::Error> {
+        let mut seen = HashSet::new();
+        while let Some(name) = entries.next_key::<String>()? {
+            if seen.contains(&name) {
+                return Err(de::Error::custom(format_args!("it has {name:?} twice")));
+            } else if name == METADATA {
+                entries.next_value::<Option<Unique>>()?;
+            } else {
+                entries.next_value::<IgnoredAny>()?;
+            }
+            seen.insert(name);
+        }
+        Ok(Unique)
+    }
+}
+
+/// Turns little-endian f64 into f32, in place. The error is a finite value that would become infinite.
+fn narrow(bytes: &mut Vec<u8>) -> Result<(), f64> {
+    for index in 0..bytes.len() / 8 {
+        let value = f64::from_le_bytes(bytes.as_chunks().0[index]);
+        if value.is_finite() && !(value as f32).is_finite() {
+            return Err(value);
+        }
+        bytes.as_chunks_mut().0[index] = (value as f32).to_le_bytes();
+    }
+    bytes.truncate(bytes.len() / 2);
+    Ok(())
+}
+
 /// Reads a file. A damaged one is an error of kind `Data`.
 pub(crate) fn read(path: &Path) -> Result<Contents> {
     let failed = |cause: io::Error| Error::io(path, &cause);
@@ -100,8 +148,9 @@ pub(crate) fn read(path: &Path) -> Result<Contents> {
         }));
     }
     next(header_len, &mut bytes)?;
-    let header: Metadata =
-        serde_json::from_slice(&bytes).map_err(|cause| broken(format!("its header is wrong: {cause}")))?;
+    let header: Metadata = serde_json::from_slice(&bytes)
+        .and_then(|Unique| serde_json::from_slice(&bytes))
+        .map_err(|cause| broken(format!("its header is wrong: {cause}")))?;
     let claimed = (header.data_len() as u64).saturating_add(8 + header_len);
     if claimed != len {
         return Err(broken(format!("it has {len} bytes, and its header describes {claimed}")));
@@ -122,8 +171,9 @@ pub(crate) fn read(path: &Path) -> Result<Contents> {
         let dtype = match TYPES.iter().find(|(_, stored)| *stored == info.dtype) {
             Some((dtype, _)) => *dtype,
             None if info.dtype == Dtype::F64 => {
-                let narrowed = |&value: &[u8; 8]| (f64::from_le_bytes(value) as f32).to_le_bytes();
-                bytes = bytes.as_chunks().0.iter().flat_map(narrowed).collect();
+                narrow(&mut bytes).map_err(|value| {
+                    error!(Data, "{}: {name} holds {value:e}, which is too large for an f32", path.display())
+                })?;
                 DType::F32
             }
             None => {
@@ -191,7 +241,13 @@ pub(crate) fn write(
         header += &format!(",{}:{}", Value::from(key), Value::from(value));
     }
     header.push('}');
+    let mut seen = HashSet::from([METADATA]);
     for Entry { name, dtype, shape, bytes } in entries {
+        ensure!(
+            seen.insert(name),
+            "{}: cannot save {name}, since the file has that name already",
+            path.display()
+        );
         let stored = TYPES.iter().find(|(own, _)| own == dtype).map(|(_, stored)| stored);
         let stored = stored.ok_or_else(|| error!(Invalid, "cannot save {name}, whose type is {dtype}"))?;
         let info = json!({"dtype": stored, "shape": shape, "data_offsets": [bytes.start, bytes.end]});

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::{Param, Result, State, Tensor};
+use crate::{ErrorKind, Param, Result, State, Tensor};
 
 pub(crate) struct Fit {
     /// The stored tensors that nothing has taken yet.
@@ -77,6 +77,24 @@ impl Fit {
     /// Plans to load `state` from `tensor`, which has its shape.
     pub fn write(&mut self, tensor: Tensor, state: &State) {
         self.writes.push((tensor, Target::State(state.clone())));
+    }
+
+    /// As [`apply`](Self::apply), as one piece of work, unless the tensors come from another device and this one has no
+    /// room for them all.
+    pub fn apply_at_once(self) -> Result<()> {
+        let mut writes = Vec::new();
+        for (tensor, target) in &self.writes {
+            let states = match target {
+                Target::Param(param) => [Some(param.master_state()), param.narrow_state()],
+                Target::State(state) => [Some(state), None],
+            };
+            writes.extend(states.into_iter().flatten().map(|state| (state, tensor)));
+        }
+        let is_upload = writes.iter().any(|(state, tensor)| state.device() != tensor.device());
+        match State::assign_all(&writes) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && is_upload => self.apply(),
+            result => result,
+        }
     }
 
     /// Makes the planned writes, in place.

@@ -5,11 +5,12 @@ pub(crate) mod fit;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use fit::Fit;
-use hotloop_hl::error;
+use hotloop_hl::{ensure, error};
 
-use crate::{Params, Result, State, Stream, Tensor, Worker};
+use crate::{Param, Params, Result, State, Stream, Tensor, Worker};
 
 const FORMAT: file::Format = file::Format { key: "hotloop_weights", version: 1, what: "file of weights" };
 
@@ -31,20 +32,43 @@ const FORMAT: file::Format = file::Format { key: "hotloop_weights", version: 1, 
 #[derive(Clone, Debug)]
 pub struct Weights {
     source: String,
-    tensors: BTreeMap<String, Tensor>,
-    /// Further names that the metadata gives to tensors, as Python's `save_model` does for tied ones.
-    aliases: BTreeMap<String, Tensor>,
+    tensors: BTreeMap<String, Stored>,
+}
+
+#[derive(Clone, Debug)]
+struct Stored {
+    /// Shared with its aliases.
+    tensor: Arc<Tensor>,
+    /// Whether this is a further name of a tied tensor, which a model need not have.
+    is_alias: bool,
+}
+
+impl Stored {
+    fn new(tensor: Tensor) -> Stored {
+        Stored { tensor: Arc::new(tensor), is_alias: false }
+    }
+
+    fn alias(&self) -> Stored {
+        Stored { is_alias: true, ..self.clone() }
+    }
+
+    fn is_tied_to(&self, other: &Stored) -> bool {
+        Arc::ptr_eq(&self.tensor, &other.tensor)
+    }
 }
 
 impl Weights {
-    /// Reads a safetensors file, and checks its checksum if Hotloop wrote it. f64 tensors become f32.
+    /// Reads a safetensors file, and checks its checksum if Hotloop wrote it. f64 tensors become f32. The names that
+    /// the metadata gives to tied tensors, as Python's `save_model` writes them, count like the others.
     pub fn read(path: impl AsRef<Path>) -> Result<Weights> {
         let contents = file::read(path.as_ref())?;
         FORMAT.describes(path.as_ref(), &contents)?;
         let file::Contents { tensors, metadata, .. } = contents;
-        let alias = |(name, other): (String, String)| Some((name, tensors.get(&other)?.clone()));
-        let aliases = metadata.into_iter().filter_map(alias).collect();
-        Ok(Weights { source: path.as_ref().display().to_string(), tensors, aliases })
+        let mut stored = BTreeMap::from_iter(tensors.into_iter().map(|(name, own)| (name, Stored::new(own))));
+        let alias = |(name, other): (String, String)| Some((name, stored.get(&other)?.alias()));
+        let mut tensors = BTreeMap::from_iter(metadata.into_iter().filter_map(alias));
+        tensors.append(&mut stored);
+        Ok(Weights { source: path.as_ref().display().to_string(), tensors })
     }
 
     /// Where the tensors came from, for messages.
@@ -54,27 +78,41 @@ impl Weights {
 
     /// The tensor called `name`.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.tensors.get(name)
+        self.tensors.get(name).map(|stored| &*stored.tensor)
     }
 
-    /// The tensors, in the order of their names.
+    /// The tensors, in the order of their names. A tied one appears under each of its names.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+        self.tensors.iter().map(|(name, stored)| (name.as_str(), &*stored.tensor))
     }
 
     /// Renames, changes or leaves out each tensor, to fit another program's weights to a model.
+    ///
+    /// It is an error to give two tensors one name.
     pub fn map(
         &self,
         mut change: impl FnMut(&str, &Tensor) -> Result<Option<(String, Tensor)>>,
     ) -> Result<Weights> {
-        let mut changed = |tensors: &BTreeMap<String, Tensor>| {
-            tensors
-                .iter()
-                .filter_map(|(name, tensor)| change(name, tensor).transpose())
-                .collect::<Result<_>>()
-        };
-        let (tensors, aliases) = (changed(&self.tensors)?, changed(&self.aliases)?);
-        Ok(Weights { source: self.source.clone(), tensors, aliases })
+        let (mut tensors, mut origins) = (BTreeMap::new(), BTreeMap::<String, (&str, &Stored)>::new());
+        // Aliases last, so that they give way to their tensors.
+        let (aliases, own): (Vec<_>, Vec<_>) = self.tensors.iter().partition(|(_, stored)| stored.is_alias);
+        for (old, stored) in own.into_iter().chain(aliases) {
+            let Some((name, tensor)) = change(old, &stored.tensor)? else { continue };
+            match origins.get(&name) {
+                Some((_, first)) if first.is_tied_to(stored) => {}
+                Some((first, _)) => {
+                    return Err(error!(
+                        Data,
+                        "{}: {first} and {old} would both be called {name}", self.source
+                    ));
+                }
+                None => {
+                    origins.insert(name.clone(), (old, stored));
+                    tensors.insert(name, Stored { is_alias: stored.is_alias, ..Stored::new(tensor) });
+                }
+            }
+        }
+        Ok(Weights { source: self.source.clone(), tensors })
     }
 }
 
@@ -83,66 +121,106 @@ impl Params {
     ///
     /// Names and layouts are PyTorch's, and a tied parameter is there under each of its names, so that
     /// `load_state_dict` takes the file. Equal weights give equal bytes. A failure leaves any older file whole.
+    #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let params = self.named().into_iter().map(|(name, param)| (name, param.saved()));
-        let buffers = self.buffers().into_iter().map(|(name, state)| (name, state.get()));
-        let tensors = params.chain(buffers).map(|(name, value)| Ok((self.own_name(&name), value?)));
-        let (entries, tensors) = file::lay_out(tensors.collect::<Result<_>>()?);
+        let tensors = crate::check("save", || {
+            let (weights, prefix) = (self.weights(Ok)?, self.full_name(""));
+            // A slip in the path would put an empty file in the place of a good one.
+            ensure!(
+                prefix.is_empty() || !weights.tensors.is_empty(),
+                "no name in the model begins with {prefix:?}"
+            );
+            Ok(Vec::from_iter(weights.iter().map(|(name, tensor)| (name.to_owned(), tensor.clone()))))
+        })?;
+        let (entries, tensors) = file::lay_out(tensors);
         let metadata = [(FORMAT.key, &*FORMAT.version.to_string()), ("format", "pt")];
         file::write(path.as_ref(), &metadata, &entries, |sink| file::pour(&tensors, sink))
     }
 
-    /// A copy of the parameters and buffers below this path, on their device. Take it on the thread that updates
-    /// them, so that it holds one version. The copies are only queued.
+    /// A copy of the parameters and buffers below this path, on their device. The copies are only queued. It holds one
+    /// version, also while another thread runs a [`Step`](crate::Step) that updates them.
     ///
     /// A model of the same shape on any thread or device adopts it with [`load`](Params::load), and the steps that
     /// were recorded for that model compute with the new weights.
     #[track_caller]
     pub fn snapshot(&self) -> Result<Weights> {
-        let (params, buffers) = (self.distinct(), self.buffers());
-        let mut states = params
-            .iter()
-            .map(|(_, param)| param.master_state())
-            .chain(buffers.iter().map(|(_, state)| state));
+        let masters = self.all().into_iter().map(|param| param.master_state().device());
+        let device = masters.chain(self.buffers().iter().map(|(_, state)| state.device())).next();
         // On a stream of its own, so that an adopter does not also wait for the steps that are queued later.
-        let side = states.next().map(|state| Stream::new(state.device())).transpose()?;
-        let _side = side.as_ref().map(Worker::use_stream);
-        let values = params.iter().map(|(name, param)| (name, param.saved()));
-        let values = values.chain(buffers.iter().map(|(name, state)| (name, state.get())));
-        let copy =
-            |(name, value): (&String, Result<Tensor>)| Ok((self.own_name(name), State::new(&value?)?.get()?));
-        let _unsynced = Worker::pause_sync();
-        let tensors = crate::check("snapshot", || values.map(copy).collect());
-        Ok(Weights { source: "a snapshot".to_owned(), tensors: tensors?, aliases: BTreeMap::new() })
+        let side = device.map(Stream::new).transpose()?;
+        let (_side, _unsynced) = (side.as_ref().map(Worker::use_stream), Worker::pause_sync());
+        crate::check("snapshot", || self.weights(|value| State::new(&value)?.get()))
     }
 
-    /// Copies `weights` into the parameters and buffers below this path, whose names they have without it.
+    /// What `keep` makes of each parameter and buffer, as they are at one moment.
+    fn weights(&self, keep: impl Fn(Tensor) -> Result<Tensor>) -> Result<Weights> {
+        let (params, buffers, mut tensors) = (self.with_names(), self.buffers(), BTreeMap::new());
+        let masters = params.iter().map(|(_, param)| param.master_state());
+        let states = Vec::from_iter(masters.chain(buffers.iter().map(|(_, state)| state)));
+        let mut values = State::get_all(&states)?.into_iter();
+        for ((names, param), master) in params.iter().zip(values.by_ref()) {
+            let stored = Stored::new(keep(if param.pruner().is_some() { param.saved()? } else { master })?);
+            tensors.extend(names[1..].iter().map(|name| (name.clone(), stored.alias())));
+            tensors.insert(names[0].clone(), stored);
+        }
+        for ((name, _), value) in buffers.iter().zip(values) {
+            tensors.insert(self.own_name(name), Stored::new(keep(value)?));
+        }
+        Ok(Weights { source: "a snapshot".to_owned(), tensors })
+    }
+
+    /// Each parameter once, with all its names below this path.
+    fn with_names(&self) -> Vec<(Vec<String>, Param)> {
+        let named = self.named();
+        let names_of = |param: &Param| {
+            let own = named.iter().filter(|(_, own)| own.master_state().is(param.master_state()));
+            Vec::from_iter(own.map(|(name, _)| self.own_name(name)))
+        };
+        self.all().into_iter().map(|param| (names_of(&param), param)).collect()
+    }
+
+    /// Copies `weights` into the parameters and buffers below this path, whose names they have without it. A
+    /// [`Step`](crate::Step) on another thread computes with all of the old values or all of the new ones.
     ///
     /// Types are converted. A tied parameter needs only one of its names. If any tensor is missing, extra or
-    /// of the wrong shape, the error lists them all, and nothing changes.
+    /// of the wrong shape, or if those of a tied parameter differ, the error lists them all, and nothing changes.
+    #[track_caller]
     pub fn load(&self, weights: &Weights) -> Result<()> {
-        let (mut fit, named) = (Fit::new(weights.tensors.clone()), self.named());
-        for param in self.all() {
-            let own = named.iter().filter(|(_, own)| own.name() == param.name());
-            let names = Vec::from_iter(own.map(|(name, _)| self.own_name(name)));
-            if !names.iter().any(|name| weights.tensors.contains_key(name)) {
-                let alias = names.iter().find_map(|name| weights.aliases.get_key_value(name));
-                fit.unused.extend(alias.map(|(name, tensor)| (name.clone(), tensor.clone())));
+        crate::check("load", || {
+            let mut fit =
+                Fit::new(weights.iter().map(|(name, own)| (name.to_owned(), own.clone())).collect());
+            for (names, param) in self.with_names() {
+                // Comparing a tensor with its own alias would wait for the device.
+                let mut distinct = Vec::<String>::new();
+                for name in names {
+                    let tied = |other: &String| weights.tensors.get(&name).zip(weights.tensors.get(other));
+                    match distinct.iter().filter_map(tied).any(|(own, other)| own.is_tied_to(other)) {
+                        true => _ = fit.unused.remove(&name),
+                        false => distinct.push(name),
+                    }
+                }
+                fit.param(&distinct, &param)?;
+                // A mask that was chosen for the old weights would zero some of the new ones.
+                if let Some(age) = param.pruner().and_then(|pruner| pruner.renewed_age()) {
+                    fit.write(Tensor::zeros([], age.dtype())?, age);
+                }
             }
-            fit.param(&names, &param)?;
-        }
-        let buffers =
-            Vec::from_iter(self.buffers().into_iter().map(|(name, state)| (self.own_name(&name), state)));
-        buffers.iter().for_each(|(name, state)| fit.state(name, state));
-        // PyTorch's batch norm also counts its batches, which changes no output.
-        for layer in buffers.iter().filter_map(|(name, _)| name.strip_suffix("running_mean")) {
-            fit.unused.remove(&format!("{layer}num_batches_tracked"));
-        }
-        fit.problems.extend(fit.unused.keys().map(|name| format!("{name} is not in the model")));
-        if !fit.problems.is_empty() {
-            let problems = fit.problems.join("; ");
-            return Err(error!(Data, "{}: the weights do not fit the model: {problems}", weights.source));
-        }
-        fit.apply()
+            for (name, state) in self.buffers() {
+                fit.state(&self.own_name(&name), &state);
+            }
+            // PyTorch's batch norm also counts its batches, which changes no output.
+            for (name, _) in self.buffers() {
+                if let Some(layer) = self.own_name(&name).strip_suffix("running_mean") {
+                    fit.unused.remove(&format!("{layer}num_batches_tracked"));
+                }
+            }
+            let extra = fit.unused.keys().filter(|name| !weights.tensors[*name].is_alias);
+            fit.problems.extend(extra.map(|name| format!("{name} is not in the model")));
+            if !fit.problems.is_empty() {
+                let problems = fit.problems.join("; ");
+                return Err(error!(Data, "{}: the weights do not fit the model: {problems}", weights.source));
+            }
+            fit.apply_at_once()
+        })
     }
 }

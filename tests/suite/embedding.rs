@@ -200,6 +200,33 @@ on_each_device! {
         })?;
     }
 
+    fn a_load_and_a_snapshot_are_whole_beside_another_threads_steps(device) {
+        let params = Params::new(Precision::F32);
+        let all = Vec::from_iter((0..32).map(|index| params.param(&index.to_string(), || Tensor::zeros([], DType::F32)).unwrap()));
+        let (zeros, done) = (params.snapshot()?, AtomicBool::new(false));
+        let spread = |values: Vec<Tensor>| Tensor::stack(&values, 0).and_then(|all| all.max()?.sub(all.min()?));
+        let mut step = Step::new(|[]| {
+            let values = all.iter().map(|param| param.master()).collect::<hotloop::Result<Vec<_>>>()?;
+            all.iter().zip(&values).try_for_each(|(param, value)| param.assign(&value.add(1)?))?;
+            spread(values)
+        });
+        std::thread::scope(|scope| -> Outcome {
+            let loader = scope.spawn(|| -> Outcome {
+                let _worker = Worker::on(device).bind()?;
+                while !done.load(SeqCst) {
+                    let values = Vec::from_iter(params.snapshot()?.iter().map(|(_, value)| value.clone()));
+                    assert_eq!(spread(values)?.item::<f32>()?, 0.0);
+                    params.load(&zeros)?;
+                }
+                Ok(())
+            });
+            let seen = (0..1000).map(|_| step.run([] as [Tensor; 0])?.item::<f32>()).collect::<hotloop::Result<Vec<_>>>();
+            done.store(true, SeqCst);
+            assert!(seen?.iter().all(|&spread| spread == 0.0));
+            loader.join().expect("a snapshot was torn")
+        })?;
+    }
+
     fn a_snapshot_keeps_ties_buffers_and_its_values(_) {
         let model = |precision| -> Outcome<(Params, Linear)> {
             let params = Params::new(precision);

@@ -108,6 +108,44 @@ on_each_device! {
         assert_fails(read(&whole[..whole.len() - 1]), &[".safetensors: this is not a whole safetensors file"]);
     }
 
+    fn tied_names_survive_a_snapshot_and_must_agree(_) {
+        let model = |ties: [&str; 2], other: &str| -> Result<Params> {
+            let params = Params::new(Precision::F32);
+            params.tie(ties[1], &params.param(ties[0], || Tensor::ones([2], DType::F32))?)?;
+            params.param(other, || Tensor::zeros([2], DType::F32)).map(|_| params)
+        };
+        let snapshot = model(["a", "b"], "c")?.snapshot()?;
+        assert_eq!(Vec::from_iter(snapshot.iter().map(|(name, _)| name)), ["a", "b", "c"]);
+        assert_fails(model(["b", "c"], "a")?.load(&snapshot), &["b and c are tied, but differ"]);
+        let untied = Params::new(Precision::F32);
+        for name in ["a", "b", "c"] {
+            untied.param(name, || Tensor::full([2], 9, DType::F32))?;
+        }
+        untied.load(&snapshot)?;
+        assert_values(&untied.get("b")?.master()?, &[1.0; 2]);
+    }
+
+    fn parameters_from_two_sets_with_one_name_load_apart(_) {
+        let (joined, values) = (Params::new(Precision::F32), Tensor::arange(2, DType::F32)?);
+        for name in ["first", "second"] {
+            joined.tie(name, &Params::new(Precision::F32).param("weight", || Tensor::ones([], DType::F32))?)?;
+        }
+        joined.load(&weights(&[("first", &values.index(0, 1)?), ("second", &values.index(0, 0)?)])?)?;
+        assert_values(&joined.get("first")?.master()?, &[1.0]);
+        assert_values(&joined.get("second")?.master()?, &[0.0]);
+    }
+
+    fn loaded_weights_get_a_new_mask(_) {
+        let (params, rising) = (Params::new(Precision::F32), Tensor::arange(16, DType::F32)?.add(1)?.reshape([4, 4])?);
+        let layer = Linear::without_bias(params.clone(), 4, 4)?;
+        layer.sparsify(&hotloop::sparse::Sparsity::new().renew_every(40))?;
+        let kept = layer.weight().value()?.ne(0)?;
+        layer.forward(&rising)?;
+        let opposite = kept.select(0.0, &rising)?;
+        params.load(&weights(&[("weight", &opposite)])?)?;
+        assert_eq!(layer.weight().value()?.to_vec::<f32>()?, opposite.to_vec::<f32>()?);
+    }
+
     fn a_gpt_loads_weights_in_hugging_faces_layout(_) {
         let mut config = GptConfig::MINI;
         (config.vocabulary, config.context, config.layers, config.width, config.heads) = (11, 4, 1, 8, 2);
@@ -126,6 +164,83 @@ on_each_device! {
         assert_eq!(loaded.forward(&tokens)?.to_bytes()?, model.forward(&tokens)?.to_bytes()?);
         assert_fails(model.forward(&Tensor::zeros([1, 5], DType::I64)?), &["5 tokens are more than the context of 4"]);
     }
+}
+
+#[test]
+fn two_tensors_never_get_one_name() {
+    on_cpu(|_| {
+        let one = Tensor::ones([1], DType::F32)?;
+        let both = weights(&[("a.w", &one), ("b.w", &one)])?;
+        let short = both.map(|name, tensor| Ok(Some((name[2..].to_owned(), tensor.clone()))));
+        assert_fails(short, &["a.w and b.w would both be called w"]);
+
+        let info = r#"{"dtype":"U8","shape":[1],"data_offsets":[0,1]}"#;
+        for (header, name) in [
+            (format!(r#"{{"w":{},"w":{info}}}"#, info.replace("U8", "I8")), "w"),
+            (format!(r#"{{"__metadata__":{{"v":"w","v":"u"}},"w":{info}}}"#), "v"),
+        ] {
+            let bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[255]].concat();
+            assert_fails(read(&bytes), &[&format!("it has {name:?} twice")]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_save_that_would_lose_tensors_leaves_the_older_file() {
+    on_cpu(|_| {
+        let (params, file) = (Params::new(Precision::F32), tempfile::NamedTempFile::new()?);
+        Linear::new(params.at("encoder"), 2, 2)?;
+        params.save(&file)?;
+        assert_fails(params.at("encodr").save(&file), &["no name in the model begins with \"encodr.\""]);
+        params.param("__metadata__", || Tensor::ones([1], DType::F32))?;
+        assert_fails(params.save(&file), &["cannot save __metadata__"]);
+        assert_eq!(Weights::read(&file)?.iter().count(), 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn f64_weights_are_narrowed_unless_they_would_overflow() {
+    on_cpu(|_| {
+        let header = br#"{"w":{"dtype":"F64","shape":[3],"data_offsets":[0,24]}}"#;
+        let with = |values: [f64; 3]| {
+            read(
+                &[&(header.len() as u64).to_le_bytes()[..], header, &values.map(f64::to_le_bytes).concat()]
+                    .concat(),
+            )
+        };
+        let narrowed = with([0.1, f64::NEG_INFINITY, 3.0])?.get("w").unwrap().to_vec::<f32>()?;
+        assert_eq!(narrowed, [0.1, f32::NEG_INFINITY, 3.0]);
+        assert_fails(with([0.0, 1e300, 0.0]), &["w holds 1e300"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_gpt_drops_only_causal_masks_and_initialises_only_its_own() {
+    on_cpu(|_| {
+        let mut config = GptConfig::MINI;
+        (config.vocabulary, config.context, config.layers, config.width, config.heads) = (11, 4, 1, 8, 2);
+        let (params, halves) = (Params::new(Precision::F32), Tensor::full([1, 1, 4, 4], 0.5, DType::F32)?);
+        let earlier = params.param("earlier.bias", || Ok(halves.clone()))?;
+        let gpt = Gpt::new(params.clone(), config)?;
+        assert_values(&earlier.master()?, &[0.5; 16]);
+
+        let own = Vec::from_iter(params.snapshot()?.iter().map(|(name, own)| (name.to_owned(), own.clone())));
+        for (name, problem) in [
+            ("h.0.attn.bias", "h.0.attn.bias is not in the model"),
+            ("pool.attn.bias", "pool.attn.bias is not in the model"),
+            (
+                "transformer.wpe.weight",
+                "transformer.wpe.weight and wpe.weight would both be called wpe.weight",
+            ),
+        ] {
+            let stored = [&own[..], &[(name.to_owned(), halves.clone())]].concat();
+            assert_fails(gpt.load(&read(&file(&stored)?)?), &[problem]);
+        }
+        Ok(())
+    });
 }
 
 #[test]

@@ -93,6 +93,34 @@ impl Stream {
         }
     }
 
+    /// Queues copies that fill each of `to` from the start of its partner in `from`, all on this device. They are one
+    /// piece of work, so another thread's work on these buffers comes before all of them or after all.
+    #[doc(hidden)]
+    pub fn copy_all(&self, from: &[&Buffer], to: &[&Buffer]) -> Result<()> {
+        let mut copies = Vec::new();
+        for (from, to) in from.iter().zip(to) {
+            let len = to.len();
+            let places = self.own_address(from, 0, len)?.zip(self.own_address(to, 0, len)?);
+            let Some((source, target)) = places else { continue };
+            ensure!(source.abs_diff(target) >= len, "the two ranges of a copy overlap");
+            copies.push((source, target, len));
+        }
+        let (access, bytes) = (Access { reads: from, writes: to }, copies.iter().map(|copy| copy.2).sum());
+        let _named = hooks::plain("copy", bytes);
+        if self.gpu().is_some() {
+            // SAFETY: the ranges are inside buffers that the access names, and no two of a copy overlap.
+            return self.launch_cuda(access, |launcher| unsafe {
+                copies.iter().try_for_each(|&(from, to, len)| launcher.copy(from, to, len))
+            });
+        }
+        self.launch_cpu(access, bytes <= INLINE_BYTES, move |_| {
+            for (from, to, len) in copies {
+                // SAFETY: as above.
+                unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
+            }
+        })
+    }
+
     /// The address of a range of a buffer on this stream's device; none if the range is empty.
     pub(super) fn own_address(&self, buffer: &Buffer, offset: usize, len: usize) -> Result<Option<usize>> {
         if len == 0 {
