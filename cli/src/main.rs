@@ -14,6 +14,8 @@ mod resnet;
 mod train;
 
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use clap::{Parser, Subcommand};
@@ -39,6 +41,8 @@ enum Command {
 fn main() -> ExitCode {
     let started = Instant::now();
     output::start_logging();
+    // A write past `ulimit -f` then fails as on a full disk, where it would end the process.
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::new(AtomicBool::new(false)));
     let result = match Arguments::parse().command {
         Command::Train(arguments) => {
             profile::around(&arguments.options, arguments.steps, || train::run(&arguments))

@@ -13,8 +13,9 @@ const HOTLOOP: &str = env!("CARGO_BIN_EXE_hotloop");
 
 /// Adds a small run in `folder` to `command`.
 fn train_with(mut command: Command, folder: &Path, more: &str) -> Command {
-    command.args("train --device cpu --model cnn --batch 4 --json --out".split(' ')).arg(folder);
-    command.args(more.split(' ')).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let device = if more.contains("--device") { None } else { Some("--device=cpu") };
+    command.args("train --model cnn --batch 4 --json --out".split(' ')).arg(folder);
+    command.args(device).args(more.split(' ')).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
@@ -97,11 +98,38 @@ fn a_checkpoint_that_does_not_fit_is_an_error_and_harms_no_other() {
     fs::remove_file(folder.join("checkpoints/step-000000004.safetensors")).unwrap();
 
     // A limit on the size of files fails a write half way, as a full disk does.
-    let mut limited = Command::new("sh");
-    limited.args(["-c", "trap '' XFSZ; ulimit -f 100; exec \"$0\" \"$@\"", HOTLOOP]);
+    let limited = with_small_files(100);
     expect(train_with(limited, folder, recipe).output(), 1, "step-000000004.safetensors: File too large");
     assert_eq!(checkpoints(folder), ["step-000000002.safetensors"]);
     assert_eq!(expect(train(folder, recipe).output(), 0, "resuming after step 2 ")["loss"], expected["loss"]);
+}
+
+/// The command, where no file may have more than so many blocks of 512 bytes.
+fn with_small_files(blocks: u32) -> Command {
+    let mut limited = Command::new("sh");
+    limited.args(["-c", &format!("ulimit -f {blocks}; exec \"$0\" \"$@\""), HOTLOOP]);
+    limited
+}
+
+#[test]
+fn room_for_the_weights_alone_gives_them_and_the_score_and_then_the_error() {
+    for recipe in ["--steps 9", "--steps 9 --save-every 2", "--steps 9 --save-every 2 --device cpu,cpu"] {
+        let (alone, folder) = (tempdir().unwrap(), tempdir().unwrap());
+        let expected = expect(train(alone.path(), recipe).output(), 0, "");
+        let output = train_with(with_small_files(800), folder.path(), recipe).output();
+        let result = expect(output, 1, "step-000000009.safetensors: File too large");
+        assert_eq!((&result["loss"], &result["accuracy"]), (&expected["loss"], &expected["accuracy"]));
+        let weights = |folder: &Path| fs::read(folder.join("model.safetensors")).unwrap();
+        assert!(weights(folder.path()) == weights(alone.path()) && checkpoints(folder.path()).is_empty());
+    }
+}
+
+#[test]
+fn a_run_with_no_room_even_for_its_weights_ends_early() {
+    let folder = tempdir().unwrap();
+    let output =
+        train_with(with_small_files(100), folder.path(), "--steps 100000000 --save-every 2").output();
+    expect(output, 1, "File too large (os error 27); the weights cannot be written either");
 }
 
 #[test]

@@ -19,6 +19,7 @@ mod info;
 pub mod library;
 mod mapped;
 mod memory;
+pub mod process;
 pub mod profile;
 pub mod random;
 mod share;

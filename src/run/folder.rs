@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use hotloop_hl::{ensure, error};
 
-use crate::{Error, Result, durable};
+use crate::{Error, Params, Result, durable};
 
 const WEIGHTS: &str = "model.safetensors";
 const METRICS: &str = "metrics.jsonl";
@@ -80,6 +80,12 @@ impl Folder {
 
     pub fn weights(&self) -> PathBuf {
         self.path.join(WEIGHTS)
+    }
+
+    /// Fails unless the weights of `params` could be written now.
+    pub fn try_weights(&self, params: &Params) -> Result<()> {
+        let trial = self.path.join(format!("{WEIGHTS}{}", durable::PARTIAL));
+        params.save(&trial).map(|()| remove(&trial))
     }
 
     pub fn metrics(&self) -> PathBuf {

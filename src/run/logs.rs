@@ -81,16 +81,20 @@ impl Logs {
                 }
             }
         }
-        self.lines += lines.len() as u64;
+        let count = lines.len() as u64;
         let text = String::from_iter(lines.into_iter().map(|line| format!("{}\n", Value::Object(line))));
         self.json.with(|mut file| file.write_all(text.as_bytes()))?;
+        self.lines += count;
         self.events.with(|mut file| file.write_all(&events))
     }
 
-    /// Makes both files durable, and returns the number of lines.
-    pub fn sync(&self) -> Result<u64> {
+    /// Makes both files durable.
+    pub fn sync(&self) -> Result<()> {
         self.json.with(File::sync_data)?;
-        self.events.with(File::sync_data)?;
-        Ok(self.lines)
+        self.events.with(File::sync_data)
+    }
+
+    pub fn lines(&self) -> u64 {
+        self.lines
     }
 }

@@ -34,7 +34,7 @@ use writer::{Job, Ticket, Writer};
 use crate::data::{Loader, Position};
 use crate::optim::{Optimizer, Rule};
 use crate::parallel::{self, alone};
-use crate::{Error, Generator, Params, Result, Tensor, Worker};
+use crate::{Error, ErrorKind, Generator, Params, Result, Tensor, Worker};
 
 /// How often a run saves, unless it is told a number of steps.
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
@@ -71,7 +71,10 @@ const LONG_WAIT: Duration = Duration::from_secs(1);
 /// ```
 ///
 /// After an error from [`next_step`](Run::next_step) or [`batch`](Run::batch), a run saves nothing more. Nor does dropping it save, but that
-/// waits for a save that has begun.
+/// waits for a save that has begun, as the exit of the process does.
+///
+/// If a checkpoint or the metrics cannot be written but the weights can, training goes on after a warning, and
+/// [`finish`](Run::finish) writes the weights before it returns the error.
 ///
 /// In a [job](crate::parallel) all ranks make the same calls, and rank 0 has the files. A stop that one rank is asked
 /// for ends all at one step, and each checkpoint first compares their weights.
@@ -146,8 +149,10 @@ impl Run {
 
     /// Ends the step before, saves if that is due, and says whether to do another.
     ///
-    /// It returns what has gone wrong in the background: a loss that is not finite, or a file that cannot be written.
+    /// It returns what has gone wrong in the background: a loss that is not finite, or a disk with no room even
+    /// for the weights.
     /// It waits only so as not to get more than a few steps, or a tenth of a second, ahead of the device.
+    #[track_caller]
     pub fn next_step(&mut self) -> Result<bool> {
         self.guarded(|run| {
             if matches!(run.phase, Phase::Ended(_)) {
@@ -163,6 +168,7 @@ impl Run {
             if run.metrics.is_due() {
                 run.send_metrics()?;
                 run.writer.check()?;
+                run.check_disk()?;
             }
             (run.step, run.phase, run.samples) = (run.step + 1, Phase::InStep, None);
             Ok(true)
@@ -170,6 +176,7 @@ impl Run {
     }
 
     /// The next batch of the run's [data](Builder::data). A step that accumulates gradients takes several.
+    #[track_caller]
     pub fn batch(&mut self) -> Result<[Tensor; 2]> {
         self.guarded(|run| {
             let batch = run.loader.as_mut().and_then(Loader::next);
@@ -230,26 +237,61 @@ impl Run {
 
     /// Ends the run, writes `model.safetensors`, and waits until all files are on the disk.
     ///
-    /// Called from inside the loop, it counts the current step as done.
+    /// Called from inside the loop, it counts the current step as done. If the last checkpoint or some metrics could
+    /// not be written, that is the error, and the weights are written all the same.
+    #[track_caller]
     pub fn finish(mut self) -> Result<Outcome> {
         self.guarded(|run| {
             let outcome = run.outcome().map_or_else(|| run.end(false, None), Ok)?;
             run.send_metrics()?;
             alone(|| {
                 run.writer.wait(run.writer.send(Job::Sync))?;
-                let first = run.folder.iter().zip(&run.parts.models).next();
-                first.map_or(Ok(()), |(folder, (_, params))| params.save(folder.weights()))
+                run.folder.as_ref().map_or(Ok(()), |folder| run.save_weights(folder))
             })?;
             Ok(outcome)
         })
     }
 
+    fn save_weights(&self, folder: &Folder) -> Result<()> {
+        let Some(((_, first), further)) = self.parts.models.split_first() else { return Ok(()) };
+        let saved = first.save(folder.weights());
+        let Some(unwritten) = self.writer.unwritten() else { return saved };
+        saved.map_err(|cause| error!(Io, "{unwritten}; nor could the weights be written: {cause}"))?;
+        // Otherwise only a checkpoint holds these.
+        for (name, params) in further {
+            params.save(folder.path().join(format!("{name}.safetensors")))?;
+        }
+        Err(error!(Io, "{unwritten}; the weights are in {}", folder.weights().display()))
+    }
+
+    /// When a file first cannot be written, decides whether training is still worth its time.
+    fn check_disk(&mut self) -> Result<()> {
+        const GOING_ON: &str = "training goes on, since there is room for the weights";
+        let first = self.folder.as_ref().zip(self.parts.models.first());
+        if let (Some(unwritten), Some((folder, (_, params)))) = (self.writer.unwritten(), first)
+            && self.warned.insert(GOING_ON)
+        {
+            // A checkpoint that is being written would take the room for a moment.
+            self.writer.wait(self.writer.send(Job::Sync))?;
+            folder.try_weights(params).map_err(|cause| match cause.kind() {
+                ErrorKind::Io => error!(Io, "{unwritten}; the weights cannot be written either"),
+                _ => cause,
+            })?;
+            log::warn!("{unwritten}; {GOING_ON}");
+        }
+        Ok(())
+    }
+
     /// Runs `action` unless the run has failed, and makes its error the run's.
+    #[track_caller]
     fn guarded<T>(&mut self, action: impl FnOnce(&mut Run) -> Result<T>) -> Result<T> {
         if let Phase::Failed(error) = &self.phase {
             return Err(error.clone());
         }
-        action(self).inspect_err(|error| self.phase = Phase::Failed(error.clone()))
+        let caller = std::panic::Location::caller();
+        action(self)
+            .map_err(|error| error.at(caller))
+            .inspect_err(|error| self.phase = Phase::Failed(error.clone()))
     }
 
     #[track_caller]
@@ -341,7 +383,8 @@ impl Run {
 impl Drop for Run {
     fn drop(&mut self) {
         let is_reported = matches!(self.phase, Phase::Failed(_));
-        if let (Err(error), false) = (self.send_metrics().and(self.writer.close()), is_reported) {
+        let closed = self.send_metrics().and(self.writer.close());
+        if let (Some(error), false) = (closed.err().or(self.writer.unwritten()), is_reported) {
             log::warn!("{error}");
         }
     }

@@ -1,5 +1,7 @@
 //! The thread that writes a run's metrics and checkpoints. It takes its jobs in order, so a checkpoint appears only
 //! after all metrics up to its step are on the disk.
+//!
+//! A file that cannot be written does not end its work: the disk may have room again for the next checkpoint.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,6 +9,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
 use hotloop_hl::error;
+use hotloop_hl::process::{ExitHold, block_file_size_signal};
 use parking_lot::Mutex;
 
 use super::checkpoint::Checkpoint;
@@ -15,7 +18,7 @@ use super::logs::Logs;
 use super::metrics::{PARCEL_BYTES, Points};
 use super::snapshot::Fetcher;
 use crate::weights::file::PIECE;
-use crate::{Device, Error, Result, Worker};
+use crate::{Device, Error, ErrorKind, Result, Worker};
 
 pub(super) enum Job {
     Metrics(Points),
@@ -34,15 +37,22 @@ pub(super) struct Files {
 
 #[derive(Default)]
 struct Shared {
-    /// The first failure. No job is done after it.
+    /// The first failure that is not a file's. No job is done after it.
     error: Option<Error>,
+    /// Why the latest checkpoint is not on the disk.
+    unsaved: Option<Error>,
+    /// Why the files of metrics have ended early.
+    unlogged: Option<Error>,
     latest: HashMap<String, f64>,
 }
 
+/// A job, a channel that is closed when it is over, and for a checkpoint what makes `exit` wait for it.
+type Queued = (Job, Sender<()>, Option<ExitHold>);
+
 /// The training thread's end.
 pub(super) struct Writer {
-    /// Each job comes with a channel that is closed when it is over.
-    jobs: Option<Sender<(Job, Sender<()>)>>,
+    device: Device,
+    jobs: Option<Sender<Queued>>,
     thread: Option<JoinHandle<()>>,
     shared: Arc<Mutex<Shared>>,
 }
@@ -59,9 +69,10 @@ impl Writer {
             shared: shared.clone(),
         };
         let work = move || {
+            block_file_size_signal();
             let worker = Worker::on(device).bind();
             desk.shared.lock().error = worker.as_ref().err().cloned();
-            for (job, _over) in queue {
+            for (job, _over, _hold) in queue {
                 if desk.shared.lock().error.is_none() {
                     let outcome = desk.run(job);
                     desk.shared.lock().error = outcome.err();
@@ -70,14 +81,15 @@ impl Writer {
         };
         let thread = std::thread::Builder::new().name("hotloop-writer".into()).spawn(work);
         let thread = thread.map_err(|cause| error!(Unavailable, "cannot start a run's writer: {cause}"))?;
-        Ok(Writer { jobs: Some(jobs), thread: Some(thread), shared })
+        Ok(Writer { device, jobs: Some(jobs), thread: Some(thread), shared })
     }
 
     pub fn send(&self, job: Job) -> Ticket {
         let (over, ticket) = mpsc::channel();
         // A thread that is gone shows in `check`.
         if let Some(jobs) = &self.jobs {
-            let _ = jobs.send((job, over));
+            let hold = matches!(job, Job::Checkpoint(_)).then(|| ExitHold::new(self.device));
+            let _ = jobs.send((job, over, hold));
         }
         Ticket(ticket)
     }
@@ -88,12 +100,18 @@ impl Writer {
         self.check()
     }
 
-    /// The error of a job that has failed.
+    /// The error of a job that has failed, unless that is only [`unwritten`](Self::unwritten).
     pub fn check(&self) -> Result<()> {
         if self.thread.as_ref().is_some_and(JoinHandle::is_finished) {
             return Err(error!(Io, "the thread that writes the run's files has ended"));
         }
         self.shared.lock().error.clone().map_or(Ok(()), Err)
+    }
+
+    /// Why the latest checkpoint, or some metrics, could not be written.
+    pub fn unwritten(&self) -> Option<Error> {
+        let shared = self.shared.lock();
+        shared.unsaved.clone().or_else(|| shared.unlogged.clone())
     }
 
     pub fn latest(&self, name: &str) -> Option<f64> {
@@ -116,24 +134,41 @@ struct Desk {
     shared: Arc<Mutex<Shared>>,
 }
 
+/// Works on the files of metrics, unless that has failed before: more lines would follow a broken one.
+fn log(shared: &Mutex<Shared>, work: impl FnOnce() -> Result<()>) {
+    if shared.lock().unlogged.is_none() {
+        let failure = work().err();
+        shared.lock().unlogged = failure;
+    }
+}
+
 impl Desk {
     fn run(&mut self, job: Job) -> Result<()> {
         match (job, &mut self.files) {
             (Job::Metrics(points), files) => {
                 let points = points.fetch(&mut self.metrics)?;
-                files.iter_mut().try_for_each(|(files, _)| files.logs.write(&points))?;
+                if let Some((files, _)) = files {
+                    log(&self.shared, || files.logs.write(&points));
+                }
                 let latest =
                     HashMap::<_, _>::from_iter(points.into_iter().map(|point| (point.name, point.value)));
                 self.shared.lock().latest.extend(latest);
                 Ok(())
             }
             (Job::Checkpoint(mut checkpoint), Some((Files { folder, logs, keep }, fetcher))) => {
-                checkpoint.record.metric_lines = logs.sync()?;
+                log(&self.shared, || logs.sync());
+                checkpoint.record.metric_lines = logs.lines();
                 let path = folder.checkpoint(checkpoint.record.step);
-                checkpoint.write(&path, fetcher)?;
+                self.shared.lock().unsaved = match checkpoint.write(&path, fetcher) {
+                    Err(error) if error.kind() != ErrorKind::Io => return Err(error),
+                    written => written.err(),
+                };
                 folder.prune(*keep)
             }
-            (Job::Sync, Some((files, _))) => files.logs.sync().map(drop),
+            (Job::Sync, Some((files, _))) => {
+                log(&self.shared, || files.logs.sync());
+                Ok(())
+            }
             (Job::Checkpoint(_) | Job::Sync, None) => Ok(()),
         }
     }

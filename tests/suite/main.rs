@@ -12,6 +12,7 @@ mod data;
 mod devices;
 mod embedding;
 mod endurance;
+mod errors;
 mod failures;
 mod fallbacks;
 mod libraries;

@@ -197,11 +197,17 @@ fn train(arguments: &Arguments) -> Result<ExitCode> {
     let is_complete = run.step() == steps;
     // The weights are saved even if the evaluation fails.
     let scores = is_complete.then(|| score(&mut run, &forward, held_out, is_classifier)).transpose();
-    let outcome = run.finish()?;
+    // And the score is told even if a file cannot be written.
+    let (ended, finished) = (run.outcome(), run.finish());
+    let outcome = match ended {
+        Some(outcome) if is_complete && scores.is_ok() => outcome,
+        _ => finished.clone()?,
+    };
+    let exit_code = finished.map(|outcome| outcome.exit_code());
     let (loss, accuracy) = scores?.unzip();
 
     if parallel::rank() > 0 {
-        return Ok(outcome.exit_code());
+        return exit_code;
     }
     if options.json {
         let mut result = json!({
@@ -236,5 +242,5 @@ fn train(arguments: &Arguments) -> Result<ExitCode> {
             arguments.saving.advice()
         ))?;
     }
-    Ok(outcome.exit_code())
+    exit_code
 }

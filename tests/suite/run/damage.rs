@@ -99,11 +99,42 @@ fn a_newer_format_is_refused_and_not_taken_for_damage() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn metrics_on_a_full_disk_stop_the_run_with_the_name_of_the_file() {
+fn metrics_on_a_full_disk_fail_the_run_by_name_after_the_weights_are_written() {
     on_cpu(|_| {
         let folder = tempdir()?;
         std::os::unix::fs::symlink("/dev/full", folder.path().join("metrics.jsonl"))?;
         assert_fails(train(RECIPE, folder.path(), NEVER), &["metrics.jsonl: No space left on device"]);
+        assert!(Weights::read(folder.path().join("model.safetensors"))?.get("head.weight").is_some());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_checkpoint_that_cannot_be_written_costs_neither_the_training_nor_the_weights() {
+    on_cpu(|_| {
+        let alone = tempdir()?;
+        train(RECIPE, alone.path(), NEVER)?;
+        for blocked in [&[2, 4, 6, 8, 10, 12][..], &[12], &[2, 4]] {
+            let (folder, mut trainer, (average, _)) =
+                (tempdir()?, Trainer::new(RECIPE)?, tiny(Precision::F32, 3)?);
+            let mut run =
+                trainer.run_in(folder.path())?.model("average", &average).save_every(2).keep(9).start()?;
+            // No file can be renamed over a folder.
+            blocked.iter().try_for_each(|&step| fs::create_dir(checkpoint_in(folder.path(), step)))?;
+            while run.next_step()? {
+                trainer.step(&mut run)?;
+            }
+            if blocked.contains(&12) {
+                assert_fails(run.finish(), &["step-000000012.safetensors: ", "the weights are in"]);
+                assert!(Weights::read(folder.path().join("average.safetensors"))?.get("weight").is_some());
+            } else {
+                run.finish()?;
+            }
+            assert_eq!(
+                (weights_in(&folder)?, metrics_in(&folder)?),
+                (weights_in(&alone)?, metrics_in(&alone)?)
+            );
+        }
         Ok(())
     });
 }

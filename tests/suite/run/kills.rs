@@ -136,3 +136,17 @@ fn a_signal_that_no_stop_can_serve_ends_the_process() -> Outcome {
     }
     Ok(())
 }
+
+on_each_device! {
+    fn exit_waits_for_the_checkpoint_that_is_being_written(_) {
+        if let Some(folder) = env::var_os(FOLDER) {
+            let (params, adamw) = tiny(Precision::F32, 1 << 22)?;
+            let mut run = Run::of(&params, &adamw).out(folder).save_every(1).start()?;
+            assert!(run.next_step()? && run.next_step()?);
+            std::process::exit(7);
+        }
+        let folder = tempdir()?;
+        assert_eq!(this_test()?.env(FOLDER, folder.path()).output()?.status.code(), Some(7));
+        assert_eq!(names_in(&folder.path().join("checkpoints"))?, ["step-000000001.safetensors"]);
+    }
+}
