@@ -9,7 +9,7 @@ project(Hotloop VERSION ${hotloop_version} LANGUAGES C CXX)
 
 option(HOTLOOP_BUILD_TESTS "Build the C and C++ tests and examples" OFF)
 option(HOTLOOP_INSTALL "Add Hotloop's files to the install step" ON)
-set(HOTLOOP_PREBUILT "" CACHE FILEPATH "A libhotloop_capi.so to use, so that cargo is not needed")
+set(HOTLOOP_PREBUILT "" CACHE FILEPATH "A libhotloop.so to use, so that cargo is not needed")
 set(HOTLOOP_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where cargo builds")
 
 include(GNUInstallDirs)
@@ -23,9 +23,9 @@ if(HOTLOOP_PREBUILT)
 else()
   find_program(HOTLOOP_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin")
   if(NOT HOTLOOP_CARGO)
-    message(FATAL_ERROR "cargo was not found: install Rust, or set HOTLOOP_PREBUILT to a built libhotloop_capi.so")
+    message(FATAL_ERROR "cargo was not found: install Rust, or set HOTLOOP_PREBUILT to a built libhotloop.so")
   endif()
-  set(hotloop_built "${HOTLOOP_CARGO_TARGET_DIR}/$<IF:$<CONFIG:Debug>,debug,release>/libhotloop_capi.so")
+  set(hotloop_built "${HOTLOOP_CARGO_TARGET_DIR}/$<IF:$<CONFIG:Debug>,debug,release>/libhotloop.so")
   set(hotloop_cargo_command
       COMMAND "${HOTLOOP_CARGO}" build --locked --package hotloop-capi
               --profile "$<IF:$<CONFIG:Debug>,dev,release>" --target-dir "${HOTLOOP_CARGO_TARGET_DIR}")

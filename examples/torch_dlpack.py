@@ -1,6 +1,6 @@
 """PyTorch and Hotloop, loaded through its C ABI, compute on each other's tensors in one process, with no copy.
 
-    python3 examples/torch_dlpack.py path/to/libhotloop.so [cpu|cuda]
+    cargo build && python3 examples/torch_dlpack.py [target/debug/libhotloop.so [cpu|cuda]]
 
 On a GPU, each producer is held up before it writes, so that a missing wait between the streams gives a wrong result.
 """
@@ -11,14 +11,16 @@ import os
 import sys
 import weakref
 from ctypes import byref, c_char_p, c_double, c_size_t, c_void_p, py_object
+from pathlib import Path
 from typing import Any
 
 import torch
 
-DEVICE = sys.argv[2] if len(sys.argv) > 2 else "cuda"
+LIBRARY = sys.argv[1] if len(sys.argv) > 1 else Path(__file__).resolve().parents[1] / "target/debug/libhotloop.so"
+DEVICE = sys.argv[2] if len(sys.argv) > 2 else "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE == "cuda"
 os.environ["HOTLOOP_DEVICES"] = DEVICE
-hotloop = ctypes.CDLL(sys.argv[1])
+hotloop = ctypes.CDLL(str(LIBRARY))
 hotloop.hotloop_last_error.restype = c_char_p
 python = ctypes.pythonapi
 python.PyCapsule_GetPointer.restype = c_void_p

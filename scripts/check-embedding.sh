@@ -3,7 +3,7 @@
 #
 #   scripts/check-embedding.sh FOLDER
 #
-# FOLDER holds `libhotloop_capi.so`, `cust-example` and the benchmark `latency`.
+# FOLDER holds `libhotloop.so`, `cust-example` and the benchmark `latency`.
 set -u
 
 bin=$(realpath "$1")
@@ -13,13 +13,13 @@ trap 'rm -rf "$work"' EXIT
 status=0
 
 c_programs() {
-    { cmake -S "$root/cmake" -B "$work/build" -DHOTLOOP_PREBUILT="$bin/libhotloop_capi.so" -DHOTLOOP_BUILD_TESTS=ON &&
+    { cmake -S "$root/cmake" -B "$work/build" -DHOTLOOP_PREBUILT="$bin/libhotloop.so" -DHOTLOOP_BUILD_TESTS=ON &&
         cmake --build "$work/build" -j 8 --target tensors trainer; } >"$work/log" 2>&1 || { cat "$work/log"; return 1; }
     export HOTLOOP_DEVICES=cuda:0,cuda:0
     timeout 25 "$work/build/tests/tensors" &
     timeout 25 "$root/capi/tests/trainer.sh" "$root/src/data/digits" "$work/build/tests/trainer" && wait $!
 }
-pytorch() { timeout 25 python3 "$root/examples/torch_dlpack.py" "$bin/libhotloop_capi.so"; }
+pytorch() { timeout 25 python3 "$root/examples/torch_dlpack.py" "$bin/libhotloop.so"; }
 cust() { timeout 25 "$bin/cust-example"; }
 
 declare -A running

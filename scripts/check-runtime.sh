@@ -3,7 +3,7 @@
 #
 #   scripts/check-runtime.sh FOLDER
 #
-# FOLDER holds `hotloop`, `libhotloop_capi.so`, and the examples `costs`, `pipeline`, `vit` and `autoencoder`.
+# FOLDER holds `hotloop`, `libhotloop.so`, and the examples `costs`, `pipeline`, `vit` and `autoencoder`.
 set -u
 
 bin=$(realpath "$1")
@@ -18,7 +18,7 @@ check() {
 }
 
 c_and_cpp() {
-    { cmake -S "$root/cmake" -B "$work/build" -DHOTLOOP_PREBUILT="$bin/libhotloop_capi.so" \
+    { cmake -S "$root/cmake" -B "$work/build" -DHOTLOOP_PREBUILT="$bin/libhotloop.so" \
         -DHOTLOOP_BUILD_TESTS=ON -DHOTLOOP_TEST_GPU=ON && cmake --build "$work/build" -j 8; } >"$work/log" 2>&1 ||
         { cat "$work/log"; return 1; }
     ctest --test-dir "$work/build" -R '^cuda' --timeout 40 --output-on-failure | grep -v ' Start '

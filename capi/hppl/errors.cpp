@@ -24,12 +24,15 @@ __thread char last_text[1024];
 }  // namespace
 
 void hppl::check(hotloop_status status) {
+  if (status == HOTLOOP_STATUS_OK) return;
+  // The text begins with the C function's name, and the program has called another.
+  std::string cause = hotloop_last_error();
+  cause.erase(0, cause.find(' ') + 1);
   switch (status) {
-    case HOTLOOP_STATUS_OK: return;
-    case HOTLOOP_STATUS_INVALID: throw Failure{kInvalidValue, hotloop_last_error()};
-    case HOTLOOP_STATUS_OUT_OF_MEMORY: throw Failure{kOutOfMemory, hotloop_last_error()};
-    case HOTLOOP_STATUS_UNAVAILABLE: throw Failure{kNoDevice, hotloop_last_error()};
-    default: throw Failure{kUnknown, hotloop_last_error()};
+    case HOTLOOP_STATUS_INVALID: throw Failure{kInvalidValue, cause};
+    case HOTLOOP_STATUS_OUT_OF_MEMORY: throw Failure{kOutOfMemory, cause};
+    case HOTLOOP_STATUS_UNAVAILABLE: throw Failure{kNoDevice, cause};
+    default: throw Failure{kUnknown, cause};
   }
 }
 

@@ -168,7 +168,10 @@ hotloop_stream *hppl::idle_stream(int device) {
 bool hppl::is_exiting() { return exiting; }
 
 void hl_start() {
-  guarded(__func__, [] { start(nullptr, 0); });
+  guarded(__func__, [] {
+    start(nullptr, 0);
+    select_started(0);
+  });
 }
 
 void hl_specify_devices_start(int *ids, int count) {

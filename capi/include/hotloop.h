@@ -517,8 +517,9 @@ hotloop_status hotloop_params_save(hotloop_params *params, const char *file);
 // `file` is a C string.
 hotloop_status hotloop_params_load(hotloop_params *params, const char *file);
 
-// Queues a copy of the weights. Call it on the thread that updates them, so that it holds one version.
-hotloop_status hotloop_params_snapshot(hotloop_params *params, hotloop_snapshot **snapshot);
+// Queues a copy of the weights. It holds one version, also while another thread runs a step that updates them.
+hotloop_status hotloop_params_snapshot(hotloop_params *params,
+                                       hotloop_snapshot **snapshot);
 
 // Loads a snapshot of a model of the same shape, from any thread or device. Steps are not recorded again.
 hotloop_status hotloop_params_adopt(hotloop_params *params, hotloop_snapshot *snapshot);
@@ -595,7 +596,8 @@ hotloop_status hotloop_run_next(hotloop_run *run, uint64_t *step);
 hotloop_status hotloop_run_log(hotloop_run *run, const char *name, hotloop_tensor *value);
 
 // Counts the current step as done, saves a checkpoint and model.safetensors, and waits until they are on the
-// disk. Releasing a run without this saves nothing more.
+// disk. Releasing a run without this saves nothing more. If the checkpoint or the metrics could not be written,
+// it fails after it has written the weights.
 hotloop_status hotloop_run_finish(hotloop_run *run);
 
 // A tensor on the program's own memory on the thread's device, with no copy. `data` is aligned for one element,
@@ -622,11 +624,14 @@ hotloop_status hotloop_tensor_wrap(int32_t dtype,
 // parameter's own, and holds only until its next update.
 hotloop_status hotloop_tensor_data(hotloop_tensor *tensor, void **data);
 
-// The text of the calling thread's latest failure, or "". It is valid until the thread's next failure.
+// The text of the calling thread's latest failure, or "". It begins with the function's name, and is valid
+// until the thread's next failure.
 const char *hotloop_last_error(void);
 
 // A step of up to 8 inputs. `function` is called with `context`, inside hotloop_step_run, for each new set of
 // input shapes and types, modes and stream. Nothing runs then, and what it reads on the host is frozen.
+// It is called again now and then, to check that it still does the same: see hotloop_step_check_every. So
+// `context`, and the handles that the function uses, must stay valid for as long as the step is run.
 //
 // # Safety
 // `function` can be called with `context`, on any thread that runs the step.
@@ -635,6 +640,12 @@ hotloop_status hotloop_step_create(hotloop_step_function function,
                                    size_t input_count,
                                    size_t output_count,
                                    hotloop_step **step);
+
+// Makes the step call its function again in every so many runs, or never with 0. Unless this is set, it does so
+// in runs 2, 4, 8 and so on, and then in at least every 1,024. If the function no longer does what was recorded,
+// as when it reads a host value that has changed, hotloop_step_run fails and says what differs.
+hotloop_status hotloop_step_check_every(hotloop_step *step,
+                                        uint64_t runs);
 
 // Queues one run, and gives new tensors that later runs do not overwrite. A step serves one call at a time.
 //

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hotloop_hl::{Buffer, Result, Worker, ensure, error};
 
 use crate::blocks::{self, Block};
-use crate::status::{Status, call};
+use crate::status::{Status, call, call_for};
 use crate::stream::{Lane, STREAMS, StreamHandle};
 
 impl Lane {
@@ -73,14 +73,14 @@ impl Lane {
 ///
 /// # Safety
 /// As for [`Lane::copy_raw`].
-unsafe fn copy(
+unsafe fn copy<C: FnOnce(&Lane, usize, usize) -> Result<()>>(
     stream: *mut StreamHandle,
     to: *mut c_void,
     from: *const c_void,
     size: usize,
-    checked: impl FnOnce(&Lane, usize, usize) -> Result<()>,
+    checked: C,
 ) -> Status {
-    call(|| match (STREAMS.get(stream)?, to.expose_provenance(), from.expose_provenance()) {
+    call_for::<C>(|| match (STREAMS.get(stream)?, to.expose_provenance(), from.expose_provenance()) {
         _ if size == 0 => Ok(()),
         // SAFETY: the caller's promise.
         (lane, to, from) if lane.raw => unsafe { lane.copy_raw(to, from, size) },

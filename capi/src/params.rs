@@ -100,7 +100,7 @@ pub unsafe extern "C" fn hotloop_params_load(params: *mut ParamsHandle, file: *c
     call(|| PARAMS.get(params)?.load(&Weights::read(unsafe { path(file, "the path") }?)?))
 }
 
-/// Queues a copy of the weights. Call it on the thread that updates them, so that it holds one version.
+/// Queues a copy of the weights. It holds one version, also while another thread runs a step that updates them.
 #[unsafe(no_mangle)]
 pub extern "C" fn hotloop_params_snapshot(
     params: *mut ParamsHandle,

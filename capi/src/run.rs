@@ -84,7 +84,8 @@ pub unsafe extern "C" fn hotloop_run_log(
 }
 
 /// Counts the current step as done, saves a checkpoint and model.safetensors, and waits until they are on the
-/// disk. Releasing a run without this saves nothing more.
+/// disk. Releasing a run without this saves nothing more. If the checkpoint or the metrics could not be written,
+/// it fails after it has written the weights.
 #[unsafe(no_mangle)]
 pub extern "C" fn hotloop_run_finish(run: *mut RunHandle) -> Status {
     call(|| with_run(run, |run| run.take().map(Run::finish)).map(drop))

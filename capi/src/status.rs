@@ -1,8 +1,10 @@
 //! The boundary: status codes, the thread's error text, and the checks of pointer arguments.
 
+use std::any::type_name;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::ffi::{CString, c_char, c_int};
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use hotloop_hl::{Error, ErrorKind, Result, error};
@@ -37,27 +39,32 @@ thread_local! {
     static FAILURES: Cell<u64> = const { Cell::new(0) };
 }
 
-/// The text of the calling thread's latest failure, or "". It is valid until the thread's next failure.
+/// The text of the calling thread's latest failure, or "". It begins with the function's name, and is valid
+/// until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn hotloop_last_error() -> *const c_char {
     LAST_ERROR.try_with(|text| text.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-/// Runs the body of an exported function.
-pub fn call(body: impl FnOnce() -> Result<()>) -> Status {
+/// Runs the body of an exported function, which is a closure within it.
+pub fn call<B: FnOnce() -> Result<()>>(body: B) -> Status {
+    call_for::<B>(body)
+}
+
+/// As [`call`], where it is the closure `B` that lies within the exported function. A failure names that function.
+pub fn call_for<B>(body: impl FnOnce() -> Result<()>) -> Status {
     crate::logging::install();
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => Status::Ok,
-        Ok(Err(error)) => fail(status_of(error.kind()), &error.to_string()),
-        Err(panic) => {
-            fail(Status::Internal, &format!("Hotloop has a bug: {}", hotloop_hl::panic_text(panic)))
-        }
-    }
+    let (status, text) = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => return Status::Ok,
+        Ok(Err(error)) => (status_of(error.kind()), error.to_string()),
+        Err(panic) => (Status::Internal, format!("Hotloop has a bug: {}", hotloop_hl::panic_text(panic))),
+    };
+    fail(status, type_name::<B>(), &text)
 }
 
 /// As [`call`], for a function with one result. Its place is checked before anything is done.
-pub fn answer<T>(place: Option<&mut std::mem::MaybeUninit<T>>, body: impl FnOnce() -> Result<T>) -> Status {
-    call(|| {
+pub fn answer<T, B: FnOnce() -> Result<T>>(place: Option<&mut MaybeUninit<T>>, body: B) -> Status {
+    call_for::<B>(|| {
         place_for(place)?.write(body()?);
         Ok(())
     })
@@ -80,11 +87,13 @@ pub fn place_for<T>(place: Option<T>) -> Result<T> {
     place.ok_or_else(|| error!(Invalid, "the place for the result is null"))
 }
 
+/// `closure` is the path of a closure's type, such as `hotloop::apply::hotloop_apply::{{closure}}`.
 #[cold]
-fn fail(status: Status, text: &str) -> Status {
+fn fail(status: Status, closure: &str, text: &str) -> Status {
+    let function = closure.rsplit("::").find(|name| name.starts_with("hotloop_")).unwrap_or("hotloop");
     FAILURES.set(FAILURES.get() + 1);
     // A thread that is exiting may have lost its place for the text already.
-    let _ = LAST_ERROR.try_with(|last| last.replace(c_text(text)));
+    let _ = LAST_ERROR.try_with(|last| last.replace(c_text(&format!("{function}: {text}"))));
     status
 }
 
@@ -122,8 +131,12 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_a_status_with_its_text() {
-        assert_eq!(call(|| panic!("on purpose {}", 1)), Status::Internal);
+        fn hotloop_panic() -> Status {
+            call(|| panic!("on purpose {}", 1))
+        }
+        assert_eq!(hotloop_panic(), Status::Internal);
         // SAFETY: the text is valid until this thread's next failure.
-        assert_eq!(unsafe { CStr::from_ptr(hotloop_last_error()) }, c"Hotloop has a bug: on purpose 1");
+        let text = unsafe { CStr::from_ptr(hotloop_last_error()) };
+        assert_eq!(text, c"hotloop_panic: Hotloop has a bug: on purpose 1");
     }
 }

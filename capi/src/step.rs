@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use hotloop::{Result, Step, Tensor};
+use hotloop::{Modes, Result, Step, Tensor};
 use hotloop_hl::{ensure, error};
 use parking_lot::Mutex;
 
@@ -27,25 +27,42 @@ pub type StepFunction = Option<
     ) -> c_int,
 >;
 
-type Runner = Box<dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>> + Send>;
+type Body = Box<dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>> + Send>;
+
+/// A [`Step`] of any number of inputs.
+trait Runner: Send {
+    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
+    fn set_check_every(&mut self, runs: u64);
+}
+
+impl<const N: usize> Runner for Step<'static, N, Vec<Tensor>> {
+    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Step::run(self, std::array::from_fn::<_, N, _>(|index| &inputs[index]))
+    }
+
+    fn set_check_every(&mut self, runs: u64) {
+        *self = std::mem::replace(self, Step::new(|_| Ok(Vec::new()))).check_every(runs);
+    }
+}
 
 pub struct Recorded {
     inputs: usize,
     outputs: usize,
-    run: Mutex<Runner>,
+    run: Mutex<Box<dyn Runner>>,
 }
 
 pub static STEPS: Handles<StepHandle, Arc<Recorded>> = Handles::new("step");
 
 const MOST_OUTPUTS: usize = 1 << 16;
 
-fn runner<const N: usize>(mut body: Runner) -> Runner {
-    let mut step = Step::<N, Vec<Tensor>>::new(move |inputs| body(&inputs.map(Tensor::clone)));
-    Box::new(move |inputs| step.run(std::array::from_fn::<_, N, _>(|index| &inputs[index])))
+fn runner<const N: usize>(mut body: Body) -> Box<dyn Runner> {
+    Box::new(Step::<N, Vec<Tensor>>::new(move |inputs| body(&inputs.map(Tensor::clone))))
 }
 
 /// A step of up to 8 inputs. `function` is called with `context`, inside hotloop_step_run, for each new set of
 /// input shapes and types, modes and stream. Nothing runs then, and what it reads on the host is frozen.
+/// It is called again now and then, to check that it still does the same: see hotloop_step_check_every. So
+/// `context`, and the handles that the function uses, must stay valid for as long as the step is run.
 ///
 /// # Safety
 /// `function` can be called with `context`, on any thread that runs the step.
@@ -77,7 +94,8 @@ pub unsafe extern "C" fn hotloop_step_create(
             "a step has at most {MOST_OUTPUTS} outputs, not {output_count}"
         );
         let body = move |inputs: &[Tensor]| {
-            let _temporaries = Temporaries::begin();
+            // The function may be called in any run, so a mode that it sets must not outlast it.
+            let (_temporaries, _modes) = (Temporaries::begin(), Modes::current().enter());
             let inputs = Vec::from_iter(inputs.iter().cloned().map(handle_of));
             let mut outputs = vec![std::ptr::null_mut(); output_count];
             // SAFETY: the creator's promise; both arrays have the lengths that it gave.
@@ -88,6 +106,17 @@ pub unsafe extern "C" fn hotloop_step_create(
         };
         let run = Mutex::new(runners[input_count](Box::new(body)));
         Ok(STEPS.insert(Arc::new(Recorded { inputs: input_count, outputs: output_count, run })))
+    })
+}
+
+/// Makes the step call its function again in every so many runs, or never with 0. Unless this is set, it does so
+/// in runs 2, 4, 8 and so on, and then in at least every 1,024. If the function no longer does what was recorded,
+/// as when it reads a host value that has changed, hotloop_step_run fails and says what differs.
+#[unsafe(no_mangle)]
+pub extern "C" fn hotloop_step_check_every(step: *mut StepHandle, runs: u64) -> Status {
+    call(|| {
+        exclusive(&STEPS.get(step)?.run, "step")?.set_check_every(runs);
+        Ok(())
     })
 }
 
@@ -105,7 +134,7 @@ pub unsafe extern "C" fn hotloop_step_run(
         let step = placed().and(STEPS.get(step))?;
         ensure!(step.outputs == 0 || !outputs.is_null(), "the place for the outputs is null");
         // SAFETY: the caller's promise.
-        let results = exclusive(&step.run, "step")?(&unsafe { tensors(inputs, step.inputs) }?)?;
+        let results = exclusive(&step.run, "step")?.run(&unsafe { tensors(inputs, step.inputs) }?)?;
         for (index, result) in results.into_iter().enumerate() {
             // SAFETY: the caller's promise.
             unsafe { outputs.add(index).write(handle_of(result)) };

@@ -11,7 +11,7 @@ use crate::arguments::array;
 use crate::device::index_of;
 use crate::handle::Handles;
 use crate::object::temporary;
-use crate::status::{Status, answer};
+use crate::status::{Status, answer, call_for, place_for};
 use crate::worker::placed;
 
 /// An array of numbers on one device. Operations make new tensors, and never change one.
@@ -67,11 +67,14 @@ pub struct TensorInfo {
 pub static TENSORS: Handles<TensorHandle, Arc<Tensor>> = Handles::new("tensor");
 
 /// Where a function puts the tensor that it makes.
-pub fn tensor_answer(
+pub fn tensor_answer<B: FnOnce() -> Result<Tensor>>(
     place: Option<&mut MaybeUninit<*mut TensorHandle>>,
-    body: impl FnOnce() -> Result<Tensor>,
+    body: B,
 ) -> Status {
-    answer(place, || placed().and_then(|_| body()).map(handle_of))
+    call_for::<B>(|| {
+        place_for(place)?.write(handle_of(placed().and_then(|_| body())?));
+        Ok(())
+    })
 }
 
 pub fn handle_of(tensor: Tensor) -> *mut TensorHandle {

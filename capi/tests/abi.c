@@ -12,7 +12,7 @@
     if (status) fprintf(stderr, "%s\n", hotloop_last_error());       \
     EXPECT(status == HOTLOOP_STATUS_OK && #call);                    \
   } while (0)
-#define FAILS(call, status, text) EXPECT((call) == HOTLOOP_STATUS_##status && strstr(hotloop_last_error(), text))
+#define FAILS(call, status, text) EXPECT((call) == HOTLOOP_STATUS_##status && is_error_of(#call, hotloop_last_error(), text))
 #define REFUSED(call, text) FAILS(call, INVALID, text)
 
 enum { MIB = 1 << 20 };

@@ -73,12 +73,27 @@ void starting() {
   EXPECT(hl_get_device_count() == 0);
   hl_specify_devices_start(ids, 2);
   EXPECT(hl_get_device_count() == 1 && hl_get_device() == 1);
-  hl_start();
+  FAILS(hl_start(), "hl_start: device 0 has not been started");
   hl_specify_devices_start(other, 1);
   EXPECT(hl_get_device_count() == 1 && hl_get_device() == 1);
   FAILS(hl_set_device(0), "device 0 has not been started");
   EXPECT(hl_get_device() == 1);
   std::puts("finished");
+}
+
+void restarting() {
+  int ids[] = {1, 0};
+  hl_specify_devices_start(ids, 2);
+  EXPECT(hl_get_device() == 1);
+  hl_start();
+  EXPECT(hl_get_device() == 0);
+  hl_set_device(1);
+  hl_start();
+  EXPECT(hl_get_device() == 0);
+  std::thread([] {
+    hl_start();
+    EXPECT(hl_get_device() == 0);
+  }).join();
 }
 
 double seconds(clockid_t clock) {
@@ -356,7 +371,8 @@ int main(int count, char **arguments) {
   const std::map<std::string, void (*)()> programs = {
       {"starting", starting}, {"sleeping", sleeping}, {"workers", workers},       {"copies", copies},
       {"ordering", ordering}, {"events", events},     {"random", random_numbers}, {"threads", threads},
-      {"errors", errors},     {"aborting", aborting}, {"exiting", exiting},       {"profiling", profiling}};
+      {"errors", errors},     {"aborting", aborting}, {"exiting", exiting},       {"profiling", profiling},
+      {"restarting", restarting}};
   EXPECT(count == 2);
   programs.at(arguments[1])();
 }

@@ -19,8 +19,7 @@
 #define NONE NULL, 0
 
 #define OK(call) EXPECT((call) == HOTLOOP_STATUS_OK || !fprintf(stderr, "%s\n", hotloop_last_error()))
-#define FAILS(call, status, text) \
-  EXPECT(((call) == (status) && strstr(hotloop_last_error(), text)) || !fprintf(stderr, "%s\n", hotloop_last_error()))
+#define FAILS(call, status, text) EXPECT((call) == (status) && is_error_of(#call, hotloop_last_error(), text))
 #define INVALID(call, text) FAILS(call, HOTLOOP_STATUS_INVALID, text)
 #define HOLDS(tensor, ...) EXPECT(holds(tensor, WITH(__VA_ARGS__)))
 
@@ -184,10 +183,11 @@ static void steps_are_recorded_once_and_adopt_snapshots(void) {
   HOLDS(result, 6);
 
   make_line(&line, 10);
+  OK(hotloop_step_check_every(line.step, 0));
   line.status = 77;
   INVALID(hotloop_step_run(line.step, &x, &result), "returned 77");
   line.status = -1;
-  INVALID(hotloop_step_run(line.step, &x, &result), "the tensor is null");
+  INVALID(hotloop_step_run(line.step, &x, &result), "hotloop_backward: the tensor is null");
   line.status = line.recordings = 0;
   HOLDS(run_line(&line, 2), 20);
   INVALID(hotloop_release(line.kept), "cannot be released");
@@ -206,11 +206,53 @@ static void steps_are_recorded_once_and_adopt_snapshots(void) {
 
   OK(hotloop_worker_set_device(1));
   make_line(&other, 0);
+  OK(hotloop_step_check_every(other.step, 0));
   HOLDS(run_line(&other, 1), 0);
   OK(hotloop_params_adopt(other.params, snapshot));
   HOLDS(run_line(&other, 1), 7);
   EXPECT(line.recordings == 1 && other.recordings == 1);
   OK(hotloop_worker_set_device(0));
+}
+
+static int scale(void *factor, hotloop_tensor *const *inputs, hotloop_tensor **outputs) {
+  return hotloop_apply("mul", inputs, 1, factor, 1, outputs);
+}
+
+static void a_step_checks_its_function_as_often_as_it_is_told(void) {
+  Line line;
+  make_line(&line, 10);
+  OK(hotloop_step_check_every(line.step, 1));
+  for (int run = 0; run < 4; run++) HOLDS(run_line(&line, 2), 20 - 2 * run);
+  EXPECT(line.recordings >= 4);
+  INVALID(hotloop_release(line.kept), "cannot be released");
+
+  double factor = 2;
+  hotloop_step *step;
+  hotloop_tensor *x = floats(SHAPE(1), WITH(3)), *result;
+  OK(hotloop_step_create(scale, &factor, 1, 1, &step));
+  OK(hotloop_step_check_every(step, 0));
+  for (; factor < 9; factor++) {
+    OK(hotloop_step_run(step, &x, &result));
+    HOLDS(result, 6);
+  }
+  OK(hotloop_step_check_every(step, 1));
+  INVALID(hotloop_step_run(step, &x, &result), "no longer does what was recorded");
+}
+
+static int look_up(void *table, hotloop_tensor *const *inputs, hotloop_tensor **outputs) {
+  return hotloop_apply("gather_rows", OF(table, inputs[0]), NONE, outputs);
+}
+
+static void errors_of_kernels_and_of_a_steps_function_name_the_c_functions(void) {
+  hotloop_step *step;
+  hotloop_tensor *table = floats(SHAPE(1), WITH(3)), *indices = apply("arange", NONE, WITH(2)), *result;
+  float values[2];
+  OK(hotloop_worker_set_sync_flag(false));
+  OK(hotloop_step_create(look_up, table, 1, 1, &step));
+  INVALID(hotloop_step_run(step, &table, &result), "hotloop_step_run: hotloop_apply: ");
+  OK(hotloop_step_run(step, &indices, &result));
+  FAILS(hotloop_tensor_read(result, HOTLOOP_F32, values, sizeof values), HOTLOOP_STATUS_DATA, "index 1");
+  OK(hotloop_worker_set_sync_flag(true));
 }
 
 static int train_rank(void *failing, size_t rank, size_t ranks) {
@@ -330,6 +372,7 @@ static void bad_handles_give_a_status(void) {
     REFUSED(hotloop_optimizer_accumulate(handle, handle));
     REFUSED(hotloop_optimizer_set_lr(handle, 1));
     REFUSED(hotloop_step_run(handle, &x, out));
+    REFUSED(hotloop_step_check_every(handle, 1));
     REFUSED(hotloop_step_run(line.step, (hotloop_tensor *[]){handle}, out));
     REFUSED(hotloop_run_start(handle, "unused", NONE, out));
     REFUSED(hotloop_run_next(handle, out));
@@ -379,7 +422,7 @@ static void inline_starts_no_thread_and_works_after_a_fork(void) {
   pid_t child = fork();
   if (child == 0) {
     alarm(60);
-    FAILS(large_sum(), HOTLOOP_STATUS_UNAVAILABLE, "fork");
+    EXPECT(large_sum() == HOTLOOP_STATUS_UNAVAILABLE && is_error_of("hotloop_apply", hotloop_last_error(), "fork"));
     OK(hotloop_worker_bind_with(0, SETTINGS({"cpu_threads", 0})));
     OK(large_sum());
     OK(hotloop_worker_bind_with(0, SETTINGS({"cpu_threads", 2})));
@@ -399,6 +442,8 @@ int main(void) {
   operations_give_known_values();
   every_kind_of_layer_runs();
   steps_are_recorded_once_and_adopt_snapshots();
+  a_step_checks_its_function_as_often_as_it_is_told();
+  errors_of_kernels_and_of_a_steps_function_name_the_c_functions();
   ranks_average_their_gradients_and_fail_together();
   matrices_multiply_as_dense_ones();
   memory_is_shared_in_both_directions();

@@ -9,9 +9,10 @@
 
 typedef struct _hl_event_st *hl_event_t;
 
-// Starts every device, and makes the caller a worker on device 0. Later starts do nothing.
+// Starts every device, unless some have been started. Each call makes the caller a worker on device 0, and fails
+// if that is not among them.
 void hl_start();
-// Starts the listed devices (null: all), and makes the caller a worker on the first.
+// Starts the listed devices (null: all), and makes the caller a worker on the first. Later starts do nothing.
 void hl_specify_devices_start(int *ids, int count);
 // How many devices have been started.
 int hl_get_device_count();
