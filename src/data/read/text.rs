@@ -39,10 +39,12 @@ pub fn decode(input: &Input, limit: usize) -> Result<Cow<'_, str>> {
             );
         }
         room(&mut text, bytes.len())?;
+        let every_byte = Vec::from_iter(0..=u8::MAX);
+        let letters = Vec::from_iter(WINDOWS_1252.decode_without_bom_handling(&every_byte).0.chars());
         for chunk in bytes.utf8_chunks() {
-            let other = WINDOWS_1252.decode_without_bom_handling(chunk.invalid()).0;
-            room(&mut text, chunk.valid().len() + other.len())?;
-            text.extend([chunk.valid(), &other]);
+            room(&mut text, chunk.valid().len() + char::MAX.len_utf8() * chunk.invalid().len())?;
+            text.push_str(chunk.valid());
+            text.extend(chunk.invalid().iter().map(|&byte| letters[usize::from(byte)]));
         }
     } else {
         let mut decoder = encoding.new_decoder_without_bom_handling();
