@@ -47,7 +47,7 @@ pub struct Loader {
 }
 
 enum Supply {
-    Dataset { data: Dataset, uploads: Option<Stream> },
+    Dataset { data: Box<Dataset>, uploads: Option<Stream> },
     Tokens { tokens: Tokens, context: usize },
     Source(Prefetcher),
 }
@@ -57,7 +57,7 @@ impl Loader {
     /// launch, and the loader never waits for the device.
     #[track_caller]
     pub fn new(data: &Dataset, size: usize) -> Result<Loader> {
-        let supply = Supply::Dataset { data: data.clone(), uploads: None };
+        let supply = Supply::Dataset { data: Box::new(data.clone()), uploads: None };
         crate::check("loader", || Ok(Loader::with(supply, Plan::of_samples(data.len(), size)?)))
     }
 
