@@ -171,7 +171,7 @@ fn train_one_step(folder: &Path) -> Result<()> {
     let mut run = Run::of(&params, &adamw).data(loader).out(folder).resume(true).start()?;
     if run.next_step()? {
         let [inputs, _] = run.batch()?;
-        let gradients = || weight.value()?.mul(&inputs)?.sum()?.backward();
+        let gradients = || weight.value()?.mul(&inputs)?.mean()?.backward();
         adamw.update(gradients()?)?;
         adamw.accumulate(gradients()?)?;
         run.log_number("loss", 1.0)?;
