@@ -16,7 +16,7 @@ pub(super) trait Reducible: Wide + 'static {
     fn start(combine: Combine) -> Self::Total;
     fn widen(self) -> Self::Total;
     fn merge(combine: Combine, a: Self::Total, b: Self::Total) -> Self::Total;
-    fn fold(combine: Combine, values: &[Self]) -> Self;
+    fn fold(combine: Combine, values: &[Self]) -> Self::Total;
     fn finish(combine: Combine, total: Self::Total, count: usize) -> Self;
 }
 
@@ -46,11 +46,15 @@ impl Reducible for f32 {
     }
 
     #[inline(always)]
-    fn fold(combine: Combine, values: &[f32]) -> f32 {
+    fn fold(combine: Combine, values: &[f32]) -> f64 {
         match combine {
-            Combine::Sum | Combine::Mean => fold(values, 0.0, |x| x, |a, b| a + b),
-            Combine::Max => fold(values, f32::NEG_INFINITY, |x| x, math::max),
-            Combine::Min => fold(values, f32::INFINITY, |x| x, math::min),
+            Combine::Sum | Combine::Mean => match fold(values, 0.0, |x| x, |a, b| a + b) {
+                sum if sum.is_finite() => sum.into(),
+                // A sum that overflows f32 may still have a mean that does not.
+                _ => values.iter().copied().map(f64::from).sum(),
+            },
+            Combine::Max => fold(values, f32::NEG_INFINITY, |x| x, math::max).into(),
+            Combine::Min => fold(values, f32::INFINITY, |x| x, math::min).into(),
         }
     }
 
@@ -137,8 +141,7 @@ impl Tiling {
                             *total = T::merge(self.combine, *total, value.widen());
                         }
                     } else {
-                        totals[row] =
-                            T::merge(self.combine, totals[row], T::fold(self.combine, piece).widen());
+                        totals[row] = T::merge(self.combine, totals[row], T::fold(self.combine, piece));
                     }
                     column += piece.len();
                     if column == columns.len() {

@@ -110,7 +110,9 @@ fn reduction(
     }
     // Each part is laid out as the output is, so the second launch sees both as flat rows.
     let wide = if Class::of(output.dtype()) == Class::Float { DType::F32 } else { DType::I64 };
-    let first = prepare(op, nest, inputs, &[output.packed_as(wide)?], vector, grid, &tail(1.0), compiler)?;
+    // A mean's parts are divided by a power of two, which is exact, so that they do not overflow.
+    let early = (divisor.ceil() as u64).next_power_of_two() as f32;
+    let first = prepare(op, nest, inputs, &[output.packed_as(wide)?], vector, grid, &tail(early), compiler)?;
     let partials = [View::dense(wide, &[parts, output.len()])?];
     let flat = [View::dense(output.dtype(), &[1, output.len()])?];
     let builder = Builder::new();
@@ -124,7 +126,7 @@ fn reduction(
         &partials,
         &flat[0],
         vector_width(&join, &nest, &partials, &flat),
-        divisor,
+        divisor / early,
         compiler,
     )?;
 

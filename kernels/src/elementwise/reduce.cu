@@ -8,6 +8,8 @@ KERNEL(THREADS) elementwise(const __grid_constant__ Params p) {
     const Index row = KEPT_IS_INNER ? (Index)blockIdx.x * blockDim.x + threadIdx.x : (Index)blockIdx.x * blockDim.y + threadIdx.y;
     const bool is_real = row < p.kept();
     const Combine combine;
+    // A mean's terms are divided by the power of two at or above its divisor. That is exact, and their sum cannot overflow.
+    const f32 shrink = __uint_as_float(0x7F000000u - (((u32)p.tail(3) + 0x7FFFFFu) & 0x7F800000u));
 
     follow();
     Offsets first;
@@ -22,6 +24,7 @@ KERNEL(THREADS) elementwise(const __grid_constant__ Params p) {
             at.advance<KEPT, RANK>(p, position);
             Value values[V];
             evaluate(p, at, values);
+            if constexpr (IS_MEAN) EACH values[i] *= shrink;
             EACH totals[i] = combine(totals[i], values[i]);
         }
     }
@@ -38,7 +41,7 @@ KERNEL(THREADS) elementwise(const __grid_constant__ Params p) {
     if (lane != 0 || !is_real) return;
     Output *to = (Output *)p.base(OUTPUT) + blockIdx.y * p.tail(2) + first.of[OUTPUT];
     UNROLL for (int i = 0; i < TOTALS; i++) {
-        if constexpr (IS_MEAN) totals[i] /= __uint_as_float(p.tail(3));
+        if constexpr (IS_MEAN) totals[i] /= __uint_as_float(p.tail(3)) * shrink;
         to[i * (p.stride(OUTPUT, INNER) / V)] = (Output)totals[i];
     }
 }

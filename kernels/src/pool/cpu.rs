@@ -1,7 +1,7 @@
 //! Pooling on the CPU, with loops that run along the channels.
 
 use super::Pool;
-use crate::cpu::{TASK, add, simd, slice, slice_mut};
+use crate::cpu::{TASK, simd, slice, slice_mut};
 use crate::image::cpu::Band;
 use crate::{CpuFrame, CpuPlan};
 
@@ -26,16 +26,20 @@ unsafe fn forward(Pool { sweep, max, .. }: &Pool, frame: &CpuFrame) {
         let output: &mut [f32] = unsafe { slice_mut(frame.outputs[0] + 4 * first, len) };
         if !max {
             output.fill(0.0);
+            // Dividing the terms by a power of two is exact, and their sum then cannot overflow.
+            let shrink = 1.0 / sweep.taps().next_power_of_two() as f32;
             return simd!({
                 sweep.walk(
                     places,
                     #[inline(always)]
                     |place, _, pixel| {
                         let Some(pixel) = pixel else { return };
-                        add(&mut output[place * channels - first..][..channels], &input[pixel * channels..]);
+                        let sums = output[place * channels - first..][..channels].iter_mut();
+                        sums.zip(&input[pixel * channels..]).for_each(|(sum, value)| *sum += value * shrink);
                     },
                 );
-                output.iter_mut().for_each(|sum| *sum /= sweep.taps() as f32);
+                let count = sweep.taps() as f32 * shrink;
+                output.iter_mut().for_each(|sum| *sum /= count);
             });
         }
         // SAFETY: as above.

@@ -10,6 +10,7 @@ use crate::{Call, CudaPlan};
 pub(super) fn plan(op: &Pool, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
     let vector = vector(op.sweep.channels, call.inputs()[0].dtype());
     let source = op.sweep.source_for(call).constant("V", vector).constant("IS_MAX", op.max);
+    let source = source.constant("TAPS_CEILING", op.sweep.taps().next_power_of_two());
     let name = if op.backward { "pool_gradient" } else { "pool" };
     let kernel = compiler.kernel(&source.text(include_str!("pool.cu")), name)?;
     let (op, threads) = (*op, call.outputs()[0].len() / vector);

@@ -6,6 +6,8 @@ KERNEL(THREADS) pool(const T *__restrict__ input, T *output, u16 *taps, u64 thre
     if (thread_index() >= threads) return;
     const Index thread = thread_index(), channel = thread % (CHANNELS / V) * V;
     const Place place(thread / (CHANNELS / V));
+    // Dividing a mean's terms by a power of two is exact, and their sum then cannot overflow.
+    constexpr f32 SHRINK = 1.0f / TAPS_CEILING;
     f32 results[V] = {}, values[V];
     u32 best[V] = {};
     bool is_first = true;
@@ -18,10 +20,10 @@ KERNEL(THREADS) pool(const T *__restrict__ input, T *output, u16 *taps, u64 thre
                 best[i] = tap;
             }
             is_first &= pixel < 0;
-        } else EACH results[i] += values[i];
+        } else EACH results[i] += values[i] * SHRINK;
     }
     if constexpr (IS_MAX) store(taps + thread * V, best);
-    else EACH results[i] /= TAPS;
+    else EACH results[i] /= TAPS * SHRINK;
     store(output + thread * V, results);
 }
 

@@ -11,11 +11,15 @@ typedef f32 Sums[SUMS > 0 ? SUMS : 1][N];
 // Starts a line on its way to the second-level cache. Unlike a load, this holds no register.
 INLINE void prefetch(const void *from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-// total / WIDTH. One correction rounds it as a division would, whose branch would keep two reductions from overlapping.
+// A mean's term, divided by a power of two. That is exact, and the row's sum cannot overflow.
+INLINE f32 shrunk(f32 term) { return term * (1.0f / WIDTH_CEILING); }
+
+// The mean, from the total of a row's shrunk terms. One correction rounds it as a division would, whose branch would
+// keep two reductions from overlapping.
 INLINE f32 per_column(f32 total) {
-    constexpr f32 SHARE = 1.0f / WIDTH;
+    constexpr f32 COUNT = (f32)WIDTH / WIDTH_CEILING, SHARE = 1.0f / COUNT;
     const f32 near = __fmul_rn(total, SHARE);
-    return fabsf(near) < INF ? fmaf(fmaf(-near, WIDTH, total), SHARE, near) : near;
+    return fabsf(near) < INF ? fmaf(fmaf(-near, COUNT, total), SHARE, near) : near;
 }
 
 // V elements that lie STRIDE apart, or in as few aligned words as hold them.

@@ -123,6 +123,7 @@ impl Writer<'_> {
             Node::Input(position, _) => {
                 let (combine, of) = merged.reductions[position as usize - inputs.len()];
                 let ((functor, start), of) = (combiner(combine, class), self.name(of));
+                let of = if combine == Combine::Mean { format!("shrunk({of})") } else { of };
                 let total =
                     format!("at.reduce<{id}, {functor}, {wide}>({start}, [&](int i) {{ return {of}; }})");
                 (true, if combine == Combine::Mean { format!("per_column({total})") } else { total })
@@ -197,6 +198,7 @@ pub(super) fn write(op: &Joined) -> (Source, Vec<u64>) {
         ("WORDS", words.len()),
         ("ADDRESSES", addresses),
         ("WIDTH", op.matrix.width),
+        ("WIDTH_CEILING", op.matrix.width.next_power_of_two()),
         ("SUMS", op.sums.len()),
         ("V", tiling.vector),
         ("K", tiling.pieces),
