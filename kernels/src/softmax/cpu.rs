@@ -7,19 +7,26 @@ use crate::cpu::convert::Floats;
 use crate::cpu::{TASK, fold, math, simd, slice, slice_mut, sum};
 use crate::{CpuPlan, View};
 
-/// What to subtract from a row: its maximum, or 0 if it is all -inf.
+/// What to subtract from a row: its maximum, or a finite number if it is all -inf.
 #[inline(always)]
-pub(crate) fn shift(row: &[f32]) -> f32 {
-    let max = fold(row, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a });
-    if max == f32::NEG_INFINITY { 0.0 } else { max }
+fn shift(row: &[f32]) -> f32 {
+    fold(row, f32::MIN, |x| x, |a, b| if b > a { b } else { a })
 }
 
+/// `x - shift`, but 0 where both are +inf, so that such elements share all the weight.
+#[inline(always)]
+fn shifted(x: f32, shift: f32) -> f32 {
+    if x == shift { 0.0 } else { x - shift }
+}
+
+/// Returns the sum of `out`, or 1 for a row that is all -inf.
 #[inline(always)]
 fn exponentials(row: &[f32], shift: f32, out: &mut [f32]) -> f32 {
     for (out, &x) in out.iter_mut().zip(row) {
-        *out = math::exp(x - shift);
+        *out = math::exp(shifted(x, shift));
     }
-    sum(out, |x| x)
+    let total = sum(out, |x| x);
+    if total == 0.0 { 1.0 } else { total }
 }
 
 pub(super) fn softmax(log: bool, input: &View) -> Result<CpuPlan> {
@@ -33,10 +40,9 @@ pub(super) fn softmax(log: bool, input: &View) -> Result<CpuPlan> {
                 let row = unsafe { from.read(start, &mut spare) };
                 let shift = shift(row);
                 let total = exponentials(row, shift, &mut out);
-                let total = if total == 0.0 { 1.0 } else { total };
                 if log {
                     let log_total = total.ln();
-                    out.iter_mut().zip(row).for_each(|(out, &x)| *out = x - shift - log_total);
+                    out.iter_mut().zip(row).for_each(|(out, &x)| *out = shifted(x, shift) - log_total);
                 } else {
                     out.iter_mut().for_each(|out| *out *= 1.0 / total);
                 }
@@ -88,9 +94,11 @@ pub(super) fn cross_entropy(op: CrossEntropy, inputs: &[View]) -> Result<CpuPlan
                 let loss = match row.get(target as usize) {
                     _ if target == IGNORED => 0.0,
                     None => f32::NAN,
-                    Some(&chosen) if op.smoothing == 0.0 => shift - chosen + total.ln(),
+                    Some(&chosen) if op.smoothing == 0.0 => total.ln() - shifted(chosen, shift),
                     Some(&chosen) => {
-                        (1.0 - op.smoothing) * (shift - chosen) + other * sum(row, |x| shift - x) + total.ln()
+                        // A share of 0 counts for nothing, even against an infinite distance.
+                        let own = if op.smoothing == 1.0 { 0.0 } else { shifted(chosen, shift) };
+                        total.ln() - ((1.0 - op.smoothing) * own + sum(row, |x| other * shifted(x, shift)))
                     }
                 };
                 // SAFETY: each task has its own rows of the outputs.

@@ -1,6 +1,6 @@
 //! Softmax and cross-entropy over the rows of a matrix.
 //!
-//! Both subtract the row's maximum first, so large logits lose nothing.
+//! Both subtract the row's maximum first, so large logits lose nothing. Logits of +inf share all the weight.
 
 mod cpu;
 mod cuda;

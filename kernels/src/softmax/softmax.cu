@@ -10,7 +10,7 @@ INLINE f32 exponential(f32 x) {
 
 // One pass over a row: each thread keeps a running maximum, and rescales its sum when that grows.
 struct Statistics {
-    // `total` is the sum of exp(x - shift).
+    // `total` is the sum of exp(shifted(x)), or 1 for a row that is all -inf.
     f32 shift, total;
 
     INLINE Statistics(const T *row, u64 width, u32 lane) {
@@ -26,8 +26,18 @@ struct Statistics {
             UNROLL for (int i = 0; i < V; i++) total += exponential(x[i] - finite_or_zero(max));
         }
         shift = finite_or_zero(across<LANES>(max, Max()));
-        total = across<LANES>(total * __expf(max - shift), Sum());
+        total *= __expf(max - shift);
+        if (shift == INF) {
+            total = 0;
+#pragma unroll 1
+            for (u64 column = lane; column < width; column += LANES) total += exponential(shifted(row[column]));
+        }
+        total = across<LANES>(total, Sum());
+        if (total == 0.0f) total = 1;
     }
+
+    // x - shift, but 0 where both are +inf, so that such elements share all the weight.
+    INLINE f32 shifted(f32 x) const { return x == shift ? 0.0f : x - shift; }
 };
 
 KERNEL(THREADS) softmax(const T *in, T *out, u64 rows, u64 width, u32 log) {
@@ -35,11 +45,11 @@ KERNEL(THREADS) softmax(const T *in, T *out, u64 rows, u64 width, u32 log) {
     in += row.index * width, out += row.index * width;
     const Statistics statistics(in, width, row.lane);
     if (!row.is_real) return;
-    const f32 total = statistics.total == 0.0f ? 1.0f : statistics.total, log_total = logf(total), scale = 1.0f / total;
+    const f32 log_total = logf(statistics.total), scale = 1.0f / statistics.total;
     for (u64 column = row.lane * V; column < width; column += LANES * V) {
         f32 x[V];
         load(in + column, x);
-        UNROLL for (int i = 0; i < V; i++) x[i] = log ? x[i] - statistics.shift - log_total : __expf(x[i] - statistics.shift) * scale;
+        UNROLL for (int i = 0; i < V; i++) x[i] = log ? statistics.shifted(x[i]) - log_total : __expf(statistics.shifted(x[i])) * scale;
         store(out + column, x);
     }
 }
@@ -56,18 +66,28 @@ cross_entropy(const T *logits, const i64 *targets, const f32 *shares, f32 *losse
     const f32 other = smoothing / classes;
     f32 spread = 0;
     if (smoothing != 0.0f) {
-        for (u64 column = row.lane; column < classes; column += LANES) spread += statistics.shift - logits[column];
-        spread = other * across<LANES>(spread, Sum());
+        for (u64 column = row.lane; column < classes; column += LANES) spread += other * statistics.shifted(logits[column]);
+        spread = across<LANES>(spread, Sum());
     }
     if (!row.is_real) return;
     const bool counts = target != (u64)IGNORED;
     if (row.lane == 0) {
-        const f32 chosen = target < classes ? (f32)logits[target] : NOT_A_NUMBER;
-        losses[row.index] = counts ? (1.0f - smoothing) * (statistics.shift - chosen) + spread + logf(statistics.total) : 0.0f;
+        // A share of 0 counts for nothing, even against an infinite distance.
+        const f32 own = target >= classes ? NOT_A_NUMBER : smoothing == 1.0f ? 0.0f : statistics.shifted(logits[target]);
+        losses[row.index] = counts ? logf(statistics.total) - ((1.0f - smoothing) * own + spread) : 0.0f;
     }
     if (gradient == nullptr) return;
     gradient += row.index * classes;
     const f32 share = shares[row.index * share_stride], scale = share / statistics.total;
+    // This rare case has its own loop, which saves the usual one a comparison for each logit.
+    if (counts && statistics.shift == INF) {
+#pragma unroll 1
+        for (u64 column = row.lane; column < classes; column += LANES) {
+            const f32 wanted = column == target ? other + (1.0f - smoothing) : other;
+            gradient[column] = (T)(exponential(statistics.shifted(logits[column])) * scale - wanted * share);
+        }
+        return;
+    }
     // Backwards, since the end of the row is likeliest to be still in the cache.
     for (i64 column = classes - V - row.lane * V; column >= 0; column -= LANES * V) {
         f32 x[V] = {};
