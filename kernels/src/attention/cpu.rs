@@ -8,13 +8,16 @@ use super::{Attention, AttentionBackward, SAVED, Sizes, UNATTENDED};
 use crate::cpu::convert::Wide;
 use crate::cpu::{fold, math, pieces, simd, slice, slice_mut, sum};
 use crate::matmul::cpu::{Matrix, multiply};
-use crate::{Call, CpuPlan, View};
+use crate::{Call, CpuPlan, DType, View};
 
 /// The queries, and the keys, of a tile.
 const TILE: usize = 128;
 
 /// With fewer key heads in the batch than this, the backward pass cuts each of them into several tasks.
 const ENOUGH_TASKS: usize = 16;
+
+/// Rounding a statistic beyond this would change its query's weights by more than 1e-5.
+const LARGEST_STATISTIC: f32 = 256.0;
 
 fn nth_tile(index: usize, len: usize) -> Range<usize> {
     index * TILE..len.min((index + 1) * TILE)
@@ -75,6 +78,21 @@ fn add_mixed(out: &mut [f32], weights: &[f32], transposed: bool, rows: &[f32], s
         (Matrix::rows(out.as_mut_ptr() as usize, size), Matrix::rows(rows.as_ptr() as usize, size));
     // SAFETY: the sizes come from the slices.
     unsafe { multiply([m, size, k], out, true, weights, rows, false) };
+}
+
+/// Takes more of a query's scores into its `running` maximum and sum, and leaves their exponentials in `row`.
+/// Returns what earlier exponentials must be multiplied by.
+#[inline(always)]
+fn absorb(running: &mut (f32, f32), row: &mut [f32]) -> f32 {
+    let (before, total) = *running;
+    let max = fold(row, before, |x| x, |a, b| if b > a { b } else { a });
+    let shift = if max == f32::NEG_INFINITY { 0.0 } else { max };
+    for score in row.iter_mut() {
+        *score = math::exp(*score - shift);
+    }
+    let shrink = math::exp(before - shift);
+    *running = (max, total * shrink + sum(row, |x| x));
+    shrink
 }
 
 /// The inputs of a forward pass in one launch.
@@ -142,14 +160,7 @@ impl<'a> Inputs<'a> {
             dot_rows(&mut scores, &q, &k, size);
             simd!(for (index, row) in scores.chunks_exact_mut(keys.len()).enumerate() {
                 self.finish_scores(row, item, queries.start + index, &keys);
-                let (before, total) = running[index];
-                let max = fold(row, before, |x| x, |a, b| if b > a { b } else { a });
-                let shift = if max == f32::NEG_INFINITY { 0.0 } else { max };
-                for score in row.iter_mut() {
-                    *score = math::exp(*score - shift);
-                }
-                let shrink = math::exp(before - shift);
-                running[index] = (max, total * shrink + sum(row, |x| x));
+                let shrink = absorb(&mut running[index], row);
                 mixed[index * size..][..size].iter_mut().for_each(|value| *value *= shrink);
             });
             add_mixed(&mut mixed, &scores, false, &v, size);
@@ -195,7 +206,93 @@ struct Gradients<'a> {
     results: [Heads<'a>; 3],
 }
 
+/// What the backward pass needs of one query. A key's weight is exp(score - `shift` - `log_total`).
+#[derive(Clone, Copy)]
+struct Softmax {
+    shift: f32,
+    log_total: f32,
+    /// The weighted mean of the weights' gradients.
+    mean: f32,
+}
+
 impl Gradients<'_> {
+    /// The softmaxes of some queries of one head. The saved results serve unless they were rounded too coarsely.
+    ///
+    /// # Safety
+    /// The head and the queries are inside the inputs.
+    unsafe fn softmaxes(&self, [item, head]: [usize; 2], queries: Range<usize>) -> Vec<Softmax> {
+        let (sizes, mut q, mut gradient) = (self.inputs.sizes, Vec::new(), Vec::new());
+        let is_precise = |own: &Softmax| own.shift.abs() <= LARGEST_STATISTIC || own.shift == UNATTENDED;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.gradient.load([item, head], queries.clone(), &mut gradient);
+            // The rounding of a 16-bit result can be as large as the differences between the values.
+            let saved =
+                (sizes.dtype == DType::F32).then(|| self.saved([item, head], queries.clone(), &gradient));
+            saved.filter(|saved| saved.iter().all(is_precise)).unwrap_or_else(|| {
+                self.inputs.q.load([item, head], queries.clone(), &mut q);
+                self.recomputed([item, head / sizes.group()], queries, &q, &gradient)
+            })
+        }
+    }
+
+    /// The softmaxes of some queries, whose results have `gradient`, from what the forward pass saved.
+    ///
+    /// # Safety
+    /// The head and the queries are inside the inputs.
+    unsafe fn saved(
+        &self,
+        [item, head]: [usize; 2],
+        queries: Range<usize>,
+        gradient: &[f32],
+    ) -> Vec<Softmax> {
+        let (sizes, mut output) = (self.inputs.sizes, Vec::new());
+        // SAFETY: the caller's promise.
+        unsafe { self.output.load([item, head], queries.clone(), &mut output) };
+        // The weighted mean of a query's slopes is its result's dot product with that one's gradient.
+        output.iter_mut().zip(gradient).for_each(|(output, gradient)| *output *= gradient);
+        let stats = &self.stats[(item * sizes.heads + head) * sizes.queries..][queries];
+        let rows = stats.iter().zip(output.chunks_exact(sizes.size));
+        rows.map(|(&shift, row)| Softmax { shift, log_total: 0.0, mean: sum(row, |x| x) }).collect()
+    }
+
+    /// As [`saved`](Self::saved), from the scores of the queries `q`, with nothing that was rounded.
+    ///
+    /// # Safety
+    /// The key head and the queries are inside the inputs.
+    unsafe fn recomputed(
+        &self,
+        key_head: [usize; 2],
+        queries: Range<usize>,
+        q: &[f32],
+        gradient: &[f32],
+    ) -> Vec<Softmax> {
+        let (inputs, size) = (&self.inputs, self.inputs.sizes.size);
+        let [mut k, mut v, mut weights, mut slopes] = [const { Vec::new() }; 4];
+        let mut running = vec![((f32::NEG_INFINITY, 0.0), 0.0); queries.len()];
+        for keys in inputs.visible(&queries, 0..inputs.sizes.keys) {
+            // SAFETY: the tile is inside the keys.
+            unsafe {
+                inputs.k.load(key_head, keys.clone(), &mut k);
+                inputs.v.load(key_head, keys.clone(), &mut v);
+            }
+            dot_rows(&mut weights, q, &k, size);
+            dot_rows(&mut slopes, gradient, &v, size);
+            let rows = weights.chunks_exact_mut(keys.len()).zip(slopes.chunks_exact_mut(keys.len()));
+            simd!(for ((weights, slopes), (query, own)) in rows.zip(queries.clone().zip(&mut running)) {
+                inputs.finish_scores(weights, key_head[0], query, &keys);
+                let shrink = absorb(&mut own.0, weights);
+                slopes.iter_mut().zip(weights).for_each(|(slope, weight)| *slope *= *weight);
+                own.1 = own.1 * shrink + sum(slopes, |x| x);
+            });
+        }
+        let finish = |((max, total), slopes): ((f32, f32), f32)| match total {
+            0.0 => Softmax { shift: UNATTENDED, log_total: 0.0, mean: 0.0 },
+            _ => Softmax { shift: max, log_total: total.ln(), mean: slopes / total },
+        };
+        running.into_iter().map(finish).collect()
+    }
+
     /// Goes through a rectangle of scores in each head that shares one key head. It writes the gradients of
     /// the rectangle's queries if `of_queries`, and those of its keys and values if `of_keys`.
     ///
@@ -204,17 +301,17 @@ impl Gradients<'_> {
     unsafe fn find(
         &self,
         key_head: [usize; 2],
+        softmaxes: &[Softmax],
         rectangle: [Range<usize>; 2],
         [of_queries, of_keys]: [bool; 2],
     ) {
         let (inputs, [all_queries, all_keys]) = (&self.inputs, rectangle);
         let (sizes, scale, item) = (inputs.sizes, inputs.op.scale, key_head[0]);
         let (size, group) = (sizes.size, sizes.group());
-        let [mut q, mut k, mut v, mut output, mut gradient, mut weights, mut slopes] =
-            [const { Vec::new() }; 7];
+        let [mut q, mut k, mut v, mut gradient, mut weights, mut slopes] = [const { Vec::new() }; 6];
         let [mut dk, mut dv] = [(); 2].map(|()| vec![0.0; usize::from(of_keys) * all_keys.len() * size]);
         for head in key_head[1] * group..(key_head[1] + 1) * group {
-            let stats = &self.stats[(item * sizes.heads + head) * sizes.queries..];
+            let softmaxes = &softmaxes[(item * sizes.heads + head) * sizes.queries..];
             for queries in pieces(all_queries.clone(), TILE) {
                 if !of_queries && inputs.visible(&queries, all_keys.clone()).next().is_none() {
                     continue;
@@ -222,12 +319,8 @@ impl Gradients<'_> {
                 // SAFETY: the tile is inside the queries.
                 unsafe {
                     inputs.q.load([item, head], queries.clone(), &mut q);
-                    self.output.load([item, head], queries.clone(), &mut output);
                     self.gradient.load([item, head], queries.clone(), &mut gradient);
                 }
-                // The weighted mean of a query's slopes is its result's dot product with that one's gradient.
-                output.iter_mut().zip(&gradient).for_each(|(output, gradient)| *output *= gradient);
-                let means: Vec<f32> = output.chunks_exact(size).map(|row| sum(row, |x| x)).collect();
                 let mut dq = vec![0.0; q.len()];
                 for keys in inputs.visible(&queries, all_keys.clone()) {
                     // SAFETY: the tile is inside the keys.
@@ -238,11 +331,11 @@ impl Gradients<'_> {
                     dot_rows(&mut weights, &q, &k, size);
                     dot_rows(&mut slopes, &gradient, &v, size);
                     let rows = weights.chunks_exact_mut(keys.len()).zip(slopes.chunks_exact_mut(keys.len()));
-                    simd!(for ((weights, slopes), (query, &mean)) in rows.zip(queries.clone().zip(&means)) {
+                    simd!(for ((weights, slopes), query) in rows.zip(queries.clone()) {
                         inputs.finish_scores(weights, item, query, &keys);
-                        let stat = stats[query];
+                        let Softmax { shift, log_total, mean } = softmaxes[query];
                         for (weight, slope) in weights.iter_mut().zip(slopes) {
-                            *weight = math::exp(*weight - stat);
+                            *weight = math::exp(*weight - shift - log_total);
                             *slope = (*slope - mean) * *weight * scale;
                         }
                     });
@@ -278,18 +371,30 @@ pub(super) fn backward(op: AttentionBackward, call: &Call) -> Result<CpuPlan> {
     // Tasks that are cut from one head compute each score twice, so that none adds to another's sums.
     let is_whole = key_heads >= ENOUGH_TASKS || sizes.queries.max(sizes.keys) <= TILE;
     let per_head = if is_whole { 1 } else { query_tiles + sizes.keys.div_ceil(TILE) };
-    Ok(CpuPlan::new(0, move |frame| {
+    let all_queries = views[1].len();
+    Ok(CpuPlan::new(all_queries * size_of::<Softmax>(), move |frame| {
         let gradients = Gradients {
             // SAFETY: the frame holds the call's views.
             inputs: unsafe { Inputs::new(op.forward, sizes, &views[SAVED..], &frame.inputs[SAVED..]) },
             output: Heads(&views[0], frame.inputs[0]),
             // SAFETY: the statistics are dense.
-            stats: unsafe { slice(frame.inputs[1], views[1].len()) },
+            stats: unsafe { slice(frame.inputs[1], all_queries) },
             gradient: Heads(&views[2], frame.inputs[2]),
             results: places
                 .each_ref()
                 .map(|(output, view)| Heads(view, frame.outputs[*output] + view.byte_offset())),
         };
+        frame.for_each(sizes.batch * sizes.heads * query_tiles, |task| {
+            let (index, queries) = (task / query_tiles, nth_tile(task % query_tiles, sizes.queries));
+            let own = frame.workspace + (index * sizes.queries + queries.start) * size_of::<Softmax>();
+            // SAFETY: each task has its own queries of one head, and their part of the workspace.
+            unsafe {
+                let softmaxes = gradients.softmaxes([index / sizes.heads, index % sizes.heads], queries);
+                slice_mut(own, softmaxes.len()).copy_from_slice(&softmaxes);
+            }
+        });
+        // SAFETY: the tasks above have filled the workspace.
+        let softmaxes = unsafe { slice(frame.workspace, all_queries) };
         frame.for_each(key_heads * per_head, |task| {
             let (index, part, queries, keys) =
                 (task / per_head, task % per_head, 0..sizes.queries, 0..sizes.keys);
@@ -298,8 +403,9 @@ pub(super) fn backward(op: AttentionBackward, call: &Call) -> Result<CpuPlan> {
                 None => ([nth_tile(part, sizes.queries), keys], [true, false]),
                 Some(tile) => ([queries, nth_tile(tile, sizes.keys)], [false, true]),
             };
+            let key_head = [index / sizes.key_heads, index % sizes.key_heads];
             // SAFETY: each row of each gradient belongs to one task.
-            unsafe { gradients.find([index / sizes.key_heads, index % sizes.key_heads], rectangle, wanted) };
+            unsafe { gradients.find(key_head, softmaxes, rectangle, wanted) };
         });
         Ok(())
     }))
