@@ -28,8 +28,13 @@ impl Activation {
     pub fn of(self, x: Term<'_>) -> Term<'_> {
         match self {
             Activation::Relu => x.max(0.0),
-            Activation::GeluTanh => x * Self::gelu_gate(x),
+            Activation::GeluTanh => Self::gated(x, Self::gelu_gate(x)),
         }
+    }
+
+    /// `x` times a `gate` that falls to 0 with it. That is 0 at -inf, where the plain product is NaN.
+    pub fn gated<'a>(x: Term<'a>, gate: Term<'a>) -> Term<'a> {
+        x.max(f64::from(f32::MIN)) * gate
     }
 
     /// (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, written as the equal and cheaper sigmoid.

@@ -4,10 +4,10 @@ use std::convert::identity;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use hotloop_hl::Result;
-use hotloop_kernels::elementwise::{Builder, IntoTerm, Term};
+use hotloop_kernels::elementwise::{Builder, Term};
 use hotloop_kernels::matmul::Activation;
 
-use super::arithmetic::float_of;
+use super::arithmetic::{float_of, weighted};
 use super::operand::{Scalar, Side, map_sides};
 use crate::autograd::Role;
 use crate::formula::{Draw, Formula, map};
@@ -33,12 +33,19 @@ fn softplus(x: Term<'_>) -> Term<'_> {
     x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
-/// The slope of x times `gate`, a sigmoid whose argument has the slope `steepness`.
-fn gated_slope<'a>(x: Term<'a>, gate: Term<'a>, steepness: impl IntoTerm<'a>) -> Term<'a> {
-    gate + x * gate * (1.0 - gate) * steepness
+/// The slope of x times `gate`, a sigmoid. `lever` is x times the slope of the sigmoid's argument.
+fn gated_slope<'a>(gate: Term<'a>, lever: Term<'a>) -> Term<'a> {
+    gate + weighted(gate * (1.0 - gate), lever)
+}
+
+/// The slope of the sigmoid. It is even, and on the negative side no digit is lost to a value near 1.
+fn sigmoid_slope(x: Term<'_>) -> Term<'_> {
+    let small = (-x.abs()).sigmoid();
+    small * (1.0 - small)
 }
 
 /// Each entry is a method: its result's type, its value, and its gradient from either its input or its output.
+/// The output is rounded, so it serves only where it can neither saturate nor overflow.
 macro_rules! functions {
     ($($(#[$doc:meta])* $name:ident -> $dtype:ident: |$x:ident| $value:expr, from $saved:ident |$g:ident, $s:ident| $slope:expr;)+) => {
         impl Tensor {$(
@@ -62,33 +69,38 @@ functions! {
     /// The square root.
     sqrt -> float_of: |x| x.sqrt(), from output |g, y| g / (y * 2.0);
     /// One over the square root.
-    rsqrt -> float_of: |x| 1.0 / x.sqrt(), from output |g, y| g * y * y * y * -0.5;
+    rsqrt -> float_of: |x| 1.0 / x.sqrt(), from input |g, x| {
+        let y = 1.0 / x.sqrt();
+        g * -0.5 * y * y * y
+    };
     /// e to the power of the value.
-    exp -> float_of: |x| x.exp(), from output |g, y| g * y;
+    exp -> float_of: |x| x.exp(), from input |g, x| g * x.exp();
     /// The natural logarithm.
     ln -> float_of: |x| x.ln(), from input |g, x| g / x;
     /// ln(1 + x), precise for a small x.
     ln_1p -> float_of: |x| x.ln_1p(), from input |g, x| g / (x + 1.0);
     /// The largest whole number that is not larger, as a float. Its gradient is 0.
-    floor -> float_of: |x| x.floor(), from output |g, _y| g * 0.0;
+    floor -> float_of: |x| x.floor(), from output |g, _y| g.select(0.0, 0.0);
     /// The sine.
     sin -> float_of: |x| x.sin(), from input |g, x| g * x.cos();
     /// The cosine.
     cos -> float_of: |x| x.cos(), from input |g, x| -(g * x.sin());
     /// The hyperbolic tangent.
-    tanh -> float_of: |x| x.tanh(), from output |g, y| g * (1.0 - y * y);
+    tanh -> float_of: |x| x.tanh(), from input |g, x| g * (sigmoid_slope(x * 2.0) * 4.0);
     /// 1 / (1 + e^-x).
-    sigmoid -> float_of: |x| x.sigmoid(), from output |g, y| g * y * (1.0 - y);
+    sigmoid -> float_of: |x| x.sigmoid(), from input |g, x| g * sigmoid_slope(x);
     /// ln(1 + e^x), in a form that never overflows.
     softplus -> float_of: |x| softplus(x), from input |g, x| g * x.sigmoid();
     /// x times its sigmoid.
-    silu -> float_of: |x| x * x.sigmoid(), from input |g, x| g * gated_slope(x, x.sigmoid(), 1.0);
+    silu -> float_of: |x| Activation::gated(x, x.sigmoid()), from input |g, x| g * gated_slope(x.sigmoid(), x);
     /// GELU: x times the standard normal distribution function of x.
-    gelu -> float_of: |x| x * normal_cdf(x), from input |g, x| g * (normal_cdf(x) + x * (x * x * -0.5).exp() * NORMAL_PEAK);
+    gelu -> float_of: |x| Activation::gated(x, normal_cdf(x)), from input |g, x| {
+        g * (normal_cdf(x) + weighted((x * x * -0.5).exp(), x) * NORMAL_PEAK)
+    };
     /// GELU in its tanh form, as GPT-2 uses it.
     gelu_tanh -> float_of: |x| Activation::GeluTanh.of(x), from input |g, x| {
         let steepness = x * x * (3.0 * Activation::GELU_CUBIC * Activation::GELU_SCALE) + Activation::GELU_SCALE;
-        g * gated_slope(x, Activation::gelu_gate(x), steepness)
+        g * gated_slope(Activation::gelu_gate(x), x * steepness)
     };
     /// max(x, 0).
     // From the output, so that the input need not be kept and a product can apply it as its epilogue.
@@ -108,7 +120,7 @@ impl Tensor {
     pub fn recip(&self) -> Result<Tensor> {
         let result =
             map("recip", [self], float_of(self.dtype()), |[x]| 1.0 / x)?.with_gradient(&[self], |back, _| {
-                map("recip", [back.gradient, back.output], back.gradient.dtype(), |[g, y]| -(g * y * y))
+                map("recip", [back.gradient, input(back)], back.gradient.dtype(), |[g, x]| -(g / x / x))
             });
         Ok(result.divided_by(Some(self)))
     }
@@ -116,7 +128,15 @@ impl Tensor {
     /// x where that is above 0, and `slope` times x elsewhere.
     #[track_caller]
     pub fn leaky_relu(&self, slope: f64) -> Result<Tensor> {
-        let result = map("leaky_relu", [self], float_of(self.dtype()), |[x]| x.gt(0.0).select(x, x * slope))?;
+        require!(
+            self,
+            "leaky_relu",
+            (slope as f32).is_finite(),
+            "the slope is {slope:?}; it must be a finite f32"
+        );
+        let result = map("leaky_relu", [self], float_of(self.dtype()), |[x]| {
+            if slope == 0.0 { x.max(0.0) } else { x.gt(0.0).select(x, x * slope) }
+        })?;
         Ok(result.with_gradient(&[self], move |back, _| {
             map("leaky_relu", [back.gradient, input(back)], back.gradient.dtype(), |[g, x]| {
                 x.gt(0.0).select(g, g * slope)
@@ -138,14 +158,21 @@ impl Tensor {
     }
 
     /// Each element moved into the range from `low` to `high`. Those inside it get the gradient.
+    ///
+    /// It is an error if a bound is NaN, or `low` is above `high`.
     #[track_caller]
     pub fn clamp(&self, low: impl Into<Scalar>, high: impl Into<Scalar>) -> Result<Tensor> {
-        let (low, high) = (Side::Scalar(low.into()), Side::Scalar(high.into()));
-        let dtype = high.promote(low.promote(self.dtype()));
-        let result = map_sides("clamp", self, [low, high], dtype, |x, [low, high]| x.max(low).min(high))?;
-        let result = result.with_gradient(&[self], |back, _| {
-            map("clamp", [back.gradient, input(back), back.output], back.gradient.dtype(), |[g, x, y]| {
-                x.eq(y).select(g, 0.0)
+        let (low, high): (Scalar, Scalar) = (low.into(), high.into());
+        require!(self, "clamp", low.to_f64() <= high.to_f64(), "there is no range from {low} to {high}");
+        let dtype = Side::Scalar(high).promote(Side::Scalar(low).promote(self.dtype()));
+        let low = low.lower_bound_of(dtype).map_err(self.blame("clamp"))?;
+        let high = high.upper_bound_of(dtype).map_err(self.blame("clamp"))?;
+        let bounds = [low, high].map(Side::Scalar);
+        let result = map_sides("clamp", self, bounds, dtype, |x, [low, high]| x.max(low).min(high))?;
+        let result = result.with_gradient(&[self], move |back, _| {
+            let operands = [Side::Tensor(input(back)), Side::Scalar(low), Side::Scalar(high)];
+            map_sides("clamp", back.gradient, operands, back.gradient.dtype(), |g, [x, low, high]| {
+                (x.ge(low) * x.le(high)).select(g, 0.0)
             })
         });
         Ok(result.floor_of(self))

@@ -14,6 +14,11 @@ pub(super) fn float_of(dtype: DType) -> DType {
     if dtype.is_float() { dtype } else { DType::F32 }
 }
 
+/// `weight` times `value`, where a weight of 0 counts for nothing even against an infinity.
+pub(super) fn weighted<'a>(weight: Term<'a>, value: Term<'a>) -> Term<'a> {
+    weight.select(weight * value, 0.0)
+}
+
 /// The gradient of one input, from the output's gradient and the two operands.
 type Slope = for<'a> fn(Term<'a>, Term<'a>, Term<'a>) -> Term<'a>;
 
@@ -132,7 +137,7 @@ impl Tensor {
             |a, b| a / b,
             |back, index, second| match index {
                 0 => map_sides("div", back.gradient, [second], back.gradient.dtype(), |g, [b]| g / b),
-                _ => slope("div", back, second, |g, a, b| -(g * (a / b / b))),
+                _ => slope("div", back, second, |g, a, b| -weighted(a / b, g / b)),
             },
         )
         .map(|quotient| quotient.in_role(Role::Quotient).divided_by(other.tensor()))
@@ -148,8 +153,14 @@ impl Tensor {
             float_of(other.promote(self.dtype())),
             |a, b| a.pow(b),
             |back, index, second| match index {
-                0 => slope("pow", back, second, |g, a, b| b.eq(0.0).select(0.0, g * b * a.pow(b - 1.0))),
-                _ => slope("pow", back, second, |g, a, b| a.eq(0.0).select(0.0, g * a.pow(b) * a.ln())),
+                0 => slope("pow", back, second, |g, a, b| {
+                    // From 2^24 on every f32 is even, so b - 1 has been rounded and a negative base has lost its sign.
+                    let lost_sign = a.lt(0.0) * (b - 1.0).abs().ge(f64::from(1 << f32::MANTISSA_DIGITS));
+                    b.select(weighted(g * a.pow(b - 1.0), lost_sign.select(-b, b)), 0.0)
+                }),
+                _ => slope("pow", back, second, |g, a, b| {
+                    a.eq(0.0).select(0.0, weighted(a.pow(b), g * a.ln()))
+                }),
             },
         )
     }
@@ -157,11 +168,12 @@ impl Tensor {
     /// The larger of the two, or NaN if either is. At a tie they share the gradient.
     #[track_caller]
     pub fn maximum(&self, other: impl Operand) -> Result<Tensor> {
-        let other = other.side();
+        let dtype = other.side().promote(self.dtype());
+        let other = other.side().converted(|low| low.lower_bound_of(dtype)).map_err(self.blame("maximum"))?;
         self.binary(
             "maximum",
             other,
-            other.promote(self.dtype()),
+            dtype,
             |a, b| a.max(b),
             |back, index, second| {
                 slope("maximum", back, second, if index == 0 { to_larger } else { to_smaller })
@@ -173,11 +185,13 @@ impl Tensor {
     /// The smaller of the two, or NaN if either is. At a tie they share the gradient.
     #[track_caller]
     pub fn minimum(&self, other: impl Operand) -> Result<Tensor> {
-        let other = other.side();
+        let dtype = other.side().promote(self.dtype());
+        let other =
+            other.side().converted(|high| high.upper_bound_of(dtype)).map_err(self.blame("minimum"))?;
         self.binary(
             "minimum",
             other,
-            other.promote(self.dtype()),
+            dtype,
             |a, b| a.min(b),
             |back, index, second| {
                 slope("minimum", back, second, if index == 0 { to_smaller } else { to_larger })
@@ -192,7 +206,9 @@ impl Tensor {
         let tensors: Vec<&Tensor> = sides.iter().filter_map(|side| side.tensor()).collect();
         let dtype =
             sides[1].promote(sides[0].promote(tensors.first().map_or(DType::Bool, |tensor| tensor.dtype())));
-        let result = map_sides("select", self, sides, dtype, |test, [a, b]| test.select(a, b))?;
+        let [then, otherwise] =
+            sides.map(|side| side.converted(|value| value.element_of(dtype)).map_err(self.blame("select")));
+        let result = map_sides("select", self, [then?, otherwise?], dtype, |test, [a, b]| test.select(a, b))?;
         let (condition, first_is_then) = (self.detach(), sides[0].tensor().is_some());
         let result = result.with_gradient(&tensors, move |back, index| {
             map("select", [back.gradient, &condition], back.gradient.dtype(), |[g, test]| {
@@ -222,7 +238,8 @@ macro_rules! comparisons {
             #[doc = concat!("Whether each element is ", $meaning, " the other operand's.")]
             #[track_caller]
             pub fn $name(&self, other: impl Operand) -> Result<Tensor> {
-                map_sides(stringify!($name), self, [other.side()], DType::Bool, |a, [b]| a.$name(b))
+                let other = other.side().converted(|value| Ok(value.rounded_to(self.dtype())))?;
+                map_sides(stringify!($name), self, [other], DType::Bool, |a, [b]| a.$name(b))
             }
         )+}
     };

@@ -102,6 +102,7 @@ impl Tensor {
         let axis = axis.resolve(self.shape()).map_err(self.blame("pad"))?;
         let mut shape = Dims::from_slice(self.shape());
         shape[axis] = shape[axis].saturating_add(before).saturating_add(after);
-        Tensor::full_on(self.device(), &shape, value.into(), self.dtype())?.with_slice(axis, before, self)
+        let value = value.into().element_of(self.dtype()).map_err(self.blame("pad"))?;
+        Tensor::full_on(self.device(), &shape, value, self.dtype())?.with_slice(axis, before, self)
     }
 }

@@ -23,7 +23,12 @@ impl Tensor {
             self.dtype().is_float() && size % 2 == 0,
             "needs floats with an even last axis, not {self:?}"
         );
-        require!(self, "rotary", base > 0.0, "the base is {base}; it must be above 0");
+        require!(
+            self,
+            "rotary",
+            base > 0.0 && (base as f32).is_normal(),
+            "the base is {base:?}; it must be a finite f32 above 0"
+        );
         let rows = &self.shape()[..self.rank() - 1];
         positions.view.broadcast_to(rows).map_err(self.blame("rotary"))?;
 
