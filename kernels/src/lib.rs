@@ -35,6 +35,7 @@ pub mod sort;
 pub mod sparse;
 mod tuning;
 pub mod update;
+pub mod verdict;
 mod view;
 
 pub use call::{Call, Prepared};

@@ -70,6 +70,18 @@ impl<'a> Formula<'a> {
         Ok(self.builder.input(self.views.len() - 1, tensor.dtype()))
     }
 
+    /// The [`input`](Self::input) of each of `tensors`.
+    #[track_caller]
+    #[inline]
+    fn inputs<const N: usize>(&mut self, tensors: [&'a Tensor; N]) -> Result<[Term<'a>; N]> {
+        const { assert!(N > 0, "an expression needs at least one input") };
+        let mut terms = [self.input(tensors[0])?; N];
+        for index in 1..N {
+            terms[index] = self.input(tensors[index])?;
+        }
+        Ok(terms)
+    }
+
     /// Lays the result's axes out in `order`, outermost first.
     pub fn in_order(&mut self, order: Dims) {
         self.order = Some(order);
@@ -173,13 +185,24 @@ pub(crate) fn map<const N: usize>(
     dtype: DType,
     expression: impl for<'a> FnOnce([Term<'a>; N]) -> Term<'a>,
 ) -> Result<Tensor> {
-    const { assert!(N > 0, "an expression needs at least one input") };
     let shape = common_shape(&inputs).map_err(inputs[0].blame(name))?;
     let builder = Builder::new();
     let mut formula = Formula::new(name, &builder, &shape, inputs[0].device());
-    let mut terms = [formula.input(inputs[0])?; N];
-    for index in 1..N {
-        terms[index] = formula.input(inputs[index])?;
-    }
+    let terms = formula.inputs(inputs)?;
     formula.run(expression(terms), dtype)
+}
+
+/// As [`map`], and then combines the values over `axes`, which keep size 1.
+#[track_caller]
+pub(crate) fn reduce<const N: usize>(
+    name: &'static str,
+    inputs: [&Tensor; N],
+    dtype: DType,
+    (combine, axes): (Combine, &[usize]),
+    expression: impl for<'a> FnOnce([Term<'a>; N]) -> Term<'a>,
+) -> Result<Tensor> {
+    let (builder, shape) = (Builder::new(), common_shape(&inputs).map_err(inputs[0].blame(name))?);
+    let mut formula = Formula::new(name, &builder, &shape, inputs[0].device());
+    let terms = formula.inputs(inputs)?;
+    formula.reduce(expression(terms), dtype, combine, axes)
 }

@@ -72,8 +72,10 @@ impl Tensor {
     /// A copy of this float tensor with each of `values` added where [`gather`](Tensor::gather) would read it.
     #[track_caller]
     pub fn scatter_add(&self, axis: impl Axis, indices: &Tensor, values: &Tensor) -> Result<Tensor> {
+        require!(self, "scatter_add", self.dtype().is_float(), "needs floats, not {}", self.dtype());
         let flat = self.flat_indices("scatter_add", axis, indices)?;
-        self.add(self.scattered(&flat, &values.cast(self.dtype())?)?)
+        // In f32, so that each element is rounded once.
+        self.add(self.scattered(&flat, &values.cast(DType::F32)?)?)?.cast(self.dtype())
     }
 
     /// A copy of this float tensor with each of `values` written where [`gather`](Tensor::gather) would read

@@ -6,6 +6,7 @@ use hotloop_hl::Result;
 use hotloop_kernels::elementwise::{Builder, Combine};
 use hotloop_kernels::{DType, softmax};
 
+use super::arithmetic::weighted;
 use crate::Tensor;
 use crate::autograd::{Divisor, Role};
 use crate::dispatch::apply_n;
@@ -111,7 +112,8 @@ impl Tensor {
     }
 
     /// With this tensor as logits: the mean binary cross-entropy of `targets`, which have its shape and lie
-    /// from 0 to 1, as an f32 scalar.
+    /// from 0 to 1, as an f32 scalar. Any other target is an error at the next host read or wait, and the update is
+    /// skipped.
     #[track_caller]
     pub fn binary_cross_entropy(&self, targets: &Tensor) -> Result<Tensor> {
         self.binary_cross_entropy_each(targets)?.mean_or_zero()
@@ -122,17 +124,22 @@ impl Tensor {
     pub fn binary_cross_entropy_each(&self, targets: &Tensor) -> Result<Tensor> {
         const NAME: &str = "binary_cross_entropy";
         self.check_targets(NAME, targets)?;
-        // In this form no exponential overflows, however large the logit.
-        let losses =
-            map(NAME, [self, targets], DType::F32, |[x, t]| x.max(0.0) - x * t + (-x.abs()).exp().ln_1p())?;
-        Ok(losses.with_gradient(&[self, targets], |back, index| {
-            let operands = [back.gradient, &back.inputs[0], &back.inputs[1]];
-            map(
-                NAME,
-                operands,
-                DType::F32,
-                |[g, x, t]| if index == 0 { g * (x.sigmoid() - t) } else { -(g * x) },
-            )
+        let verdict = targets
+            .verdict(NAME, "the target at position {0} is outside 0 to 1", |t| t.ge(0.0) * t.le(1.0))?;
+        // In this form no exponential overflows and nothing cancels, however large the logit.
+        let losses = map(NAME, [self, targets, &verdict], DType::F32, |[x, t, verdict]| {
+            weighted(x.gt(0.0).select(1.0 - t, t), x.abs()) + (-x.abs()).exp().ln_1p() + verdict
+        })?;
+        Ok(losses.with_gradient(&[self, targets], move |back, index| {
+            let operands = [back.gradient, &back.inputs[0], &back.inputs[1], &verdict];
+            map(NAME, operands, DType::F32, |[g, x, t, verdict]| {
+                if index == 1 {
+                    return -((g + verdict) * x);
+                }
+                // sigmoid(x) - t, from the side on which the sigmoid does not round to 1.
+                let small = (-x.abs()).sigmoid();
+                (g + verdict) * x.gt(0.0).select(1.0 - t - small, small - t)
+            })
         }))
     }
 

@@ -2,9 +2,11 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
+use hotloop_kernels::elementwise::Combine;
 use hotloop_kernels::scan::CumulativeSum;
 use hotloop_kernels::sort::TopK;
 
+use super::reduce::shifted;
 use crate::dispatch::apply_n;
 use crate::formula::map;
 use crate::tensor::require;
@@ -53,20 +55,22 @@ impl Tensor {
 
     /// With this tensor as logits: one i64 position along `axis`, drawn with the probabilities of their
     /// softmax by the worker's generator. The axis is removed.
+    ///
+    /// Logits that hold NaN, or are all -inf, are an error at the next host read or wait.
     #[track_caller]
     pub fn sample_categorical(&self, axis: impl Axis) -> Result<Tensor> {
-        require!(
-            self,
-            "sample_categorical",
-            self.dtype().is_float(),
-            "logits are floats, not {}",
-            self.dtype()
-        );
-        // The largest logit after adding Gumbel noise. A draw of exactly 1 would make that infinite.
+        const NAME: &str = "sample_categorical";
+        require!(self, NAME, self.dtype().is_float(), "logits are floats, not {}", self.dtype());
+        let axis = axis.resolve(self.shape()).map_err(self.blame(NAME))?;
+        let largest = self.reduced(NAME, Combine::Max, &[axis], self.dtype())?;
+        let verdict = largest
+            .verdict(NAME, "the logits of draw {0} hold NaN, or are all -inf", |x| x.gt(f64::NEG_INFINITY))?;
+        // The largest logit after adding Gumbel noise. A draw of exactly 1 would make that infinite, and large
+        // logits would round it away unless they were shifted first.
         let below_one = 1.0 - f64::from(f32::EPSILON) / 2.0;
         let noise = Tensor::uniform_on(self.device(), self.shape(), 0.0, 1.0)?;
-        map("sample_categorical", [self, &noise], DType::F32, |[logit, noise]| {
-            logit - (-noise.min(below_one).ln()).ln()
+        map(NAME, [self, &largest, &noise, &verdict], DType::F32, |[logit, largest, noise, verdict]| {
+            shifted(logit, largest) - (-noise.min(below_one).ln()).ln() + verdict
         })?
         .argmax(axis)
     }

@@ -1,20 +1,74 @@
 //! Reductions. Sums and means of floats are f32 whatever the input is, and sums of integers are i64.
 
 use hotloop_hl::Result;
-use hotloop_kernels::DType;
-use hotloop_kernels::elementwise::{Builder, Combine};
+use hotloop_kernels::elementwise::{Builder, Combine, Term};
+use hotloop_kernels::verdict::Verdict;
+use hotloop_kernels::{DType, View};
 
+use super::arithmetic::weighted;
 use crate::autograd::Role;
-use crate::formula::{Formula, map};
+use crate::dispatch::apply_n;
+use crate::formula::{Formula, map, reduce};
 use crate::{Axes, Axis, Tensor};
+
+/// `x - largest`, but 0 where both are one infinity.
+pub(super) fn shifted<'a>(x: Term<'a>, largest: Term<'a>) -> Term<'a> {
+    x.eq(largest).select(0.0, x - largest)
+}
+
+/// The softmax of `x`, from its [statistics](Tensor::softmax_statistics). It is 0 at -inf.
+pub(super) fn softmax_of<'a>(x: Term<'a>, largest: Term<'a>, total: Term<'a>) -> Term<'a> {
+    x.eq(f64::NEG_INFINITY).select(0.0, shifted(x, largest).exp() / total)
+}
 
 impl Tensor {
     #[track_caller]
-    fn reduced(&self, name: &'static str, combine: Combine, axes: &[usize], dtype: DType) -> Result<Tensor> {
+    pub(super) fn reduced(
+        &self,
+        name: &'static str,
+        combine: Combine,
+        axes: &[usize],
+        dtype: DType,
+    ) -> Result<Tensor> {
+        reduce(name, [self], dtype, (combine, axes), |[x]| x)
+    }
+
+    /// Over `axes`, which are not empty and keep size 1: the largest element, and the f32 sum of the exponentials
+    /// after [subtracting](shifted) that.
+    #[track_caller]
+    pub(super) fn softmax_statistics(&self, name: &'static str, axes: &[usize]) -> Result<[Tensor; 2]> {
+        let largest = self.reduced(name, Combine::Max, axes, self.dtype())?;
+        let total = reduce(name, [self, &largest], DType::F32, (Combine::Sum, axes), |[x, largest]| {
+            shifted(x, largest).exp()
+        })?;
+        Ok([largest, total])
+    }
+
+    /// The first element along `axes`, which keep size 1, with no gradient. Distances from it have a mean that f32
+    /// holds well, however far from 0 the elements lie.
+    #[track_caller]
+    pub(super) fn pivot(&self, axes: &[usize]) -> Result<Tensor> {
+        axes.iter().try_fold(self.detach(), |part, &axis| part.slice(axis, ..part.shape()[axis].min(1)))
+    }
+
+    /// An f32 scalar that is 0 if every element `is_good`. Else it is NaN, and the stream's error is `message` with
+    /// the first bad row-major position for `{0}`. A recorded step makes the check only if the scalar is used.
+    #[track_caller]
+    pub(super) fn verdict(
+        &self,
+        name: &'static str,
+        message: &'static str,
+        is_good: impl for<'a> FnOnce(Term<'a>) -> Term<'a>,
+    ) -> Result<Tensor> {
+        if self.is_empty() {
+            return Tensor::full_on(self.device(), &[], 0.into(), DType::F32);
+        }
         let builder = Builder::new();
         let mut formula = Formula::new(name, &builder, self.shape(), self.device());
-        let value = formula.input(self)?;
-        formula.reduce(value, dtype, combine, axes)
+        let (value, position) = (formula.input(self)?, formula.ramp(View::dense(DType::U8, self.shape())?));
+        let (bad, axes) = (is_good(value).select(Verdict::NONE, position), Vec::from_iter(0..self.rank()));
+        let first = formula.reduce(bad, DType::I64, Combine::Min, &axes)?;
+        apply_n(Verdict { name, message }, &[&first]).map(|[verdict]| verdict)
     }
 
     /// The sum over `axes`, which keep size 1, stored as `dtype`.
@@ -55,8 +109,13 @@ impl Tensor {
     #[track_caller]
     pub fn variance_keepdim(&self, axes: impl Axes) -> Result<Tensor> {
         let axes = axes.resolve_all(self.shape()).map_err(self.blame("variance"))?;
+        // A power of two, which changes no digit. With it a square overflows only if the variance does.
+        let count: usize = axes.iter().map(|&axis| self.shape()[axis]).product();
+        let factor = (count.isqrt() + 1).next_power_of_two() as f64;
+        let shrunk = self.cast(DType::F32)?.mul(1.0 / factor)?;
+        let moved = shrunk.sub(shrunk.pivot(&axes)?)?;
         // Centre first: E[x^2] - E[x]^2 cancels to noise once the mean is large.
-        self.sub(self.mean_keepdim(&axes[..])?)?.square()?.mean_keepdim(&axes[..])
+        moved.sub(moved.mean_keepdim(&axes[..])?)?.square()?.mean_keepdim(&axes[..])?.mul(factor * factor)
     }
 
     /// The f32 logarithm of the sum of the exponentials over `axes`, which keep size 1. It never overflows.
@@ -64,13 +123,16 @@ impl Tensor {
     pub fn log_sum_exp_keepdim(&self, axes: impl Axes) -> Result<Tensor> {
         const NAME: &str = "log_sum_exp";
         let axes = axes.resolve_all(self.shape()).map_err(self.blame(NAME))?;
-        let largest = self.reduced(NAME, Combine::Max, &axes, self.dtype())?;
-        // Taking an infinity from itself would give NaN.
-        let shift = map(NAME, [&largest], DType::F32, |[x]| x.abs().lt(f64::INFINITY).select(x, 0.0))?;
-        let result = self.detach().sub(&shift)?.exp()?.sum_keepdim(&axes[..])?.ln()?.add(&shift)?;
-        Ok(result.with_gradient(&[self], |back, _| {
-            map(NAME, [back.gradient, &back.inputs[0], back.output], back.inputs[0].dtype(), |[g, x, y]| {
-                x.eq(f64::NEG_INFINITY).select(0.0, g * (x - y).exp())
+        if self.is_empty() {
+            return self.cast(DType::F32)?.sum_keepdim(&axes[..])?.ln();
+        }
+        let [largest, total] = self.softmax_statistics(NAME, &axes)?;
+        let result = map(NAME, [&largest, &total], DType::F32, |[largest, total]| largest + total.ln())?;
+        // Not exp(x - result): beside a large maximum, the result has no digits left for the logarithm.
+        Ok(result.with_gradient(&[self], move |back, _| {
+            let operands = [back.gradient, &back.inputs[0], &largest, &total];
+            map(NAME, operands, back.inputs[0].dtype(), |[g, x, largest, total]| {
+                weighted(softmax_of(x, largest, total), g)
             })
         }))
     }

@@ -2,12 +2,12 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::elementwise::Builder;
+use hotloop_kernels::elementwise::{Builder, Combine};
 use hotloop_kernels::lengths::CheckLengths;
 
 use crate::Tensor;
 use crate::dispatch::apply_n;
-use crate::formula::Formula;
+use crate::formula::{Formula, map, reduce};
 use crate::tensor::require;
 
 impl Tensor {
@@ -26,19 +26,44 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn sequence_max(&self, lengths: &Tensor) -> Result<Tensor> {
-        let (lengths, within) = self.check_lengths("sequence_max", lengths)?;
+        const NAME: &str = "sequence_max";
+        let (lengths, within) = self.check_lengths(NAME, lengths)?;
         if self.shape()[1] == 0 {
             return self.sum_over(1)?.cast(self.dtype());
         }
-        let largest = within.select(self, f64::NEG_INFINITY)?.max_keepdim(1)?;
-        lengths.gt(0)?.select(&largest, 0.0)?.squeeze(1)
+        let largest = reduce(NAME, [self, &within], self.dtype(), (Combine::Max, &[1]), |[x, within]| {
+            within.select(x, f64::NEG_INFINITY)
+        })?;
+        let result =
+            map(NAME, [&largest, &lengths], self.dtype(), |[largest, len]| len.select(largest, 0.0))?;
+        // The padding takes no share, even where the largest value is -inf.
+        let result = result.with_gradient(&[self], move |back, _| {
+            let x = &back.inputs[0];
+            let wins = map(NAME, [x, back.output, &within], DType::Bool, |[x, y, within]| x.eq(y) * within)?;
+            let operands = [&wins, back.gradient, &wins.sum_as(&[1], DType::F32)?];
+            map(NAME, operands, x.dtype(), |[wins, g, ties]| wins.select(g / ties, 0.0))
+        });
+        result.reading_data().squeeze(1)
     }
 
     /// As [`sequence_max`](Tensor::sequence_max), for the f32 mean. An empty sequence gives 0.
     #[track_caller]
     pub fn sequence_mean(&self, lengths: &Tensor) -> Result<Tensor> {
-        let (lengths, within) = self.check_lengths("sequence_mean", lengths)?;
-        within.select(self, 0.0)?.sum_keepdim(1)?.div(lengths.maximum(1)?)?.squeeze(1)
+        const NAME: &str = "sequence_mean";
+        let (lengths, within) = self.check_lengths(NAME, lengths)?;
+        // Dividing the terms by a power of two is exact, and their sum then cannot overflow.
+        let shrink = 1.0 / self.shape()[1].next_power_of_two() as f64;
+        let sum = reduce(NAME, [self, &within], DType::F32, (Combine::Sum, &[1]), |[x, within]| {
+            within.select(x * shrink, 0.0)
+        })?;
+        let mean = map(NAME, [&sum, &lengths], DType::F32, |[sum, len]| sum / (len.max(1) * shrink))?;
+        let mean = mean.with_gradient(&[self], move |back, _| {
+            let x = &back.inputs[0];
+            map(NAME, [back.gradient, &lengths, &within], x.dtype(), |[g, len, within]| {
+                within.select(g / len, 0.0)
+            })
+        });
+        mean.reading_data().squeeze(1)
     }
 
     /// For these `[batch, steps, ...]` sequences: their checked lengths as `[batch, 1, 1...]`, and whether each

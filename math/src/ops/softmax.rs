@@ -4,19 +4,27 @@ use hotloop_hl::Result;
 use hotloop_kernels::DType;
 use hotloop_kernels::softmax::Softmax;
 
+use super::reduce::softmax_of;
 use crate::dispatch::apply_n;
 use crate::formula::map;
 use crate::{Axis, Tensor};
 
 impl Tensor {
-    /// exp(x) over the sum of those along `axis`. Where all are -inf the result is zeros, not NaN.
+    /// exp(x) over the sum of those along `axis`. Where all are -inf the result is zeros, not NaN. Elements
+    /// that are +inf share all the weight.
     #[track_caller]
     pub fn softmax(&self, axis: impl Axis) -> Result<Tensor> {
         let axis = axis.resolve(self.shape()).map_err(self.blame("softmax"))?;
         Ok(self.along_rows(axis, Softmax { log: false })?.with_gradient(&[self], move |back, _| {
             let (g, y) = (back.gradient, back.output);
             let total = map("softmax", [g, y], DType::F32, |[g, y]| g * y)?.sum_keepdim(axis)?;
-            map("softmax", [g, y, &total], y.dtype(), |[g, y, total]| y * (g - total))
+            if y.dtype() == DType::F32 {
+                return map("softmax", [g, y, &total], y.dtype(), |[g, y, total]| y * (g - total));
+            }
+            // Rounded weights do not add up to 1. Taking them to would give a weight that rounds to 1 no gradient.
+            map("softmax", [g, y, &total, &y.sum_keepdim(axis)?], y.dtype(), |[g, y, total, weights]| {
+                y * (g * weights - total)
+            })
         }))
     }
 
@@ -25,8 +33,17 @@ impl Tensor {
     pub fn log_softmax(&self, axis: impl Axis) -> Result<Tensor> {
         let axis = axis.resolve(self.shape()).map_err(self.blame("log_softmax"))?;
         Ok(self.along_rows(axis, Softmax { log: true })?.with_gradient(&[self], move |back, _| {
-            let (g, y) = (back.gradient, back.output);
-            map("log_softmax", [g, y, &g.sum_keepdim(axis)?], y.dtype(), |[g, y, total]| g - y.exp() * total)
+            const NAME: &str = "log_softmax";
+            let (g, x, y) = (back.gradient, &back.inputs[0], back.output);
+            let sum = g.sum_keepdim(axis)?;
+            if y.dtype() == DType::F32 || y.is_empty() {
+                return map(NAME, [g, y, &sum], y.dtype(), |[g, y, sum]| g - y.exp() * sum);
+            }
+            // The exponential would magnify the rounding of a 16-bit logarithm.
+            let [largest, total] = x.softmax_statistics(NAME, &[axis])?;
+            map(NAME, [g, x, &largest, &total, &sum], y.dtype(), |[g, x, largest, total, sum]| {
+                g - softmax_of(x, largest, total) * sum
+            })
         }))
     }
 
