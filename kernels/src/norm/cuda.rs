@@ -2,6 +2,7 @@
 
 use hotloop_hl::Result;
 
+use super::{RowNorm, SMALLEST_VARIANCE};
 use crate::cuda::{Compiler, Rows, Source, one_kernel, row_vector};
 use crate::{Call, CudaPlan};
 
@@ -19,6 +20,9 @@ pub(super) fn plan(
     let vector = row_vector(width | offsets, &[input]);
     let shape = Rows::new(width / vector);
     let source = Source::new().element("T", input.dtype()).constant("V", vector).constant("CENTRED", centred);
+    let source = source
+        .constant("LARGEST_MEAN", format_args!("{:e}f", RowNorm::LARGEST_MEAN))
+        .constant("SMALLEST_VARIANCE", format_args!("{SMALLEST_VARIANCE:e}f"));
     let kernel = compiler.kernel(&shape.define(source).text(include_str!("norm.cu")), name)?;
     let grid = shape.grid(rows)?;
     // SAFETY: the arguments match the kernel, and describe the call's views.

@@ -3,8 +3,23 @@
 #define EACH UNROLL for (int i = 0; i < V; i++)
 #define EACH_PIECE _Pragma("unroll 4") for (u64 column = row.lane * V; column < width; column += LANES * V)
 
+struct Statistics { f32 mean, residue, scale; };
+
+// A row's statistics by way of f64, in which no square of an f32 overflows or underflows. Every thread must call it.
+INLINE Statistics in_f64(const T *in, u64 width, u32 lane, f32 epsilon) {
+    double mean = 0, squares = 0;
+    if constexpr (CENTRED) {
+#pragma unroll 1
+        for (u64 column = lane; column < width; column += LANES) mean += (f32)in[column];
+        mean = across<LANES>(mean, Sum()) / width;
+    }
+#pragma unroll 1
+    for (u64 column = lane; column < width; column += LANES) squares += ((f32)in[column] - mean) * ((f32)in[column] - mean);
+    return {(f32)mean, (f32)(mean - (f32)mean), (f32)rsqrt(across<LANES>(squares, Sum()) / width + epsilon)};
+}
+
 KERNEL(THREADS) forward(const T *__restrict__ in, const f32 *__restrict__ weight, const f32 *__restrict__ bias, T *__restrict__ out,
-                        f32 *means, f32 *scales, u64 rows, u64 width, f32 epsilon) {
+                        f32 *means, f32 *residues, f32 *scales, u64 rows, u64 width, f32 epsilon) {
     const Row row(rows);
     in += row.index * width, out += row.index * width;
     f32 x[V], mean = 0, squares = 0;
@@ -20,27 +35,34 @@ KERNEL(THREADS) forward(const T *__restrict__ in, const f32 *__restrict__ weight
         load(in + column, x);
         EACH squares += (x[i] - mean) * (x[i] - mean);
     }
-    const f32 scale = 1.0f / sqrtf(across<LANES>(squares, Sum()) / width + epsilon);
+    const f32 variance = across<LANES>(squares, Sum()) / width;
+    const bool is_trusted = variance + epsilon >= SMALLEST_VARIANCE && variance < INF && mean * mean / LARGEST_MEAN <= variance;
+    Statistics own = {mean, 0.0f, 1.0f / sqrtf(variance + epsilon)};
+    // Rows that share a warp go in together. A row that spans warps has the block to itself, and its threads agree.
+    if (__any_sync(0xFFFFFFFF, !is_trusted)) {
+        const Statistics wide = in_f64(in, width, row.lane, epsilon);
+        if (!is_trusted) own = wide;
+    }
     if (!row.is_real) return;
-    if (row.lane == 0) means[row.index] = mean, scales[row.index] = scale;
+    if (row.lane == 0) means[row.index] = own.mean, residues[row.index] = own.residue, scales[row.index] = own.scale;
     EACH_PIECE {
         f32 w[V], b[V];
         load(in + column, x), load(weight + column, w), load(bias + column, b);
-        EACH x[i] = (x[i] - mean) * scale * w[i] + b[i];
+        EACH x[i] = (x[i] - own.mean - own.residue) * own.scale * w[i] + b[i];
         store(out + column, x);
     }
 }
 
-KERNEL(THREADS) backward(const T *__restrict__ in, const f32 *__restrict__ weight, const f32 *means, const f32 *scales,
-                         const T *__restrict__ gradient, T *__restrict__ out, u64 rows, u64 width, f32) {
+KERNEL(THREADS) backward(const T *__restrict__ in, const f32 *__restrict__ weight, const f32 *means, const f32 *residues,
+                         const f32 *scales, const T *__restrict__ gradient, T *__restrict__ out, u64 rows, u64 width, f32) {
     const Row row(rows);
     in += row.index * width, gradient += row.index * width, out += row.index * width;
-    const f32 mean = means[row.index], scale = scales[row.index];
+    const f32 mean = means[row.index], residue = residues[row.index], scale = scales[row.index];
     f32 normed[V], slope[V], mean_slope = 0, mean_product = 0;
     const auto read = [&](u64 column) {
         f32 w[V];
         load(in + column, normed), load(gradient + column, slope), load(weight + column, w);
-        EACH normed[i] = (normed[i] - mean) * scale, slope[i] *= w[i];
+        EACH normed[i] = (normed[i] - mean - residue) * scale, slope[i] *= w[i];
     };
     EACH_PIECE {
         read(column);

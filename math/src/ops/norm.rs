@@ -2,11 +2,12 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
+use hotloop_kernels::elementwise::Combine;
 use hotloop_kernels::norm::{RowNorm, RowNormBackward};
 
 use crate::Tensor;
 use crate::dispatch::apply_n;
-use crate::formula::map;
+use crate::formula::{map, reduce};
 use crate::tensor::require;
 
 impl Tensor {
@@ -38,7 +39,7 @@ impl Tensor {
         const NAME: &str = "group_norm";
         let shape = self.shape();
         require!(self, NAME, self.dtype().is_float(), "needs floats, not {}", self.dtype());
-        require!(self, NAME, epsilon >= 0.0, "epsilon is {epsilon}; it must not be negative");
+        self.check_epsilon(NAME, epsilon as f32)?;
         let fits = self.rank() >= 2 && groups > 0 && shape[1].is_multiple_of(groups);
         require!(
             self,
@@ -50,12 +51,10 @@ impl Tensor {
             let fits = found == &shape[1..2];
             require!(self, NAME, fits, "shape {shape:?} does not fit a weight or bias of shape {found:?}");
         }
-        let grouped = self.cast(DType::F32)?.unflatten(1, [groups, shape[1] / groups])?;
-        let within = Vec::from_iter(2..grouped.rank());
-        let centred = grouped.sub(grouped.mean_keepdim(&within[..])?)?;
-        let scale = centred.square()?.mean_keepdim(&within[..])?.add(epsilon)?.rsqrt()?;
-        let (mut normed, per_channel) =
-            (centred.mul(scale)?.reshape(shape)?, [&shape[1..2], &vec![1; self.rank() - 2]].concat());
+        let grouped = self.unflatten(1, [groups, shape[1] / groups])?;
+        let mut normed =
+            grouped.standardised(NAME, Vec::from_iter(2..grouped.rank()), epsilon)?.reshape(shape)?;
+        let per_channel = [&shape[1..2], &vec![1; self.rank() - 2]].concat();
         if let Some(weight) = weight {
             normed = normed.mul(weight.reshape(&per_channel)?)?;
         }
@@ -65,10 +64,61 @@ impl Tensor {
         normed.cast(self.dtype())
     }
 
+    /// The f32 values with mean 0 and variance 1 over `axes`, whatever the layout.
+    #[track_caller]
+    fn standardised(&self, name: &'static str, axes: Vec<usize>, epsilon: f64) -> Result<Tensor> {
+        if self.is_empty() {
+            return self.cast(DType::F32);
+        }
+        let (pivot, means) = (self.pivot(&axes)?, (Combine::Mean, &axes[..]));
+        // The mean is the pivot plus this offset: more digits than one f32 has.
+        let offset = reduce(name, [self, &pivot], DType::F32, means, |[x, pivot]| x - pivot)?;
+        let shrink = match RowNorm::shrink(epsilon as f32, self.len() / pivot.len()) {
+            Some(shrink) => Tensor::full_on(self.device(), &[], shrink.into(), DType::F32)?,
+            None => reduce(name, [self, &pivot], DType::F32, (Combine::Min, &axes), |[x, pivot]| {
+                1.0 / (x - pivot).abs().max(epsilon.sqrt().max(f32::MIN_POSITIVE.into()))
+            })?,
+        };
+        let variance = reduce(
+            name,
+            [self, &pivot, &offset, &shrink],
+            DType::F32,
+            means,
+            |[x, pivot, offset, shrink]| {
+                let shrunk = (x - pivot - offset) * shrink;
+                shrunk * shrunk
+            },
+        )?;
+        let scale = map(name, [&variance, &shrink], DType::F32, |[variance, shrink]| {
+            RowNorm::scale(variance, shrink, epsilon as f32)
+        })?;
+        let normed = map(name, [self, &pivot, &offset, &scale], DType::F32, |[x, pivot, offset, scale]| {
+            (x - pivot - offset) * scale
+        })?;
+        Ok(normed.with_gradient(&[self], move |back, _| {
+            let (g, y, means) = (back.gradient, back.output, (Combine::Mean, &axes[..]));
+            let slope = reduce(name, [g], DType::F32, means, |[g]| g)?;
+            let product = reduce(name, [g, y], DType::F32, means, |[g, y]| g * y)?;
+            map(
+                name,
+                [g, y, &slope, &product, &scale],
+                back.inputs[0].dtype(),
+                |[g, y, slope, product, scale]| (g - slope - y * product) * scale,
+            )
+        }))
+    }
+
+    #[track_caller]
+    fn check_epsilon(&self, name: &str, epsilon: f32) -> Result<()> {
+        let fits = (0.0..f32::INFINITY).contains(&epsilon);
+        require!(self, name, fits, "epsilon is {epsilon}; it must be finite and not negative");
+        Ok(())
+    }
+
     #[track_caller]
     fn row_norm(&self, name: &'static str, op: RowNorm, vectors: [Option<&Tensor>; 2]) -> Result<Tensor> {
         require!(self, name, self.rank() > 0, "a scalar has no axis to normalise");
-        require!(self, name, op.epsilon >= 0.0, "epsilon is {}; it must not be negative", op.epsilon);
+        self.check_epsilon(name, op.epsilon)?;
         let (mut inputs, width) = (vec![self.as_rows()?], &self.shape()[self.rank() - 1..]);
         for (vector, absent) in vectors.into_iter().zip([1, 0]) {
             let found = vector.map_or(width, Tensor::shape);
@@ -85,12 +135,18 @@ impl Tensor {
             });
         }
         let inputs = Vec::from_iter(&inputs);
-        let [normed, means, scales] = apply_n(op, &inputs)?;
+        let [normed, means, residues, scales] = apply_n(op, &inputs)?;
         let normed = normed.with_gradient(&inputs, move |back, index| match index {
             0 => {
-                let operands =
-                    [&back.inputs[0], &back.inputs[1], &means, &scales, &back.gradient.contiguous()?];
+                let gradient = back.gradient.contiguous()?;
+                let operands = [&back.inputs[0], &back.inputs[1], &means, &residues, &scales, &gradient];
                 apply_n(RowNormBackward { centred: op.centred }, &operands).map(|[gradient]| gradient)
+            }
+            1 if RowNorm::needs_residue(op.centred, back.output.dtype()) => {
+                let operands = [back.gradient, &back.inputs[0], &means, &residues, &scales];
+                map(name, operands, DType::F32, |[g, x, mean, residue, scale]| {
+                    g * ((x - mean - residue) * scale)
+                })
             }
             1 => {
                 let operands = [back.gradient, &back.inputs[0], &means, &scales];

@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2};
 use hotloop::{DType, Result, Tensor};
 
 use crate::support::assert_fails;
-use crate::support::check::{assert_close, assert_values, both_ways, with_slope};
+use crate::support::check::{assert_close, assert_values, both_ways, with_all_passes, with_slope};
 use crate::support::reference::Array;
 
 impl Array {
@@ -110,6 +110,18 @@ on_each_device! {
         let strided = Tensor::from_slice(&[3.0f32, 0.0, 4.0], [3])?.slice_by(0, .., 2)?;
         for x in [strided.contiguous()?.tracked()?, strided.tracked()?] {
             assert_values(x.rms_norm(None, 0.0)?.index(0, 0)?.backward()?.of(&x)?, &[0.181_019_34, -0.135_764_5]);
+        }
+    }
+
+    fn a_recorded_norm_is_one_kernel(_) {
+        for (dtype, centred) in [(DType::F32, true), (DType::Bf16, true), (DType::Bf16, false)] {
+            let inputs = [Tensor::ones([64, 768], dtype)?, Tensor::ones([64, 768], dtype)?, Tensor::ones([768], DType::F32)?];
+            let step = hotloop::Step::new(|[x, branch, weight]| {
+                let sum = x.add(branch)?;
+                Ok([if centred { sum.layer_norm(Some(weight), Some(weight), 1e-5)? } else { sum.rms_norm(Some(weight), 1e-5)? }, sum])
+            });
+            let listing = with_all_passes(step).listing(inputs.each_ref())?;
+            assert_eq!(listing.matches(" = ").count(), 1, "{listing}");
         }
     }
 

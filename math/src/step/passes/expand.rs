@@ -76,21 +76,50 @@ fn norm(
     inputs: &[Operand],
     outputs: &[Operand],
 ) -> Result<bool> {
-    let ([x, weight, bias], [normed, mean, scale]) = (inputs, outputs) else { return Ok(false) };
+    let ([x, weight, bias], [normed, mean, residue, scale]) = (inputs, outputs) else { return Ok(false) };
+    // An expression cannot measure an extreme row again, as the operation's own kernel does.
+    let Some(shrink) = RowNorm::shrink(op.epsilon, x.view.shape()[1]) else { return Ok(false) };
     let (kind, variance) = ((name, Combine::Mean), to.fresh(&mean.view));
+    let has_residue = RowNorm::needs_residue(op.centred, x.view.dtype());
     if op.centred {
         write(to, kind, [x], mean, |[x]| x)?;
     } else {
-        let builder = Builder::new();
-        let zeros = Elementwise::new(name, mean.view.shape(), &builder, &[(builder.number(0.0), DType::F32)]);
-        to.push_into(zeros, Vec::new(), &[mean.value])?;
+        zeros(to, name, mean)?;
     }
-    write(to, kind, [x, mean], &variance, |[x, mean]| (x - mean) * (x - mean))?;
-    write(to, kind, [&variance], scale, |[variance]| 1.0 / (variance + f64::from(op.epsilon)).sqrt())?;
-    write(to, kind, [x, mean, scale, weight, bias], normed, |[x, mean, scale, weight, bias]| {
-        (x - mean) * scale * weight + bias
+    write(to, kind, [x, mean], &variance, |[x, mean]| ((x - mean) * shrink) * ((x - mean) * shrink))?;
+    if has_residue {
+        let offset = to.fresh(&mean.view);
+        write(to, kind, [x, mean], &offset, |[x, mean]| x - mean)?;
+        write(to, kind, [mean, &variance, &offset], residue, |[mean, variance, offset]| {
+            let is_negligible =
+                ((mean * shrink) * (mean * shrink)).lt(variance * f64::from(RowNorm::LARGEST_MEAN));
+            is_negligible.select(0.0, offset)
+        })?;
+        write(to, kind, [&variance, residue], scale, |[variance, residue]| {
+            let own = variance - (residue * shrink) * (residue * shrink);
+            RowNorm::scale(own.max(0.0), shrink, op.epsilon)
+        })?;
+    } else {
+        zeros(to, name, residue)?;
+        write(to, kind, [&variance], scale, |[variance]| RowNorm::scale(variance, shrink, op.epsilon))?;
+    }
+    let residue = if has_residue { residue } else { mean };
+    let operands = [x, mean, residue, scale, weight, bias];
+    write(to, kind, operands, normed, |[x, mean, residue, scale, weight, bias]| {
+        deviation([x, mean, residue], has_residue) * scale * weight + bias
     })?;
     Ok(true)
+}
+
+/// Where a norm has no residue, its stages are given the mean again in that place, and so read nothing more.
+fn deviation([x, mean, residue]: [Term<'_>; 3], has_residue: bool) -> Term<'_> {
+    if has_residue { x - mean - residue } else { x - mean }
+}
+
+fn zeros(to: &mut Emitter, name: &'static str, output: &Operand) -> Result<()> {
+    let builder = Builder::new();
+    let op = Elementwise::new(name, output.view.shape(), &builder, &[(builder.number(0.0), DType::F32)]);
+    to.push_into(op, Vec::new(), &[output.value])
 }
 
 fn norm_gradient(
@@ -100,18 +129,21 @@ fn norm_gradient(
     inputs: &[Operand],
     output: &Operand,
 ) -> Result<bool> {
-    let [x, weight, mean, scale, g] = inputs else { return Ok(false) };
+    let [x, weight, mean, residue, scale, g] = inputs else { return Ok(false) };
     let (kind, slope, product) = ((name, Combine::Mean), to.fresh(&mean.view), to.fresh(&mean.view));
-    write(to, kind, [g, weight, x, mean, scale], &product, |[g, weight, x, mean, scale]| {
-        g * weight * ((x - mean) * scale)
+    let has_residue = RowNorm::needs_residue(centred, x.view.dtype());
+    let residue = if has_residue { residue } else { mean };
+    let operands = [g, weight, x, mean, residue, scale];
+    write(to, kind, operands, &product, |[g, weight, x, mean, residue, scale]| {
+        g * weight * (deviation([x, mean, residue], has_residue) * scale)
     })?;
     if centred {
         write(to, kind, [g, weight], &slope, |[g, weight]| g * weight)?;
     }
     // An RMS norm's means are zeros.
-    let operands = [g, weight, x, mean, scale, if centred { &slope } else { mean }, &product];
-    write(to, kind, operands, output, |[g, weight, x, mean, scale, slope, product]| {
-        (g * weight - slope - (x - mean) * scale * product) * scale
+    let operands = [g, weight, x, mean, residue, scale, if centred { &slope } else { mean }, &product];
+    write(to, kind, operands, output, |[g, weight, x, mean, residue, scale, slope, product]| {
+        (g * weight - slope - deviation([x, mean, residue], has_residue) * scale * product) * scale
     })?;
     Ok(true)
 }
