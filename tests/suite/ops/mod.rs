@@ -15,4 +15,5 @@ mod random;
 mod recurrent;
 mod reduce;
 mod softmax;
+mod special;
 mod view;
