@@ -35,6 +35,10 @@ unsafe impl Op for Verdict {
         Ok(Views::from_elem(View::dense(DType::F32, &[])?, 1))
     }
 
+    fn can_fault(&self) -> bool {
+        true
+    }
+
     fn prepare_cpu(&self, _: &Call) -> Result<CpuPlan> {
         let message = self.message;
         Ok(CpuPlan::new(0, move |frame| {
