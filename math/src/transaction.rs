@@ -137,6 +137,11 @@ pub(crate) fn provisional(states: &[&State]) -> Result<Option<Arc<Journal>>> {
     Ok(Some(journal))
 }
 
+/// The provisional assignments so far. They stay so while these are held.
+pub(crate) fn unsettled() -> Vec<Arc<Journal>> {
+    PROVISIONAL.try_with(|all| all.borrow().iter().filter_map(Weak::upgrade).collect()).unwrap_or_default()
+}
+
 /// Lets the provisional assignments stand.
 pub(crate) fn settle() {
     if !recorder::is_recording() {
@@ -150,8 +155,7 @@ pub(crate) fn after_risk(failed: bool) -> Result<()> {
     if with_open(|open| open.can_fault = true).is_some() {
         return Ok(());
     }
-    let all = PROVISIONAL.try_with(|all| Vec::from_iter(all.borrow().iter().filter_map(Weak::upgrade)));
-    let (all, mut seen) = (all.unwrap_or_default(), FxHashSet::default());
+    let (all, mut seen) = (unsettled(), FxHashSet::default());
     let earliest = all.iter().flat_map(|journal| journal.iter()).filter(|(state, _)| seen.insert(state.id()));
     let journal = Journal::from_iter(earliest.cloned());
     if failed {

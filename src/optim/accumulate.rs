@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use hotloop_hl::Result;
 use hotloop_hl::collective::Communicator;
-use hotloop_math::{DType, Gradients, State, Switch, Tensor};
+use hotloop_math::{DType, Gradients, State, Switch, Tensor, update};
 
 use super::buckets::over_ranks;
 use super::tally::{MARKS_LEN, Tally, WEIGHTS_LEN};
@@ -102,8 +102,14 @@ impl Pending {
         Ok(self.totals.insert(totals))
     }
 
-    pub fn add(&mut self, params: &[Param], gradients: &Gradients) -> Result<()> {
+    /// A part that has met bad data, or whose loss is not finite, adds nothing. `step` updates have been made.
+    pub fn add(&mut self, params: &[Param], gradients: &Gradients, step: &Tensor) -> Result<()> {
         let (weights, tally) = Tally::of(gradients, used_flags(params, gradients)?)?;
+        let admitted = update::admit(&tally.loss, step)?;
+        let counted = |part: &Tensor| admitted.select(part, part.full_like(0)?);
+        let weights = weights.iter().map(counted).collect::<Result<Vec<_>>>()?;
+        let [sum_of_weights, marks, loss, used] = tally.parts().map(counted);
+        let tally = Tally { weights: sum_of_weights?, marks: marks?, loss: loss?, used: used? };
         for (group, weight) in weights.iter().enumerate() {
             let own = if weights.len() == 1 {
                 each(params, gradients)

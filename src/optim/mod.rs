@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub use builtin::{AdamW, AdamWRule, Sgd, SgdRule};
 use hotloop_hl::collective::Communicator;
 use hotloop_hl::{Result, ensure};
-use hotloop_math::{Gradients, Phase, Scope, Tensor, no_grad, update};
+use hotloop_math::{Gradients, Phase, Scope, Tensor, no_grad};
 use live::Live;
 use parking_lot::Mutex;
 pub use rule::{Rule, Slot};
@@ -151,7 +151,7 @@ impl<R: Rule> Optimizer<R> {
     /// show what it averaged over, parts of different sizes need [`Gradients::with_weight`].
     #[track_caller]
     pub fn accumulate(&self, gradients: Gradients) -> Result<()> {
-        self.with_live(|live| live.pending.add(&live.params, &gradients)).inspect(|()| update::accept())
+        self.with_live(|live| live.pending.add(&live.params, &gradients, &live.step.get()?))
     }
 
     /// Changes the learning rate of the parameters whose group has none of its own. Recorded steps see it.

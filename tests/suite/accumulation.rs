@@ -63,6 +63,12 @@ const MEANS: &[Term] = &[
     |p| p.output.square()?.sum()?.div(Tensor::full([], p.labels.len(), DType::F32)?),
     |p| p.output.square()?.sum_over(1)?.add(p.weight.square()?.mean()?)?.mean(),
     |p| p.table.gather_rows(&p.labels.abs()?)?.square()?.mean(),
+    |p| p.other.cross_entropy(&p.labels.abs()?)?.div(Tensor::full([], -4.0, DType::F32)?),
+    |p| p.output.sin()?.mul(p.mask.div(p.mask.sum()?)?.mul(0.25)?)?.sum(),
+    |p| {
+        let masked = p.table.mul(Tensor::arange(WIDTH, DType::F32)?.gt(0)?)?;
+        p.output.detach().matmul(&masked)?.square()?.mean()?.add(masked.square()?.sum()?)
+    },
     |p| p.gain.exp()?.mul(p.other.square()?.mul(&p.mask)?.sum()?.div(p.mask.sum()?)?),
     |p| {
         let columns = (0..WIDTH).map(|column| p.output.index(1, column)?.square()?.mean());
@@ -74,6 +80,7 @@ const PENALTIES: &[Term] = &[
     |p| p.weight.square()?.mean(),
     |p| p.weight.square()?.sum()?.sqrt(),
     |p| p.table.abs()?.sum(),
+    |p| p.weight.matmul(&Tensor::ones([WIDTH, 2], DType::F32)?)?.square()?.mean(),
     |p| p.weight.sub(Tensor::ones([WIDTH], DType::F32)?)?.square()?.mean(),
     |p| p.table.sub(Tensor::ones([WIDTH], DType::F32)?)?.square()?.sum(),
 ];
@@ -258,6 +265,28 @@ on_each_device! {
                 assert_close(&problem.in_parts(&[0..4, 4..8, 8..9], Execution::Replay, true)?, &expected, 2e-5, &context);
             }
         }
+    }
+
+    fn samples_and_tasks_of_different_sizes_are_weighted_as_in_the_whole_batch(_) {
+        type Loss = fn(Vec<Tensor>, &[Tensor]) -> Result<Tensor>;
+        // Each part is some vectors, and its loss is made from the means of w times each.
+        let gradient = |parts: [&[&[f32]]; 2], loss: Loss| {
+            let params = Params::new(Precision::F32);
+            let (w, sgd) = (params.param("w", || Tensor::zeros([], DType::F32))?, Sgd::new(&params).lr(1.0));
+            for (index, part) in parts.iter().enumerate() {
+                let vectors = part.iter().map(|own| Tensor::from_slice(own, [own.len()])).collect::<Result<Vec<_>>>()?;
+                let means = vectors.iter().map(|x| w.value()?.mul(x)?.mean()).collect::<Result<Vec<_>>>()?;
+                let gradients = loss(means, &vectors)?.backward()?;
+                if index == 0 { sgd.accumulate(gradients) } else { sgd.update(gradients) }?;
+            }
+            w.master()?.neg()
+        };
+        let (samples, tasks): (Loss, Loss) = (|means, _| Tensor::stack(&means, 0)?.mean(), |means, _| means[0].add(&means[1]));
+        assert_values(&gradient([&[&[1.0], &[1.0; 2]], &[&[5.0; 3], &[5.0; 2]]], samples)?, &[3.0]);
+        assert_values(&gradient([&[&[1.0; 2], &[1.0; 2], &[1.0; 2]], &[&[5.0; 2]]], samples)?, &[2.0]);
+        assert_values(&gradient([&[&[1.0; 3], &[1.0; 3]], &[&[5.0; 3], &[5.0]]], tasks)?, &[3.0 + 2.0]);
+        let padded: Loss = |means, x| means[0].broadcast_to([3])?.sum()?.div(x[0].ne(0)?.sum()?.item::<i64>()?);
+        assert_fails(gradient([&[&[1.0; 3]], &[&[5.0, 0.0, 0.0]]], padded), &["differ in size", "with_weight"]);
     }
 
     fn a_weight_that_is_negative_or_not_finite_is_refused(_) {

@@ -259,7 +259,7 @@ on_each_device! {
     fn two_hundred_lengths_keep_memory_flat(device) {
         const KEPT: usize = 32;
         let training = Training::new(Precision::best_for(device)?, if device.is_cuda() { 64 } else { 4 })?;
-        let (mut step, mut seen) = (training.step(true), Vec::new());
+        let (mut step, mut seen) = (training.step(true).capacity(KEPT), Vec::new());
         // The longest first, so that the arena has its full size from the start; then the rest, shuffled.
         for turn in 0..200 {
             assert!(step.run(batch(8, 200 - turn * 77 % 200)?)?.item::<f32>()?.is_finite());

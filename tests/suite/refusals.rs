@@ -3,8 +3,8 @@
 use hotloop::optim::{AdamWRule, Group, Optimizer, Rule, Schedule, SgdRule, Slot};
 use hotloop::parallel::{self, rank};
 use hotloop::{
-    AdamW, BatchNorm2d, DType, Execution, Linear, Param, Params, Precision, Result, Sgd, State, Step, Tensor,
-    Worker,
+    AdamW, BatchNorm2d, DType, Execution, Gradients, Linear, Param, Params, Precision, Result, Sgd, State,
+    Step, Tensor, Worker,
 };
 
 use crate::optim::Unfused;
@@ -120,10 +120,14 @@ impl Classifier {
     }
 
     /// The root's slope is infinite at a `margin` of 0, where the loss is finite.
-    fn train(&self, [images, labels, margin]: [&Tensor; 3]) -> Result<()> {
+    fn gradients(&self, [images, labels, margin]: [&Tensor; 3]) -> Result<Gradients> {
         let logits = self.head.forward(&self.norm.forward(images)?.flatten(1)?)?;
         let root = logits.mul(0.0)?.sum()?.add(margin)?.sqrt()?;
-        self.adamw.update(logits.cross_entropy(labels)?.add(root)?.backward()?)
+        logits.cross_entropy(labels)?.add(root)?.backward()
+    }
+
+    fn train(&self, batch: [&Tensor; 3]) -> Result<()> {
+        self.adamw.update(self.gradients(batch)?)
     }
 
     fn count(&self) -> Result<()> {
@@ -137,8 +141,10 @@ impl Classifier {
     }
 }
 
+type Batch = [Tensor; 3];
+
 /// A good batch; and bad ones, each with one huge pixel, and with what its error says.
-fn batches() -> Result<([Tensor; 3], [([Tensor; 3], &'static str); 2])> {
+fn batches() -> Result<(Batch, [(Batch, &'static str); 2])> {
     let batch = |pixel: f32, label: i64, margin: f32| -> Result<[Tensor; 3]> {
         let pixels = Vec::from_iter((0..16).map(|index| if index == 3 { pixel } else { index as f32 / 8.0 }));
         Ok([
@@ -316,6 +322,20 @@ on_each_device! {
             }
             parallel::check_equal(&model.params)
         })?;
+    }
+
+    fn a_part_whose_loss_is_not_finite_is_refused_at_once(_) {
+        for (execution, sync) in [(Execution::Replay, true), (Execution::Eager, true), (Execution::Eager, false)] {
+            Worker::set_sync_flag(sync);
+            let (model, (good, [_, ([images, labels, _], _)])) = (Classifier::new()?, batches()?);
+            let mut step = Step::new(|batch| model.adamw.accumulate(model.gradients(batch)?)).execution(execution);
+            let before = model.bits()?;
+            let result = step.run([&images, &labels, &vector(&[-1.0])?]).and_then(|()| Worker::synchronize());
+            assert_fails(result, &["the loss is not finite at step 1"]);
+            assert!(model.bits()? == before);
+            model.train(good.each_ref())?;
+            assert_eq!(model.adamw.updates()?.item::<i64>()?, 1);
+        }
     }
 
     fn a_refused_update_drops_the_parts_that_waited(_) {

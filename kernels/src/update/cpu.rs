@@ -143,9 +143,8 @@ unsafe fn try_out(
         return Some(Refusal::Gradient);
     }
     // SAFETY: the caller's promise.
-    let old = |index: usize| {
-        addresses.get(index).map(|&address| unsafe { &slice::<f32>(address, part.end)[part.start..] })
-    };
+    let values = |&address: &usize| unsafe { &slice::<f32>(address, part.end)[part.start..] };
+    let old = |index: usize| addresses.get(index).map(values);
     let [mut weights, mut first, mut second] = [0, 1, 2].map(|index| old(index).unwrap_or_default().to_vec());
     Step { count: step.count + 1, ..step }.apply(gradients, &mut weights, [&mut first, &mut second]);
     let is_finite =

@@ -1,6 +1,7 @@
 //! What `backward` returns.
 
 use std::fmt;
+use std::sync::Arc;
 
 use hotloop_hl::{Result, error};
 use hotloop_kernels::DType;
@@ -13,6 +14,7 @@ use super::weights::{MARKS, Weight, Weights};
 use crate::formula::map;
 use crate::site::{Phase, Scope};
 use crate::tensor::require;
+use crate::transaction::{self, Journal};
 use crate::{Modes, Operand, Tensor, no_grad};
 
 /// The gradients of one loss, and how many things that loss averaged over.
@@ -23,6 +25,8 @@ pub struct Gradients {
     values: Leaves,
     loss: Tensor,
     weights: Weights,
+    /// So that an update that is refused can take back the statistics of the pass, even if its graph is gone.
+    _unsettled: Vec<Arc<Journal>>,
 }
 
 impl Gradients {
@@ -111,7 +115,10 @@ impl Gradients {
                 continue;
             };
             let Some(group) = visit.group else {
-                let keep = |input, _: &_, gradient| Ok(drop(reached.insert((index, input), gradient)));
+                let keep = |input, _: &_, gradient| {
+                    reached.insert((index, input), gradient);
+                    Ok(())
+                };
                 visit.edge.node.pass_back(vec![Some(gradient)], keep)?;
                 continue;
             };
@@ -123,11 +130,7 @@ impl Gradients {
                 starts.push((&visit.edge, scaled?));
             }
         }
-        Ok(Gradients {
-            values: backward::run(starts)?,
-            loss: self.loss.clone(),
-            weights: self.weights.clone(),
-        })
+        Ok(Gradients { values: backward::run(starts)?, ..self.clone() })
     }
 }
 
@@ -163,6 +166,11 @@ impl Tensor {
         };
         let (_untracked, _phase) = (no_grad(), Scope::phase(Phase::Backward));
         let values = backward::run(vec![(edge, self.full_like(1.0)?)])?;
-        Ok(Gradients { values, loss: self.bare().cast(DType::F32)?.reshape([])?, weights: Weights::of(edge) })
+        Ok(Gradients {
+            values,
+            loss: self.bare().cast(DType::F32)?.reshape([])?,
+            weights: Weights::of(edge),
+            _unsettled: transaction::unsettled(),
+        })
     }
 }

@@ -11,12 +11,16 @@ use crate::Tensor;
 pub(crate) enum Role {
     /// In any way that is not below.
     Other,
-    /// It picks or joins their elements.
+    /// It picks its input's elements.
     Rearranged,
+    /// It joins them.
+    Joined,
     /// It adds them, or scales them by plain numbers, after broadcasting.
     Linear,
     Product,
     Quotient,
+    /// By this plain number.
+    Divided(f64),
     /// The first axis is taken for the batch's.
     Sum {
         over_first_axis: bool,
@@ -45,14 +49,14 @@ pub(crate) enum Note {
     /// From a result of `backward`.
     Gradient,
     /// It is the larger of this scalar and a floor.
-    Floored(Tensor),
-    DividedBy(Divisor),
+    Floored(Box<Tensor>),
+    DividedBy(Box<Divisor>),
 }
 
 impl Divisor {
     pub fn of(tensor: &Tensor) -> Divisor {
         let unfloored = match tensor.note.as_deref() {
-            Some(Note::Floored(count)) => Some(count.clone()),
+            Some(Note::Floored(count)) => Some(Tensor::clone(count)),
             _ => None,
         };
         Divisor { value: tensor.bare(), unfloored, source: (tensor.bare(), None) }
@@ -77,17 +81,20 @@ impl Tensor {
             node.role = role;
             node.shows_weight = match node.role {
                 Role::Other => false,
-                Role::Rearranged | Role::Linear => inherited,
+                Role::Rearranged | Role::Joined | Role::Linear | Role::Divided(_) => inherited,
                 Role::Product | Role::Quotient => inherited || node.divisor(true).is_some(),
                 Role::Sum { .. } | Role::Mean(_) | Role::MeanLoss { .. } => true,
             };
+            if node.is_of_weights() {
+                node.trunk = None;
+            }
         }
         self
     }
 
     /// For a result whose rule holds data that is not among its inputs, such as indices or labels.
     pub(crate) fn reading_data(mut self) -> Tensor {
-        if let Some(node) = self.fresh_node() {
+        if let Some(node) = self.fresh_node().filter(|node| !node.is_of_weights()) {
             node.trunk.get_or_insert(node.id);
         }
         self
@@ -95,19 +102,19 @@ impl Tensor {
 
     /// For the larger of `count` and a floor.
     pub(crate) fn floor_of(self, count: &Tensor) -> Tensor {
-        let note = || Note::Floored(count.bare());
+        let note = || Note::Floored(Box::new(count.bare()));
         if self.len() == 1 { self.noted(note) } else { self }
     }
 
     /// For a quotient by `divisor`.
     pub(crate) fn divided_by(self, divisor: Option<&Tensor>) -> Tensor {
         match divisor.filter(|divisor| divisor.rank() == 0) {
-            Some(divisor) => self.noted(|| Note::DividedBy(Divisor::of(divisor))),
+            Some(divisor) => self.noted(|| Note::DividedBy(Box::new(Divisor::of(divisor)))),
             None => self,
         }
     }
 
-    /// For the values of `source` in another type.
+    /// For the values of `source` in another type or shape, or times others.
     pub(crate) fn noted_as(self, source: &Tensor) -> Tensor {
         Tensor { note: self.note.or_else(|| source.note.clone().filter(|_| !source.is_gradient())), ..self }
     }
@@ -130,13 +137,24 @@ impl Tensor {
 }
 
 impl Node {
+    /// Whether it masks or shifts weights, element by element. What it reads is then no batch, since it has their
+    /// shape. A first axis of 1 proves nothing.
+    fn is_of_weights(&self) -> bool {
+        let (shape, mut tracked) = (self.outputs[0].shape(), self.parents.iter().zip(&self.inputs));
+        matches!(self.role, Role::Linear | Role::Product)
+            && shape.first().is_some_and(|&size| size > 1)
+            && tracked.all(|(parent, input)| {
+                parent.as_ref().is_none_or(|edge| edge.node.trunk.is_none() && input.shape() == shape)
+            })
+    }
+
     /// The scalar with no gradient that this product or quotient divides by. With `by_length`, any tensor of one
     /// element is a scalar.
     pub(super) fn divisor(&self, by_length: bool) -> Option<Divisor> {
         let mut untracked = (0..self.inputs.len()).filter(|&input| self.parents[input].is_none());
         let (position, operand) = untracked.next().map(|input| (input, &self.inputs[input]))?;
         match (&self.role, operand.note.as_deref()) {
-            (Role::Product, Some(Note::DividedBy(divisor))) => Some(divisor.clone()),
+            (Role::Product, Some(Note::DividedBy(divisor))) => Some(Divisor::clone(divisor)),
             (Role::Quotient, _) if position == 1 && operand.len() == 1 => {
                 (by_length || operand.rank() == 0).then(|| Divisor::of(operand))
             }

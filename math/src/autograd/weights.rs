@@ -16,8 +16,8 @@ use crate::site::Caller;
 
 /// The most groups that a loss can have.
 pub const MOST_WEIGHTS: usize = 8;
-/// How many marks a loss has: two for each of its first terms, and one for all that need no data.
-pub const MARKS: usize = 2 * MOST_WEIGHTS + 1;
+/// How many marks a loss has: three for each of its first terms, and one for all that need no data.
+pub const MARKS: usize = 3 * MOST_WEIGHTS + 1;
 /// A node is visited once for each path to it, and paths can double with each operation.
 const MOST_VISITS: usize = 1 << 16;
 
@@ -60,7 +60,10 @@ struct Path {
     /// The product of the means' counts; none before the first mean.
     averaged: Option<f64>,
     divisors: Vec<Divisor>,
+    /// The product of the plain numbers that divide it.
+    plain_divisor: f64,
     is_reduced: bool,
+    is_joined: bool,
     is_empty: bool,
 }
 
@@ -72,6 +75,8 @@ struct Term {
     visits: Vec<usize>,
     caller: Caller,
     trunk: Option<u64>,
+    /// Whether its elements are the losses of samples of different sizes.
+    is_ragged: bool,
 }
 
 impl Weight {
@@ -98,17 +103,21 @@ impl Weight {
 }
 
 impl Path {
+    fn average(&mut self, count: usize) {
+        (self.share, self.is_reduced) = (self.share / count as f64, true);
+        self.averaged = Some(self.averaged.unwrap_or(1.0) * count as f64);
+    }
+
     /// The path to the input at `position` of `node`; none if that input only scales the others.
     fn through(&self, node: &Node, position: usize) -> Option<Path> {
         let (mut path, output) = (self.clone(), node.outputs[0].len());
         path.is_empty |= output == 0;
         match node.role {
             Role::Sum { .. } => path.is_reduced = true,
-            Role::Mean(count) => {
-                (path.share, path.is_reduced) = (path.share / count as f64, true);
-                path.averaged = Some(path.averaged.unwrap_or(1.0) * count as f64);
-            }
+            Role::Mean(count) => path.average(count),
             Role::Rearranged => {}
+            Role::Joined => path.is_joined = true,
+            Role::Divided(number) => path.plain_divisor *= number.abs(),
             _ => path.share *= output as f64 / node.inputs[position].len() as f64,
         }
         if matches!(node.role, Role::Product | Role::Quotient) {
@@ -125,6 +134,7 @@ impl Path {
             Role::MeanLoss { .. } => true,
             // The mean above is one of samples, whatever each of them sums over.
             Role::Sum { over_first_axis } => !over_first_axis && self.averaged.is_some(),
+            Role::Joined => self.averaged.is_some() && node.is_ragged(),
             Role::Product | Role::Quotient => node.scaled_input().is_none(),
             _ => false,
         }
@@ -141,11 +151,24 @@ impl Node {
         linear.clone().find(|&input| parent(input).is_some_and(|node| node.shows_weight)).or(linear.next())
     }
 
-    /// For a scalar that is no sum or mean: the size of the first larger tensor that it comes from.
-    fn extent(&self) -> usize {
-        let chain =
+    /// For a scalar: the size of the first larger tensor that it comes from, and the line that reduced that.
+    fn extent(&self) -> (usize, Option<Caller>) {
+        let mut chain =
             std::iter::successors(Some(self), |node| Some(&node.parents.iter().flatten().next()?.node));
-        chain.flat_map(|node| &node.inputs).map(Tensor::len).find(|&len| len != 1).unwrap_or(1)
+        let larger = |node: &Node| {
+            Some((node.inputs.iter().map(Tensor::len).find(|&len| len != 1)?, Some(node.caller)))
+        };
+        chain.find_map(larger).unwrap_or((1, None))
+    }
+
+    /// Whether it joins scalars that one line has made from tensors of different sizes.
+    fn is_ragged(&self) -> bool {
+        if !matches!(self.role, Role::Joined) || self.inputs.iter().any(|input| input.len() != 1) {
+            return false;
+        }
+        let (sizes, lines): (Vec<_>, Vec<_>) =
+            self.parents.iter().flatten().map(|edge| edge.node.extent()).unzip();
+        sizes.iter().any(|&size| size != sizes[0]) && lines.iter().flatten().is_sorted_by(|a, b| a == b)
     }
 }
 
@@ -158,14 +181,21 @@ impl Term {
                 *rows
             }
             Role::MeanLoss { rows, counted: None } => {
-                (path.share, path.averaged) = (path.share / *rows as f64, path.averaged.or(Some(1.0)));
+                path.average(*rows);
                 *rows
             }
-            _ if !path.is_reduced => node.extent(),
+            _ if !path.is_reduced => node.extent().0,
             _ => edge.len,
         };
         let elements = if path.is_empty { 0.0 } else { elements as f64 };
-        Term { path, elements, visits: vec![visit], caller: node.caller, trunk: node.trunk }
+        Term {
+            path,
+            elements,
+            visits: vec![visit],
+            caller: node.caller,
+            trunk: node.trunk,
+            is_ragged: node.is_ragged(),
+        }
     }
 
     fn has_divisors_of(&self, other: &Term) -> bool {
@@ -203,19 +233,50 @@ impl Term {
         }
     }
 
-    /// How much of it reaches the loss in all, which is 1 for a mean; and its size beside that of its group's `lead`.
-    fn marks(&self, lead: &Term, terms: &[Term]) -> [f64; 2] {
+    /// How much of it and of its line's other terms reaches the loss, which is 1 for a mean; its size beside that of
+    /// its group's `lead`; and whatever else its weight takes for granted.
+    fn marks(&self, lead: &Term, terms: &[Term]) -> [f64; 3] {
+        let alike = terms.iter().filter(|other| other.caller == self.caller);
+        let count = alike.map(|other| other.visits.len()).sum::<usize>() as f64;
         if self.is_counted() {
-            let alike = terms.iter().filter(|other| other.caller == self.caller);
-            return [alike.map(|other| other.visits.len()).sum::<usize>() as f64, 1.0];
+            return [count, 1.0, 1.0];
         }
-        [self.path.share * self.all_elements(), self.all_elements() / lead.all_elements()]
+        let is_mean = self.is_shown() && (self.path.share * self.all_elements() - 1.0).abs() < 1e-9;
+        let rest = if is_mean { 1.0 } else { self.path.plain_divisor } + f64::from(self.is_ragged);
+        [self.path.share * self.elements * count, self.all_elements() / lead.all_elements(), rest]
     }
+}
+
+/// Makes one term of those that a loop has made. Two with trunks of their own stay apart: they are more likely
+/// two tasks, whose sizes may be equal by chance.
+fn merged(ends: Vec<Term>) -> Vec<Term> {
+    let mut kinds: Vec<Vec<Term>> = Vec::new();
+    for term in ends {
+        match kinds.iter_mut().find(|kind| kind[0].is_like(&term)) {
+            Some(kind) => kind.push(term),
+            None => kinds.push(vec![term]),
+        }
+    }
+    for kind in &mut kinds {
+        if !matches!(&kind[..], [first, second] if first.trunk != second.trunk && !first.path.is_joined) {
+            let visits = Vec::from_iter(kind.drain(1..).flat_map(|term| term.visits));
+            kind[0].visits.extend(visits);
+        }
+    }
+    kinds.into_iter().flatten().collect()
 }
 
 /// Returns the visits, the terms, and the visits of the factors that have gradients of their own.
 fn walk(loss: &Edge) -> (Vec<Visit>, Vec<Term>, Vec<usize>) {
-    let start = Path { share: 1.0, averaged: None, divisors: Vec::new(), is_reduced: false, is_empty: false };
+    let start = Path {
+        share: 1.0,
+        averaged: None,
+        divisors: Vec::new(),
+        plain_divisor: 1.0,
+        is_reduced: false,
+        is_joined: false,
+        is_empty: false,
+    };
     let (mut visits, mut terms, mut factors) = (Vec::new(), Vec::<Term>::new(), Vec::new());
     let mut stack = vec![(loss, (0, 0), Some(start))];
     while let Some((edge, from, path)) = stack.pop() {
@@ -223,13 +284,7 @@ fn walk(loss: &Edge) -> (Vec<Visit>, Vec<Term>, Vec<usize>) {
         visits.push(Visit { edge: edge.clone(), from, group: None });
         match path {
             None => factors.push(own),
-            Some(path) if path.ends_at(node) || own >= MOST_VISITS => {
-                let term = Term::at(edge, path, own);
-                match terms.iter_mut().find(|known| known.is_like(&term)) {
-                    Some(known) => known.visits.push(own),
-                    None => terms.push(term),
-                }
-            }
+            Some(path) if path.ends_at(node) || own >= MOST_VISITS => terms.push(Term::at(edge, path, own)),
             Some(path) => {
                 stack.extend(node.parents.iter().enumerate().rev().filter_map(|(input, parent)| {
                     Some((parent.as_ref()?, (own, input), path.through(node, input)))
@@ -237,7 +292,7 @@ fn walk(loss: &Edge) -> (Vec<Visit>, Vec<Term>, Vec<usize>) {
             }
         }
     }
-    (visits, terms, factors)
+    (visits, merged(terms), factors)
 }
 
 impl Weights {
@@ -270,7 +325,7 @@ impl Weights {
             term.visits.iter().for_each(|&visit| visits[visit].group = Some(group));
             if term.elements > 0.0 {
                 let own = term.marks(leads[group], &terms);
-                (0..2).for_each(|which| mark(2 * (index % MOST_WEIGHTS) + which, own[which]));
+                (0..3).for_each(|which| mark(3 * (index % MOST_WEIGHTS) + which, own[which]));
             }
         }
         if penalties.iter().all(|penalty| !penalty.path.is_empty) {

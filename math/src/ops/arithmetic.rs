@@ -123,7 +123,7 @@ impl Tensor {
                 map_sides("mul", back.gradient, [factor], back.gradient.dtype(), |g, [factor]| g * factor)
             },
         )
-        .map(|product| product.in_role(Role::Product))
+        .map(|product| product.in_role(Role::Product).noted_as(self).noted_as(other.tensor().unwrap_or(self)))
     }
 
     /// The quotient, as a float.
@@ -140,7 +140,11 @@ impl Tensor {
                 _ => slope("div", back, second, |g, a, b| -weighted(a / b, g / b)),
             },
         )
-        .map(|quotient| quotient.in_role(Role::Quotient).divided_by(other.tensor()))
+        .map(|quotient| {
+            quotient
+                .in_role(other.scalar().map_or(Role::Quotient, |number| Role::Divided(number.to_f64())))
+                .divided_by(other.tensor())
+        })
     }
 
     /// Each element to the power of `exponent`, as a float.

@@ -24,7 +24,7 @@ impl Tensor {
             let start: usize = back.inputs[..index].iter().map(|part| part.shape()[axis]).sum();
             back.gradient.slice(axis, start..start + back.inputs[index].shape()[axis])
         });
-        Ok(joined.in_role(Role::Rearranged))
+        Ok(joined.in_role(Role::Joined))
     }
 
     /// Joins `parts`, which have one shape, along a new axis.

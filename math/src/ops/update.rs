@@ -9,7 +9,7 @@ pub use hotloop_kernels::update::{Refusal, Rule};
 use crate::dispatch::{apply_n, apply_to_states};
 use crate::step::recorder;
 use crate::tensor::require;
-use crate::{State, Tensor, View, transaction};
+use crate::{DType, State, Tensor, View, transaction};
 
 /// One parameter of a fused update.
 pub struct Target<'a> {
@@ -113,13 +113,22 @@ impl<'a> Fused<'a> {
 #[track_caller]
 pub fn begin(loss: &Tensor, used: &Tensor, states: [&State; 3], names: Arc<str>) -> Result<Tensor> {
     let active = apply_to_states(BeginUpdate { names }, &[loss, used], &states);
-    accept();
+    // The eager passes so far have been used, so later bad data takes back none of their statistics.
+    transaction::settle();
     active?.pop().ok_or_else(|| error!(Invalid, "beginning an update gave no flags"))
 }
 
-/// Says that the eager passes so far have been used, so that later bad data takes back none of their statistics.
-pub fn accept() {
+/// Whether a part with this f32 `loss` may wait for the update after the i64 `step`, as a bool scalar. If the loss is
+/// not finite, that is an error as it is in [`begin`].
+#[track_caller]
+pub fn admit(loss: &Tensor, step: &Tensor) -> Result<Tensor> {
+    let (used, zeros) = (Tensor::full_on(loss.device(), &[1], true.into(), DType::Bool)?, step.full_like(0)?);
+    let results = apply_n(
+        BeginUpdate { names: "".into() },
+        &[loss, &used, step, &step.full_like(0)?.reshape([1])?, &zeros],
+    );
     transaction::settle();
+    results.and_then(|[_, _, _, admitted]| admitted.reshape([]))
 }
 
 /// The f32 factor that is `scale` and also clips `gradients` at the norm `limit`, and their norm with it.
