@@ -1,14 +1,15 @@
 // What attention through cuDNN needs around it: padding as a bias, lengths, and summing a group's partial gradients.
 
-// The lowest f16. It is finite, so that the library never computes -inf minus -inf for hidden keys.
-constexpr float HIDDEN = -65504.0f;
+// What a hidden key's scores are lowered by: 2^100, or the most that f16 holds. It is finite, so that the library never
+// computes -inf minus -inf, and a power of two, so that scaling it leaves no rounding error to overflow an exponential.
+INLINE T hidden() { return isinf((f32)T(-0x1p100f)) ? T(-65504.0f) : T(-0x1p100f); }
 
 // One block for each item of the batch: its row of the bias, and the position of its first real key.
 KERNEL(THREADS) padding_bias(const flag *mask, u64 keys, u64 stride, T *bias, u64 *firsts) {
     u64 item = blockIdx.x, first = keys;
     for (u64 key = threadIdx.x; key < stride; key += THREADS) {
         bool real = key < keys && mask[item * keys + key].bits != 0;
-        bias[item * stride + key] = T(real ? 0.0f : HIDDEN);
+        bias[item * stride + key] = real ? T(0.0f) : hidden();
         if (real && key < first) first = key;
     }
     first = across<THREADS>(first, Min());

@@ -49,7 +49,20 @@ KERNEL(THREADS) statistics_parts(const T *images, float4 *parts, u64 rows) {
     EACH parts[(column.index * V + i) * gridDim.y + blockIdx.y] = make_float4(totals[i], squares[i], totals[V], origins[i]);
 }
 
-KERNEL(THREADS) statistics_join(const f32 *weight, const f32 *running_mean, const f32 *running_variance, f32 *means,
+// A channel's mean and sum of squares by way of f64, in which no square of an f32 overflows. Every thread must call it.
+__noinline__ __device__ double2 in_f64(const T *channel, u64 rows) {
+    double mean = 0, squares = 0;
+    for (u64 row = threadIdx.x; row < rows; row += THREADS) mean += (f32)channel[row * CHANNELS];
+    mean = across<THREADS>(mean, Sum()) / rows;
+    for (u64 row = threadIdx.x; row < rows; row += THREADS) {
+        const double gap = (f32)channel[row * CHANNELS] - mean;
+        squares += gap * gap;
+    }
+    return make_double2(mean, across<THREADS>(squares, Sum()));
+}
+
+KERNEL(THREADS) statistics_join(const T *images, const f32 *weight,
+                                const f32 *running_mean, const f32 *running_variance, f32 *means,
                                 f32 *inverses, f32 *scales, f32 *new_mean, f32 *new_variance,
                                 const float4 *parts, u64 count, u64 rows, f32 epsilon, f32 momentum) {
     const u64 channel = blockIdx.x;
@@ -66,10 +79,15 @@ KERNEL(THREADS) statistics_join(const f32 *weight, const f32 *running_mean, cons
         squares += own.y + own.z * (own.x - mean) * (own.x - mean);
     }
     squares = across<THREADS>(squares, Sum());
+    f32 inverse = 1.0f / sqrtf(squares / rows + epsilon), unbiased = squares / (rows - 1);
+    mean += origin;
+    if (!(squares < INF)) {
+        const double2 wide = in_f64(images + channel, rows);
+        mean = wide.x, inverse = rsqrt(wide.y / rows + epsilon), unbiased = wide.y / (rows - 1);
+    }
     if (threadIdx.x != 0) return;
 
-    const f32 inverse = 1.0f / sqrtf(squares / rows + epsilon), unbiased = squares / (rows - 1);
-    means[channel] = mean += origin;
+    means[channel] = mean;
     inverses[channel] = inverse;
     scales[channel] = inverse * gain;
     new_mean[channel] = unbiased < INF ? (1.0f - momentum) * old_mean + momentum * mean : old_mean;

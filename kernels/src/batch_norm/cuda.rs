@@ -37,7 +37,7 @@ pub(super) fn statistics(op: Statistics, images: &View, compiler: &Compiler) -> 
         Sums::new(["statistics_parts", "statistics_join"], images, compiler)?;
     Ok(CudaPlan::new(workspace, move |stream, frame| {
         let mut args = Args::new();
-        for &address in frame.inputs[1..].iter().chain(frame.outputs) {
+        for &address in frame.inputs.iter().chain(frame.outputs) {
             args.address(address);
         }
         args.address(frame.workspace).size(parts).size(rows).float(op.epsilon).float(op.momentum);

@@ -51,8 +51,8 @@ impl Attention {
         Self { scale: Some(scale), ..self }
     }
 
-    /// Attends only to the keys where `mask`, a bool `[batch, keys]` tensor, is true. The keys and values
-    /// that it hides must still be finite, and cuDNN hides a key by lowering its scores by about 65,500.
+    /// Attends only to the keys where `mask`, a bool `[batch, keys]` tensor, is true. As in PyTorch, a key
+    /// or value that it hides and that is not finite can still give NaN.
     #[must_use]
     pub fn padding(self, mask: &Tensor) -> Self {
         Self { padding: Some(mask.clone()), ..self }
@@ -147,6 +147,15 @@ impl Attention {
         let mut inputs = Vec::new();
         for (operand, view) in operands().map(Tensor::detach).zip(&views) {
             inputs.push(if operand.view == *view { operand } else { operand.laid_out_as(view)? });
+        }
+
+        if let Some(mask) = self.padding.as_ref().filter(|_| device.is_cuda() && q.dtype() == DType::F16) {
+            // An f16 bias cannot outweigh every score. Hidden keys become copies of the first real one, which it can.
+            let ([batch, heads, keys, size], first) = (k.dims()?, mask.cast(DType::U8)?.argmax(1)?);
+            let real = inputs[1]
+                .gather(2, &first.reshape([batch, 1, 1, 1])?.broadcast_to([batch, heads, 1, size])?)?;
+            let safe = mask.reshape([batch, 1, keys, 1])?.select(&inputs[1], real)?;
+            inputs[1] = safe.laid_out_as(&by_position(k.dtype(), k.shape())?)?;
         }
 
         let [mut output, stats] = apply_n(forward, &Vec::from_iter(&inputs))?;

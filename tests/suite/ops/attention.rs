@@ -385,3 +385,21 @@ on_each_device! {
         assert!(peaks.is_sorted_by(|shorter, longer| *longer < 2.1 * shorter), "{peaks:?}");
     }
 }
+
+on_each_device! {
+    fn a_hidden_key_counts_for_nothing_however_large_its_score(_) {
+        for (dtype, large) in [(DType::Bf16, 1e9), (DType::F16, 6e4)] {
+            // The first 130 keys are hidden, so a whole tile is.
+            let mask = Tensor::arange(140, DType::I64)?.ge(130)?.reshape([1, 140])?;
+            let (q, real) = (Tensor::ones([1, 2, 3, 64], dtype)?, Tensor::uniform([1, 2, 140, 64], -1.0, 1.0)?.cast(dtype)?);
+            let results = |hidden: f64| -> Result<Vec<f32>> {
+                let (q, k) = (q.tracked()?, mask.reshape([1, 1, 140, 1])?.select(&real, hidden)?);
+                let output = Attention::new().padding(&mask).forward(&q, &k, &real)?;
+                Ok([output.to_vec()?, output.square()?.sum()?.backward()?.of(&q)?.to_vec()?].concat())
+            };
+            let expected = results(0.0)?;
+            assert!(expected.iter().all(|value| value.is_finite()));
+            assert_eq!(results(large)?, expected, "{dtype}");
+        }
+    }
+}

@@ -4,7 +4,7 @@ use hotloop::{BatchNorm2d, DType, Modes, Params, Precision, Result, State, Step,
 use hotloop_math::BatchNorm;
 
 use crate::support::assert_fails;
-use crate::support::check::{assert_close, assert_values};
+use crate::support::check::{assert_close, assert_values, both_ways};
 use crate::support::reference::{Array, Numbers};
 
 /// The running mean is 0.5 and the running variance 3.
@@ -52,6 +52,30 @@ fn layer(channels: usize) -> Result<(BatchNorm2d, [State; 2])> {
 }
 
 on_each_device! {
+    fn values_whose_squares_overflow_or_vanish_are_normalised(_) {
+        let (ramp, upstream) = (Array::new([4, 1, 1, 1], vec![-1.0, 0.0, 1.0, 4.0]), Numbers(1).array(&[4, 1, 1, 1]));
+        for (size, dtype) in [(1e9, DType::F32), (1e20, DType::F32), (-1e20, DType::Bf16), (1e36, DType::F32), (1e-40, DType::F32)] {
+            let (x, one) = (ramp.mul(size)?.tensor(dtype)?, Array::new([1], vec![1.0]));
+            let (exact, weights) = (Array::of(&x)?, upstream.tensor(DType::F32)?);
+            let reference = |x: &Array| x.normalised(&one, &one, true);
+            let step = 1e-6 * f64::max(size.abs(), 1e-3);
+            let slope = |at: usize| {
+                let moved = |by: f64| reference(&exact.add(&Array::from_fn(&[4, 1, 1, 1], |index| if index[0] == at { by } else { 0.0 }))?);
+                Ok(moved(step)?.sub(&moved(-step)?)?.mul(&upstream)?.sum()?.values[0] / (2.0 * step))
+            };
+            let (slopes, ones) = ((0..4).map(slope).collect::<Result<Vec<_>>>()?, one.tensor(DType::F32)?);
+            for [y, gradient] in both_ways([&x], |[x]| {
+                let x = x.tracked()?;
+                let y = x.normalised(&ones, &ones, true)?;
+                Ok([y.clone(), y.mul(&weights)?.sum()?.backward()?.of(&x)?.clone()])
+            })? {
+                let (tolerance, context) = (if dtype == DType::F32 { 1e-5 } else { 1e-2 }, format!("{size:e} as {dtype}"));
+                assert_close(&Array::of(&y)?.values, &reference(&exact)?.values, tolerance, &context);
+                assert_close(&Array::of(&gradient)?.values, &slopes, tolerance, &context);
+            }
+        }
+    }
+
     fn a_large_mean_does_not_cancel_the_variance(_) {
         let x = Tensor::from_slice(&[30000f32, 30001.0, 30002.0, 30003.0], [4, 1, 1, 1])?;
         let y = layer(1)?.0.forward(&x.broadcast_to([4, 1, 300, 300])?)?;
