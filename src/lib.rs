@@ -95,7 +95,8 @@ pub use hotloop_hl::{
 pub use hotloop_math::{
     Attention, Axes, Axis, Backward, ConvOptions, CrossEntropy, DType, Element, Execution, Gradients,
     IntoTerm, Modes, ModesGuard, Offload, Operand, Outputs, Pass, PendingRead, PoolOptions, Scalar, Scope,
-    Size2d, SplitMatrix, State, Step, Switch, Tensor, Term, View, bf16, checkpoint, eval_mode, f16, no_grad,
+    Size2d, SplitMatrix, State, Step, Switch, Tensor, Term, VariadicStep, View, bf16, checkpoint, eval_mode,
+    f16, no_grad,
 };
 pub use nn::*;
 pub use optim::{AdamW, Sgd};

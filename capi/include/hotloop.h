@@ -628,7 +628,7 @@ hotloop_status hotloop_tensor_data(hotloop_tensor *tensor, void **data);
 // until the thread's next failure.
 const char *hotloop_last_error(void);
 
-// A step of up to 8 inputs. `function` is called with `context`, inside hotloop_step_run, for each new set of
+// A step of up to 65,536 inputs. `function` is called with `context`, inside hotloop_step_run, for each new set of
 // input shapes and types, modes and stream. Nothing runs then, and what it reads on the host is frozen.
 // It is called again now and then, to check that it still does the same: see hotloop_step_check_every. So
 // `context`, and the handles that the function uses, must stay valid for as long as the step is run.

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use hotloop::{Modes, Result, Step, Tensor};
+use hotloop::{Modes, Tensor, VariadicStep};
 use hotloop_hl::{ensure, error};
 use parking_lot::Mutex;
 
@@ -27,39 +27,18 @@ pub type StepFunction = Option<
     ) -> c_int,
 >;
 
-type Body = Box<dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>> + Send>;
-
-/// A [`Step`] of any number of inputs.
-trait Runner: Send {
-    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
-    fn set_check_every(&mut self, runs: u64);
-}
-
-impl<const N: usize> Runner for Step<'static, N, Vec<Tensor>> {
-    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        Step::run(self, std::array::from_fn::<_, N, _>(|index| &inputs[index]))
-    }
-
-    fn set_check_every(&mut self, runs: u64) {
-        *self = std::mem::replace(self, Step::new(|_| Ok(Vec::new()))).check_every(runs);
-    }
-}
-
 pub struct Recorded {
     inputs: usize,
     outputs: usize,
-    run: Mutex<Box<dyn Runner>>,
+    run: Mutex<VariadicStep<'static, Vec<Tensor>>>,
 }
 
 pub static STEPS: Handles<StepHandle, Arc<Recorded>> = Handles::new("step");
 
-const MOST_OUTPUTS: usize = 1 << 16;
+/// Of inputs, and of outputs. A larger count is a mistake, such as a negative one.
+const MOST_TENSORS: usize = 1 << 16;
 
-fn runner<const N: usize>(mut body: Body) -> Box<dyn Runner> {
-    Box::new(Step::<N, Vec<Tensor>>::new(move |inputs| body(&inputs.map(Tensor::clone))))
-}
-
-/// A step of up to 8 inputs. `function` is called with `context`, inside hotloop_step_run, for each new set of
+/// A step of up to 65,536 inputs. `function` is called with `context`, inside hotloop_step_run, for each new set of
 /// input shapes and types, modes and stream. Nothing runs then, and what it reads on the host is frozen.
 /// It is called again now and then, to check that it still does the same: see hotloop_step_check_every. So
 /// `context`, and the handles that the function uses, must stay valid for as long as the step is run.
@@ -77,22 +56,9 @@ pub unsafe extern "C" fn hotloop_step_create(
     answer(step, || {
         let function = function.ok_or_else(|| error!(Invalid, "the step's function is null"))?;
         let context = context.expose_provenance();
-        let runners = [
-            runner::<0>,
-            runner::<1>,
-            runner::<2>,
-            runner::<3>,
-            runner::<4>,
-            runner::<5>,
-            runner::<6>,
-            runner::<7>,
-            runner::<8>,
-        ];
-        ensure!(input_count < runners.len(), "a step has at most 8 inputs, not {input_count}");
-        ensure!(
-            output_count <= MOST_OUTPUTS,
-            "a step has at most {MOST_OUTPUTS} outputs, not {output_count}"
-        );
+        for (count, what) in [(input_count, "inputs"), (output_count, "outputs")] {
+            ensure!(count <= MOST_TENSORS, "a step has at most {MOST_TENSORS} {what}, not {count}");
+        }
         let body = move |inputs: &[Tensor]| {
             // The function may be called in any run, so a mode that it sets must not outlast it.
             let (_temporaries, _modes) = (Temporaries::begin(), Modes::current().enter());
@@ -104,7 +70,7 @@ pub unsafe extern "C" fn hotloop_step_create(
                 tensors(outputs.as_ptr(), output_count).map_err(|error| error.during("a step's output"))
             }
         };
-        let run = Mutex::new(runners[input_count](Box::new(body)));
+        let run = Mutex::new(VariadicStep::new(body));
         Ok(STEPS.insert(Arc::new(Recorded { inputs: input_count, outputs: output_count, run })))
     })
 }
@@ -115,7 +81,9 @@ pub unsafe extern "C" fn hotloop_step_create(
 #[unsafe(no_mangle)]
 pub extern "C" fn hotloop_step_check_every(step: *mut StepHandle, runs: u64) -> Status {
     call(|| {
-        exclusive(&STEPS.get(step)?.run, "step")?.set_check_every(runs);
+        let step = STEPS.get(step)?;
+        let mut step = exclusive(&step.run, "step")?;
+        *step = std::mem::replace(&mut *step, VariadicStep::new(|_| Ok(Vec::new()))).check_every(runs);
         Ok(())
     })
 }

@@ -387,7 +387,7 @@ static void bad_handles_give_a_status(void) {
   INVALID(hotloop_apply("relu", OF(x), NONE, NULL), "result is null");
   INVALID(hotloop_step_run(line.step, &x, NULL), "outputs is null");
   INVALID(hotloop_step_create(NULL, NULL, 1, 1, &line.step), "function is null");
-  INVALID(hotloop_step_create(descend, NULL, 9, 1, &line.step), "at most 8");
+  INVALID(hotloop_step_create(descend, NULL, (size_t)-1, 1, &line.step), "at most 65536 inputs");
   INVALID(hotloop_tensor_from_dlpack(NULL, NULL, &tensor), "is null");
   INVALID(hotloop_tensor_wrap(HOTLOOP_F32, (size_t[]){1}, NULL, 1, NULL, NULL, NULL, &tensor), "is null");
   INVALID(hotloop_worker_bind_with(0, SETTINGS({NULL, 1})), "name is null");

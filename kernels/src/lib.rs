@@ -41,6 +41,6 @@ mod view;
 pub use call::{Call, Prepared};
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
-pub use op::{Cost, CpuFrame, CpuPlan, CudaPlan, Frame, Op, Views};
+pub use op::{Cost, CpuFrame, CpuPlan, CudaPlan, Equals, Frame, Op, Views};
 pub use tuning::Tuning;
 pub use view::{Dims, View};

@@ -14,13 +14,25 @@ use crate::{Call, DType, View};
 /// The views of an operation's inputs or outputs.
 pub type Views = SmallVec<[View; 2]>;
 
+/// `PartialEq` between operations of any types. Two are equal if they give the same results from the same inputs.
+pub trait Equals: Any {
+    /// Whether `other` has this type, and is equal.
+    fn equals(&self, other: &dyn Op) -> bool;
+}
+
+impl<T: Op + PartialEq> Equals for T {
+    fn equals(&self, other: &dyn Op) -> bool {
+        (other as &dyn Any).downcast_ref() == Some(self)
+    }
+}
+
 /// An operation on views of memory: a shape rule, a cost, and a plan for each kind of device.
 ///
 /// # Safety
 /// For any inputs that [`outputs`](Op::outputs) accepts, a plan touches only the elements of its
 /// views and its workspace, writes every element of every output, and changes no input but the
 /// [updated](Op::updates) ones.
-pub unsafe trait Op: Any + Debug + Send + Sync {
+pub unsafe trait Op: Equals + Debug + Send + Sync {
     /// The name in errors and profiles.
     fn name(&self) -> &str;
 

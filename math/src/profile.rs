@@ -6,7 +6,8 @@ use hotloop_kernels::collective::Communicate;
 use hotloop_kernels::{Call, DType, View};
 
 use crate::Tensor;
-use crate::site::{Phase, Site};
+use crate::region::{Phase, Region};
+use crate::site::Label;
 
 const OPERANDS_SHOWN: usize = 4;
 
@@ -16,7 +17,7 @@ pub(crate) fn shape_of(view: &View) -> String {
     format!("{}[{}]", view.dtype(), sizes.join(","))
 }
 
-pub(crate) fn describe(call: &Call, site: &Site) -> Operation {
+pub(crate) fn describe(call: &Call, phase: Phase, label: &Label) -> Operation {
     let operands = if call.inputs().is_empty() { call.outputs() } else { call.inputs() };
     // Of many, the largest say the most.
     let mut shown: Vec<usize> = (0..operands.len()).collect();
@@ -35,13 +36,13 @@ pub(crate) fn describe(call: &Call, site: &Site) -> Operation {
     Operation {
         name: call.op().name().to_owned(),
         shapes: shapes.join(" "),
-        phase: match site.phase {
+        phase: match phase {
             Phase::Forward => "forward",
             Phase::Backward => "backward",
             Phase::Optimizer => "optimizer",
             Phase::Collective => "collective",
         },
-        layer: site.layer.as_deref().unwrap_or_default().to_owned(),
+        layer: label.to_string(),
         caller: Some(call.caller()),
         flops: cost.flops,
         bytes: cost.bytes,
@@ -55,7 +56,7 @@ pub(crate) fn describe(call: &Call, site: &Site) -> Operation {
 pub(crate) fn eager(call: &Call) -> Option<hooks::Scope> {
     #[cold]
     fn enter(call: &Call) -> hooks::Scope {
-        describe(call, &Site::current()).enter()
+        describe(call, Region::current().phase, &Label::current()).enter()
     }
     hooks::is_on().then(|| enter(call))
 }

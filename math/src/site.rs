@@ -1,49 +1,34 @@
-//! Where an operation comes from: its layer, its phase of the step, and the line of user code.
+//! Labels for people: an operation's layer, and the line of user code behind it. They reach errors and profiles, and
+//! decide no result.
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use hotloop_hl::{Device, Error};
 
 pub(crate) type Caller = &'static Location<'static>;
 
-/// The part of a training step that an operation belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Phase {
-    /// Computing the loss, and all that is in no other phase.
-    Forward,
-    /// Computing the gradients.
-    Backward,
-    /// Updating the parameters.
-    Optimizer,
-    /// Exchanging values with other workers. On a GPU this runs beside the other phases.
-    Collective,
-}
-
-/// The layer and phase of an operation.
-#[derive(Clone, Debug)]
-pub(crate) struct Site {
-    pub layer: Option<Arc<str>>,
-    pub phase: Phase,
-    /// The outermost call of [`checkpoint`] around the operation.
-    pub checkpoint: Option<u64>,
-}
+/// The path of an operation's layer. It can only be shown.
+#[derive(Clone, Default)]
+pub(crate) struct Label(Option<Arc<str>>);
 
 thread_local! {
-    static SITE: RefCell<Site> = const { RefCell::new(Site::NONE) };
+    static LABEL: RefCell<Label> = const { RefCell::new(Label(None)) };
     /// Set while the library works for a line of user code that is not the direct caller.
     static ON_BEHALF_OF: Cell<Option<Caller>> = const { Cell::new(None) };
 }
 
-impl Site {
-    pub const NONE: Site = Site { layer: None, phase: Phase::Forward, checkpoint: None };
+impl Label {
+    pub fn current() -> Label {
+        LABEL.try_with(|label| label.borrow().clone()).unwrap_or_default()
+    }
+}
 
-    pub fn current() -> Site {
-        SITE.try_with(|site| site.borrow().clone()).unwrap_or(Site::NONE)
+impl std::fmt::Display for Label {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0.as_deref().unwrap_or_default())
     }
 }
 
@@ -65,7 +50,7 @@ pub(crate) fn blame(operation: &str, device: Device) -> impl Fn(Error) -> Error 
 /// Labels the operations of the calling thread until it is dropped. Their gradients inherit the labels.
 #[must_use = "the label ends when the scope is dropped"]
 pub struct Scope {
-    site: Site,
+    label: Label,
     caller: Option<Caller>,
     not_send: PhantomData<*const ()>,
 }
@@ -73,45 +58,25 @@ pub struct Scope {
 impl Scope {
     /// Labels operations with the path of a layer, such as `blocks.3.attention`.
     pub fn layer(path: impl Into<Arc<str>>) -> Scope {
-        Self::enter(Site { layer: Some(path.into()), ..Site::current() }, ON_BEHALF_OF.get())
-    }
-
-    /// Labels operations with a phase, and makes their errors name the caller of this function.
-    #[track_caller]
-    #[doc(hidden)]
-    pub fn phase(phase: Phase) -> Scope {
-        Self::enter(Site { phase, ..Site::current() }, Some(caller()))
+        Self::enter(Label(Some(path.into())), ON_BEHALF_OF.get())
     }
 
     /// Makes the errors of operations name the caller of this function.
     #[track_caller]
     #[doc(hidden)]
     pub fn on_behalf_of_caller() -> Scope {
-        Self::enter(Site::current(), Some(caller()))
+        Self::enter(Label::current(), Some(caller()))
     }
 
-    pub(crate) fn enter(site: Site, caller: Option<Caller>) -> Scope {
-        let site = SITE.try_with(|current| current.replace(site)).unwrap_or_else(|_| Site::current());
-        Scope { site, caller: ON_BEHALF_OF.replace(caller), not_send: PhantomData }
+    pub(crate) fn enter(label: Label, caller: Option<Caller>) -> Scope {
+        let label = LABEL.try_with(|current| current.replace(label)).unwrap_or_default();
+        Scope { label, caller: ON_BEHALF_OF.replace(caller), not_send: PhantomData }
     }
-}
-
-/// Runs `body`, and makes a recorded step compute its activations again in the backward pass instead of
-/// keeping them: less memory for more time.
-///
-/// The results are the same, dropout masks included, and assignments to states happen once. What `body`
-/// returns is kept. Outside a recording it is only called, and nothing is saved.
-pub fn checkpoint<R>(body: impl FnOnce() -> R) -> R {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    let mut site = Site::current();
-    site.checkpoint.get_or_insert_with(|| NEXT.fetch_add(1, Ordering::Relaxed));
-    let _scope = Scope::enter(site, ON_BEHALF_OF.get());
-    body()
 }
 
 impl Drop for Scope {
     fn drop(&mut self) {
-        let _ = SITE.try_with(|current| current.replace(self.site.clone()));
+        let _ = LABEL.try_with(|current| current.replace(std::mem::take(&mut self.label)));
         ON_BEHALF_OF.set(self.caller);
     }
 }

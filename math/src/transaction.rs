@@ -12,7 +12,7 @@ use hotloop_kernels::update::CopyIf;
 use rustc_hash::FxHashSet;
 
 use crate::dispatch::apply_to_states;
-use crate::site::{Phase, Scope};
+use crate::region::Phase;
 use crate::step::recorder;
 use crate::{State, Tensor, no_grad};
 
@@ -92,7 +92,7 @@ pub(crate) fn run<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
 
 #[track_caller]
 fn commit(journal: Journal) -> Result<()> {
-    let _phase = Scope::phase(Phase::Optimizer);
+    let _phase = Phase::Optimizer.enter();
     let swap_back = |(state, old): (State, Tensor)| {
         let new = state.get()?;
         state.overwrite(&old).map(|()| (state, new))

@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub use builtin::{AdamW, AdamWRule, Sgd, SgdRule};
 use hotloop_hl::collective::Communicator;
 use hotloop_hl::{Result, ensure};
-use hotloop_math::{Gradients, Phase, Scope, Tensor, no_grad};
+use hotloop_math::{Gradients, Phase, Tensor, no_grad};
 use live::Live;
 use parking_lot::Mutex;
 pub use rule::{Rule, Slot};
@@ -177,7 +177,7 @@ impl<R: Rule> Optimizer<R> {
 
     #[track_caller]
     fn with_live<T>(&self, action: impl FnOnce(&mut Live) -> Result<T>) -> Result<T> {
-        let (_untracked, _phase) = (no_grad(), Scope::phase(Phase::Optimizer));
+        let (_untracked, _phase) = (no_grad(), Phase::Optimizer.enter());
         crate::check(self.rule.name(), || {
             let (mut slot, params) = (self.live.lock(), self.params.all());
             let live = match slot.take() {

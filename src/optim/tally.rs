@@ -2,7 +2,7 @@
 
 use hotloop_hl::Result;
 use hotloop_math::update::Refusal;
-use hotloop_math::{DType, Gradients, MARKS, MOST_WEIGHTS, Phase, Scope, State, Tensor, collective};
+use hotloop_math::{DType, Gradients, MARKS, MOST_WEIGHTS, Phase, State, Tensor, collective};
 
 /// The lengths of a tally's vectors.
 pub(super) const WEIGHTS_LEN: usize = 2 * MOST_WEIGHTS;
@@ -70,7 +70,7 @@ impl Tally {
     pub fn with_weights_of_all_ranks(self) -> Result<Tally> {
         let own = Tensor::concat(&[&self.weights, &self.marks], 0)?;
         let all = {
-            let _phase = Scope::phase(Phase::Collective);
+            let _phase = Phase::Collective.enter();
             collective::all_gather(&own)?
         };
         let (weights, marks) =

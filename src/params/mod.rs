@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use hotloop_hl::{Result, ensure};
 use hotloop_math::{DType, Scope, State, Tensor};
+use indexmap::IndexMap;
 pub use param::Param;
 use parking_lot::Mutex;
 
@@ -59,7 +60,7 @@ impl fmt::Display for Precision {
 pub struct Params {
     precision: Precision,
     path: Arc<str>,
-    entries: Arc<Mutex<Vec<(String, Entry)>>>,
+    entries: Arc<Mutex<IndexMap<String, Entry>>>,
 }
 
 #[derive(Clone)]
@@ -146,10 +147,10 @@ impl Params {
     /// The parameter called `name` below this path.
     pub fn get(&self, name: &str) -> Result<Param> {
         let name = self.full_name(name);
-        let found = self.named().into_iter().find(|(own, _)| *own == name);
-        found
-            .map(|(_, param)| param)
-            .ok_or_else(|| hotloop_hl::error!(Invalid, "there is no parameter called {name:?}"))
+        match self.entries.lock().get(&name) {
+            Some(Entry::Param(param)) => Ok(param.clone()),
+            _ => Err(hotloop_hl::error!(Invalid, "there is no parameter called {name:?}")),
+        }
     }
 
     /// Each parameter below this path once, in the order in which they were added.
@@ -194,8 +195,8 @@ impl Params {
     fn add(&self, name: &str, entry: Entry) -> Result<Option<Entry>> {
         let (name, mut entries) = (self.full_name(name), self.entries.lock());
         let add = || {
-            let Some((_, known)) = entries.iter().find(|(known, _)| *known == name) else {
-                entries.push((name, entry));
+            let Some(known) = entries.get(&name) else {
+                entries.insert(name, entry);
                 return Ok(None);
             };
             ensure!(

@@ -207,7 +207,7 @@ struct Gradients<'a> {
 }
 
 /// What the backward pass needs of one query. A key's weight is exp(score - `shift` - `log_total`).
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Softmax {
     shift: f32,
     log_total: f32,

@@ -16,7 +16,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views, image};
 /// deviation, that times the weight, and the running values moved towards the batch's if those are finite.
 ///
 /// All but the images are f32 `[channels]`. Variances are summed around a mean, never as a mean of squares.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Statistics {
     /// What is added to the variance before its root is taken.
     pub epsilon: f32,
@@ -26,7 +26,7 @@ pub struct Statistics {
 
 /// From the output's gradient, the images, and the mean and inverse deviation of [`Statistics`]: the weight's
 /// gradient, the bias's, and the weight's times the inverse deviation over the number of pixels.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GradientSums;
 
 /// The pixels and the channels of a batch of images.

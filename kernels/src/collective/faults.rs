@@ -12,7 +12,7 @@ const MESSAGE: &str = "rank {0} met bad data, so all ranks skipped the update";
 
 /// Gives `[ranks]` f32 flags, of which this rank's is 1 while its stream holds an error. The input, the loss,
 /// is not read: it only places the call.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OwnFault {
     /// This rank.
     pub rank: usize,
@@ -22,7 +22,7 @@ pub struct OwnFault {
 
 /// Takes the sum of all ranks' [`OwnFault`] flags and the f32 loss. Raises an error if a flag is set, and gives
 /// the loss back, so that the update comes after it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SharedFault;
 
 /// A plan for one thread, whose arguments are the addresses, `sizes`, and the fault.

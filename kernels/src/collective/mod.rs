@@ -46,6 +46,13 @@ impl Communicate {
     }
 }
 
+// Each call gets what the other ranks give to it.
+impl PartialEq for Communicate {
+    fn eq(&self, _: &Communicate) -> bool {
+        false
+    }
+}
+
 // SAFETY: the input is one run of bytes, and the result has the size that the collective writes.
 unsafe impl Op for Communicate {
     fn name(&self) -> &str {

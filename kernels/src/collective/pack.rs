@@ -19,7 +19,7 @@ const PIECE: usize = THREADS * 4 * 4;
 ///
 /// The inputs are the f32 factor, and the tensors that are present: floats that are [one run](View::is_one_run).
 /// A factor of 0 gives zeros whatever they hold.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pack {
     /// For each slot, the tensor's number of elements and whether it is present.
     pub parts: Vec<(usize, bool)>,

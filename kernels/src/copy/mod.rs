@@ -8,7 +8,7 @@ use crate::op::exactly;
 use crate::{Call, CpuPlan, CudaPlan, Dims, Frame, Op, View, Views};
 
 /// Writes its first input over a slice of its second, in place.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Paste {
     /// The axis of the slice. Its length is the first input's.
     pub axis: usize,
@@ -19,7 +19,7 @@ pub struct Paste {
 }
 
 /// Joins its inputs along an axis.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Concat {
     /// The axis along which the inputs' sizes may differ.
     pub axis: usize,

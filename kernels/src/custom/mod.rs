@@ -129,6 +129,13 @@ impl<'a> Operands<'a> {
     }
 }
 
+// Closures cannot be compared, and one may well give other results each time.
+impl PartialEq for CustomOp {
+    fn eq(&self, _: &CustomOp) -> bool {
+        false
+    }
+}
+
 impl fmt::Debug for CustomOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)

@@ -333,6 +333,11 @@ impl<'a> Term<'a> {
         self.builder.push(Node::Uniform(self.cast(DType::I64).id, position.id), Class::Float)
     }
 
+    /// Whether both are the same arithmetic, in one builder.
+    pub(crate) fn is(self, other: Term<'a>) -> bool {
+        self.id == other.id
+    }
+
     /// The term in the class that `dtype` is stored from.
     #[inline]
     pub(super) fn storable_as(self, dtype: DType) -> Term<'a> {

@@ -1,6 +1,7 @@
 //! All elementwise work, as one operation: a scalar expression over inputs of one shape, with an
 //! optional closing reduction. Broadcasting is an input's stride of zero.
 
+mod activation;
 pub(crate) mod cpu;
 mod cpu_reduce;
 pub(crate) mod cuda;
@@ -10,6 +11,7 @@ pub mod joined;
 mod machine;
 mod nest;
 
+pub use activation::Activation;
 pub use expr::{Builder, IntoTerm, Term};
 use expr::{Class, Expr, Id, Node};
 use hotloop_hl::{Result, ensure};
@@ -34,7 +36,7 @@ pub enum Combine {
 }
 
 /// A scalar expression, evaluated at each position of a shape.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Elementwise {
     name: &'static str,
     expr: Expr,
@@ -176,9 +178,20 @@ impl Elementwise {
         Self { ramps, order, reduce, pinned, ..Self::new(self.name, &self.shape, builder, &results) }
     }
 
-    /// Whether both compute the same results from the same inputs, whatever their names.
-    pub fn computes_as(&self, other: &Elementwise) -> bool {
-        *self == Elementwise { name: self.name, ..other.clone() }
+    /// The same expression at each position of `shape`. It has no ramps and no reduction.
+    pub fn over(self, shape: &[usize]) -> Self {
+        Self { shape: Dims::from_slice(shape), ..self }
+    }
+
+    /// The same operation on a float input at `position` that has the float type `dtype`.
+    pub fn with_input_type(&self, position: usize, dtype: DType) -> Self {
+        let mut op = self.clone();
+        for (node, _) in &mut op.expr.nodes {
+            if matches!(*node, Node::Input(own, _) if own as usize == position) {
+                *node = Node::Input(position as u32, dtype);
+            }
+        }
+        op
     }
 
     /// Whether this is what [`new`](Self::new) would make of one result, with no ramps or reduction.
@@ -191,12 +204,14 @@ impl Elementwise {
             && self.expr == *builder.0.borrow()
     }
 
+    /// Whether the operation only stores its one input, in whatever type.
+    pub fn is_cast(&self) -> bool {
+        matches!(self.expr.nodes[..], [(Node::Input(0, _), _)]) && self.results.len() == 1 && !self.reduces()
+    }
+
     /// Whether the operation only copies its one input.
     pub fn is_copy(&self) -> bool {
-        let dtype = self.results[0].1;
-        self.expr.nodes[..] == [(Node::Input(0, dtype), Class::of(dtype))]
-            && self.results.len() == 1
-            && !self.reduces()
+        self.is_cast() && self.expr.nodes[0].0 == Node::Input(0, self.results[0].1)
     }
 
     /// The same operation with `axis` cut in two, the inner one of size `inner`, which divides it. Its
@@ -240,6 +255,15 @@ impl Elementwise {
 
     fn is_reduced(&self, axis: usize) -> bool {
         self.reduce.as_ref().is_some_and(|(_, axes)| axes.contains(&axis))
+    }
+}
+
+// The name is only a label.
+impl PartialEq for Elementwise {
+    fn eq(&self, other: &Elementwise) -> bool {
+        let Elementwise { name: _, expr, shape, ramps, results, order, reduce, pinned } = self;
+        (expr, shape, ramps, results) == (&other.expr, &other.shape, &other.ramps, &other.results)
+            && (order, reduce, pinned) == (&other.order, &other.reduce, &other.pinned)
     }
 }
 

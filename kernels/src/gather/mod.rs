@@ -15,14 +15,14 @@ const BAD_INDEX: &str = "index {1} at position {0} is outside 0..{2}";
 /// From a `[rows, width]` table and `[n]` indices, the `[n, width]` rows at those indices.
 ///
 /// An index out of range is reported, and gives a row of zeros.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct GatherRows;
 
 /// From `[n]` indices, the i64 keys for [`ScatterAddRows`]: each index above its position, sorted, and padded to a
 /// power of two. An index out of range is reported, and its key names no row.
 ///
 /// This does not need the rows to add, so a step runs it early and beside other work.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SortIndices {
     /// The rows that the indices choose from.
     pub rows: usize,
@@ -31,7 +31,7 @@ pub struct SortIndices {
 /// From `[n, width]` floats and the keys of [`SortIndices`], the `[rows, width]` sums of the rows with each index.
 ///
 /// Rows are added in f32 and in a fixed order.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ScatterAddRows {
     /// The rows of the output.
     pub rows: usize,

@@ -12,7 +12,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 const BAD_LENGTH: &str = "length {1} of sequence {0} is outside 0..={2}";
 
 /// From `[batch]` i64 lengths, the same clamped to `0..=steps`. The first one outside that is reported.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CheckLengths {
     /// The operation that the lengths are for, which errors name.
     pub name: &'static str,

@@ -72,7 +72,7 @@ impl Sizes {
 
 /// From the input, the weights and the first hidden and cell states: the last layer's output, the last hidden
 /// and cell states, and a reserve of bytes that only [`LstmGradient`] can read. All are dense from offset 0.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lstm {
     sizes: Sizes,
     dtype: DType,
@@ -85,7 +85,7 @@ pub struct Lstm {
 
 /// From an [`Lstm`]'s four inputs, its output, the gradients of its first three outputs and its reserve, which
 /// is used up: the gradients of its four inputs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LstmGradient {
     /// The forward operation.
     pub of: Lstm,

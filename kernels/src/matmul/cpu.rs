@@ -99,8 +99,8 @@ pub(super) fn plan(op: &Matmul, call: &Call) -> Result<CpuPlan> {
     let operands =
         [Operand::new(&call.inputs()[0], &mut scratch)?, Operand::new(&call.inputs()[1], &mut scratch)?];
     let wide_product = (output.dtype() != DType::F32).then(|| scratch.take(4 * output.len()));
-    let (epilogue, inputs) = op.epilogue(call, DType::F32)?;
-    let epilogue = (op.has_epilogue() || wide_product.is_some())
+    let (epilogue, inputs) = op.epilogue(call.inputs(), DType::F32)?;
+    let epilogue = (!op.is_bare() || wide_product.is_some())
         .then(|| elementwise::cpu::plan(&epilogue, &inputs, call.outputs()));
 
     Ok(CpuPlan::new(scratch.len, move |frame| {

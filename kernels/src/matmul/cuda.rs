@@ -1,13 +1,13 @@
 //! The matrix product on a GPU: cuts large batches, and runs an epilogue that cuBLASLt cannot.
 
 use hotloop_hl::cuda::Gpu;
-use hotloop_hl::{Access, Buffer, Result, Stream, error};
+use hotloop_hl::{Access, Buffer, Result, Stream, ensure, error};
 
-use super::cublas::{self, Operand, Problem, Product};
-use super::{Activation, Matmul, Storage};
+use super::cublas::{self, Form, Operand, Problem, Product};
+use super::{Matmul, Storage};
 use crate::cuda::Compiler;
-use crate::elementwise::{Builder, Elementwise};
-use crate::{Call, CudaPlan, DType, Frame, Tuning, View, elementwise, tuning};
+use crate::elementwise::{Activation, Builder, Elementwise};
+use crate::{Call, CudaPlan, DType, Frame, Op, Tuning, View, elementwise, tuning};
 
 /// cuBLASLt puts the batch on a grid axis of at most 65,535 blocks.
 const LARGEST_BATCH: usize = 1 << 15;
@@ -48,12 +48,14 @@ fn keeps_nan(gpu: &Gpu, product: &Product, problem: &Problem) -> Result<bool> {
     Ok(*product.keeps_nan.get_or_init(|| u32::from_le_bytes(first).count_ones() > 1))
 }
 
-/// A product that keeps its sum, in two launches: the sum, and then the activation of that.
-fn sum_first(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+/// An epilogue that stores the pre-activation, in two launches: that, and then its activation.
+fn sum_first(op: &Matmul, form: Form, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
     let (views, builder) = (call.outputs(), Builder::new());
-    let (sum, dtype) =
-        (plan(&Matmul { activation: None, keeps_sum: false, ..*op }, call, compiler)?, views[0].dtype());
-    let value = op.activation.iter().fold(builder.input(0, dtype), |value, activation| activation.of(value));
+    let (dtype, sum) = (views[0].dtype(), Matmul::adding(views[0].dtype(), call.inputs().len() - 2, op.tf32));
+    let sum =
+        plan(&sum, Some(Form { activation: None, stores_pre_activation: false, ..form }), call, compiler)?;
+    let value =
+        form.activation.iter().fold(builder.input(0, dtype), |value, activation| activation.of(value));
     let activation = Elementwise::new("matmul", views[0].shape(), &builder, &[(value, dtype)]);
     let activation = elementwise::cuda::plan(&activation, &views[1..], &views[..1], compiler)?;
     Ok(CudaPlan::new(sum.workspace, move |stream, frame| {
@@ -66,21 +68,23 @@ fn sum_first(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<CudaPlan> 
     }))
 }
 
-pub(super) fn plan(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+/// `form` is that of the whole epilogue, if it has one.
+pub(super) fn plan(op: &Matmul, form: Option<Form>, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
     let (output, dtype) = (&call.outputs()[0], call.inputs()[0].dtype());
     let result_size = output.dtype().size();
     let separate_epilogue = || {
-        let (epilogue, inputs) = op.epilogue(call, output.dtype())?;
-        elementwise::cuda::plan(&epilogue, &inputs, &call.outputs()[..1], compiler)
+        let (epilogue, inputs) = op.epilogue(call.inputs(), output.dtype())?;
+        elementwise::cuda::plan(&epilogue, &inputs, &epilogue.outputs(&inputs)?, compiler)
     };
-    if op.keeps_sum && !cublas::keeps_sum_well(op, output, compiler) {
-        return sum_first(op, call, compiler);
+    let storing = form.filter(|form| form.stores_pre_activation);
+    if let Some(form) = storing.filter(|form| !cublas::stores_pre_activation_well(form, output, compiler)) {
+        return sum_first(op, form, call, compiler);
     }
     let Some(gpu) = compiler.gpu() else { return tuning::kernels(dtype, compiler).and(separate_epilogue()) };
 
     let ([batch, m, n], k) = (output.dims()?, call.inputs()[0].shape()[2]);
     let (a, b) = (operand(&call.inputs()[0])?, operand(&call.inputs()[1])?);
-    let pieces = |op: Matmul| -> Result<Option<Vec<_>>> {
+    let pieces = |op: Form| -> Result<Option<Vec<_>>> {
         let piece = |first: usize| {
             let problem = Problem { op, dtype, sizes: [LARGEST_BATCH.min(batch - first), m, n, k], a, b };
             // The library's first choice decides whether the activation is fused, so that timing never does.
@@ -106,12 +110,15 @@ pub(super) fn plan(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<Cuda
         (0..batch).step_by(LARGEST_BATCH).map(piece).collect()
     };
     // cuBLASLt does not say how precise its GELU is, and f32 promises full precision.
-    let is_exact_enough = dtype != DType::F32 || op.activation != Some(Activation::GeluTanh);
-    let (fused, pieces, epilogue) = match if is_exact_enough { pieces(*op)? } else { None } {
-        Some(pieces) => (*op, pieces, None),
-        None if op.keeps_sum => return sum_first(op, call, compiler),
-        None => {
-            let bare = Matmul { tf32: op.tf32, wide: op.wide, ..Matmul::default() };
+    let is_exact_enough = |form: &Form| dtype != DType::F32 || form.activation != Some(Activation::GeluTanh);
+    let whole = form.filter(is_exact_enough).map(pieces).transpose()?.flatten();
+    let (fused, pieces, epilogue) = match (form.zip(whole), storing) {
+        (Some((form, pieces)), _) => (form, pieces, None),
+        (None, Some(form)) => return sum_first(op, form, call, compiler),
+        (None, None) => {
+            let wide = output.dtype() != dtype;
+            ensure!(!wide || output.dtype() == DType::F32, "a {dtype} matmul cannot give {}", output.dtype());
+            let bare = Form { tf32: op.tf32, wide, ..Form::default() };
             let none =
                 || error!(Unavailable, "cuBLASLt has no {dtype} algorithm for [{m}, {k}] by [{k}, {n}]");
             (bare, pieces(bare)?.ok_or_else(none)?, Some(separate_epilogue()?))
@@ -131,7 +138,7 @@ pub(super) fn plan(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<Cuda
             unsafe { product.run(stream, operands, [bias, addend], outputs, frame.workspace) }?;
         }
         let Some(epilogue) = &epilogue else { return Ok(()) };
-        let inputs = [frame.outputs, &frame.inputs[2..]].concat();
+        let inputs = [&frame.outputs[..1], &frame.inputs[2..]].concat();
         // SAFETY: each thread reads its elements of the product before it writes the same ones.
         unsafe { epilogue.run(stream, &Frame { inputs: &inputs, ..*frame }) }
     }))

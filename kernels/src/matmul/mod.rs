@@ -1,4 +1,4 @@
-//! The matrix product, with what can be added and applied to it before it is stored.
+//! The matmul (GEMM), with an epilogue: a scalar expression that is applied before the result is stored.
 
 mod blocked;
 pub(crate) mod cpu;
@@ -13,59 +13,16 @@ use crate::cuda::Compiler;
 use crate::elementwise::{Builder, Elementwise, Term};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
-/// A function that a product can apply to its result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Activation {
-    /// max(x, 0).
-    Relu,
-    /// GELU in its tanh form.
-    GeluTanh,
-}
-
-impl Activation {
-    /// The function as an expression.
-    pub fn of(self, x: Term<'_>) -> Term<'_> {
-        match self {
-            Activation::Relu => x.max(0.0),
-            Activation::GeluTanh => Self::gated(x, Self::gelu_gate(x)),
-        }
-    }
-
-    /// `x` times a `gate` that falls to 0 with it. That is 0 at -inf, where the plain product is NaN.
-    pub fn gated<'a>(x: Term<'a>, gate: Term<'a>) -> Term<'a> {
-        x.max(f64::from(f32::MIN)) * gate
-    }
-
-    /// (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, written as the equal and cheaper sigmoid.
-    pub fn gelu_gate(x: Term<'_>) -> Term<'_> {
-        (x * (x * x * (Self::GELU_SCALE * Self::GELU_CUBIC) + Self::GELU_SCALE)).sigmoid()
-    }
-
-    /// 2 sqrt(2 / pi).
-    pub const GELU_SCALE: f64 = std::f64::consts::SQRT_2 * std::f64::consts::FRAC_2_SQRT_PI;
-    /// The weight of x^3 in GELU's tanh form.
-    pub const GELU_CUBIC: f64 = 0.044715;
-}
-
-/// `activation(a b + bias + addend)`, from `[batch, m, k]` and `[batch, k, n]` floats of one type.
+/// An expression of the product of `[batch, m, k]` and `[batch, k, n]` floats of one type, which is summed in f32.
 ///
-/// The inputs are `a`, `b`, then the `[n]` bias and the `[batch, m, n]` addend where asked for. Sums are f32.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
+/// The inputs are those two, and then the expression's others, which broadcast to `[batch, m, n]`. A back end takes
+/// as much of the expression into its matmul as it can, and runs the rest after it.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Matmul {
-    /// Whether there is a bias.
-    pub bias: bool,
-    /// Whether there is an addend.
-    pub addend: bool,
-    /// What is applied last.
-    pub activation: Option<Activation>,
     /// Lets a GPU round f32 operands to TF32.
     pub tf32: bool,
-    /// Makes the result and the addend f32, whatever the operands are. There is then no bias.
-    pub wide: bool,
-    /// Adds a second output: the sum before the activation, which its gradient needs. Only for 16-bit results.
-    pub keeps_sum: bool,
+    /// Its first input is the f32 sum. It has no shape, so that it serves any number of rows.
+    epilogue: Elementwise,
 }
 
 /// How one matrix of a batch lies in memory.
@@ -103,27 +60,49 @@ impl Matmul {
         view.is_dense() && view.byte_offset().is_multiple_of(hotloop_hl::ALIGNMENT)
     }
 
-    fn results(&self) -> usize {
-        1 + usize::from(self.keeps_sum)
+    /// With `results` as its epilogue, in which input 0 of `builder` is the f32 sum. The first result is a float.
+    pub fn new<'a>(builder: &'a Builder, results: &[(Term<'a>, DType)], tf32: bool) -> Matmul {
+        Matmul { tf32, epilogue: Elementwise::new("matmul", &[], builder, results) }
     }
 
-    fn has_epilogue(&self) -> bool {
-        self.bias || self.addend || self.activation.is_some()
-    }
-
-    /// The epilogue as an operation of its own, with its inputs: the bare `product`, and the call's extras.
-    fn epilogue(&self, call: &Call, product: DType) -> Result<(Elementwise, Vec<View>)> {
-        let output = &call.outputs()[0];
-        let mut inputs = vec![output.packed_as(product)?];
+    /// The product plus so many `extras`, such as a bias or a residual. Those and the result have `dtype`.
+    pub fn adding(dtype: DType, extras: usize, tf32: bool) -> Matmul {
         let builder = Builder::new();
-        let mut value = builder.input(0, product);
-        for extra in &call.inputs()[2..] {
-            value = value + builder.input(inputs.len(), extra.dtype());
-            inputs.push(extra.broadcast_to(output.shape())?);
-        }
-        let activated = self.activation.map_or(value, |activation| activation.of(value));
-        let results = [activated, value].map(|result| (result, output.dtype()));
-        Ok((Elementwise::new("matmul", output.shape(), &builder, &results[..self.results()]), inputs))
+        let sum =
+            (1..=extras).fold(builder.input(0, DType::F32), |sum, extra| sum + builder.input(extra, dtype));
+        Matmul::new(&builder, &[(sum, dtype)], tf32)
+    }
+
+    /// Whether the epilogue only stores the sum.
+    pub fn is_bare(&self) -> bool {
+        self.epilogue.is_cast()
+    }
+
+    /// This matmul, as `call` has it, followed by `next` with these inputs, which gets the unrounded result at
+    /// `position`. Its other inputs follow the matmul's. With `both`, the old result follows the new one.
+    pub fn then(&self, call: &Call, next: (&Elementwise, &[View]), position: usize, both: bool) -> Matmul {
+        let (builder, dtype) = (Builder::new(), call.outputs()[0].dtype());
+        let others = next.1.iter().enumerate().filter(|(index, _)| *index != position).map(|(_, view)| view);
+        let types = [DType::F32].into_iter().chain(call.inputs()[2..].iter().chain(others).map(View::dtype));
+        let mut own = Vec::from_iter(types.enumerate().map(|(index, dtype)| builder.input(index, dtype)));
+        let mut inputs = own.split_off(call.inputs().len() - 1);
+        let old = self.epilogue.emit(&builder, &own, &[])[0];
+        inputs.insert(position, old);
+        let new = next.0.with_input_type(position, DType::F32).emit(&builder, &inputs, &[])[0];
+        Matmul::new(&builder, &[(new, dtype), (old, dtype)][..=usize::from(both)], self.tf32)
+    }
+
+    /// Whether `call` is a matmul whose whole epilogue is one that cuBLASLt has.
+    pub fn is_one_launch(call: &Call) -> bool {
+        call.op_as().and_then(|op| cublas::Form::of(op, call)).is_some()
+    }
+
+    /// The epilogue as an operation of its own, with its inputs: the sum stored as `dtype`, and the extras.
+    fn epilogue(&self, inputs: &[View], dtype: DType) -> Result<(Elementwise, Vec<View>)> {
+        let shape = [inputs[0].shape()[0], inputs[0].shape()[1], inputs[1].shape()[2]];
+        let extras = inputs[2..].iter().map(|extra| extra.broadcast_to(&shape));
+        let views = [View::dense(dtype, &shape)].into_iter().chain(extras).collect::<Result<_>>()?;
+        Ok((self.epilogue.with_input_type(0, dtype).over(&shape), views))
     }
 }
 
@@ -134,31 +113,25 @@ unsafe impl Op for Matmul {
     }
 
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
-        let expected = 2 + usize::from(self.bias) + usize::from(self.addend);
-        ensure!(inputs.len() == expected, "expected {expected} inputs, found {}", inputs.len());
+        ensure!(inputs.len() >= 2, "expected at least 2 inputs, found {}", inputs.len());
         let (a, b, dtype) = (&inputs[0], &inputs[1], inputs[0].dtype());
-        let ([batch, m, k], [other_batch, other_k, n]) = (a.dims()?, b.dims()?);
+        let ([batch, _, k], [other_batch, other_k, _]) = (a.dims()?, b.dims()?);
         ensure!((batch, k) == (other_batch, other_k), "cannot multiply {:?} by {:?}", a.shape(), b.shape());
         ensure!(k > 0, "the inner size is 0");
         ensure!(dtype.is_float(), "needs floats, not {dtype}");
-        let result = if self.wide { DType::F32 } else { dtype };
-        let alike = b.dtype() == dtype && inputs[2..].iter().all(|view| view.dtype() == result);
-        ensure!(alike && !(self.wide && self.bias), "the operands' types differ");
-        ensure!(!self.keeps_sum || result != DType::F32, "an f32 product cannot keep its sum");
+        ensure!(b.dtype() == dtype, "the operands' types differ");
         ensure!(
             Self::accepts(a) && Self::accepts(b),
             "neither rows nor columns are without gaps in {a:?} or {b:?}"
         );
 
-        let output = View::dense(result, &[batch, m, n])?;
-        let shapes = [(self.bias, &[n][..]), (self.addend, output.shape())];
-        for (extra, (_, shape)) in inputs[2..].iter().zip(shapes.iter().filter(|(present, _)| *present)) {
-            ensure!(
-                extra.shape() == *shape && Self::accepts_extra(extra),
-                "cannot add {extra:?} to {output:?}"
-            );
-        }
-        Ok(Views::from_elem(output, self.results()))
+        let (epilogue, views) = self.epilogue(inputs, DType::F32)?;
+        let outputs = epilogue.outputs(&views)?;
+        ensure!(
+            outputs.first().is_some_and(|first| first.dtype().is_float()),
+            "the first result must be a float"
+        );
+        Ok(outputs)
     }
 
     fn flops(&self, call: &Call) -> u64 {
@@ -170,6 +143,9 @@ unsafe impl Op for Matmul {
     }
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        thin::plan(self, call, compiler)?.map_or_else(|| cuda::plan(self, call, compiler), Ok)
+        let form = cublas::Form::of(self, call);
+        let is_sum = form.is_some_and(|form| form.activation.is_none());
+        let thin = if is_sum { thin::plan(call, compiler)? } else { None };
+        thin.map_or_else(|| cuda::plan(self, form, call, compiler), Ok)
     }
 }

@@ -3,7 +3,6 @@
 
 use hotloop_hl::Result;
 
-use super::Matmul;
 use crate::cuda::Compiler;
 use crate::elementwise::{self, Builder, Combine, Elementwise};
 use crate::{Call, CudaPlan, DType, View};
@@ -11,17 +10,12 @@ use crate::{Call, CudaPlan, DType, View};
 const LONGEST_SIDE: usize = 16;
 const MOST_TERMS: usize = 1 << 22;
 
-/// The plan, if the call is such a product.
-pub(super) fn plan(op: &Matmul, call: &Call, compiler: &Compiler) -> Result<Option<CudaPlan>> {
+/// The plan, if the call is such a product. Its epilogue only adds a bias or an addend.
+pub(super) fn plan(call: &Call, compiler: &Compiler) -> Result<Option<CudaPlan>> {
     let (a, b, output) = (&call.inputs()[0], &call.inputs()[1], &call.outputs()[0]);
     let ([batch, m, k], n) = (a.dims()?, b.shape()[2]);
     let is_ragged = [m, n, k].iter().any(|side| (2..LONGEST_SIDE).contains(side) && side % 8 != 0);
-    if !is_ragged
-        || batch > 1
-        || output.len().saturating_mul(k) > MOST_TERMS
-        || op.activation.is_some()
-        || op.keeps_sum
-    {
+    if !is_ragged || batch > 1 || output.len().saturating_mul(k) > MOST_TERMS {
         return Ok(None);
     }
     // The axis that the larger operand lacks comes first, so that threads follow that one through memory.

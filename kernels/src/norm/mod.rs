@@ -13,7 +13,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 /// From dense `[rows, width]` floats, an f32 `[width]` weight and an f32 `[width]` bias: the normalised rows,
 /// and three f32 `[rows, 1]` statistics: the mean that was subtracted, the residue that was subtracted next, and the
 /// factor after that. The residue is what rounding left out of the mean, and may be 0 where that is negligible.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RowNorm {
     /// Whether the mean is subtracted: layer norm, and not RMS norm.
     pub centred: bool,
@@ -49,7 +49,7 @@ impl RowNorm {
 }
 
 /// From [`RowNorm`]'s input, weight, statistics and output gradient: the gradient of its input.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RowNormBackward {
     /// As in the forward operation.
     pub centred: bool,

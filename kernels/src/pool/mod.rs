@@ -14,7 +14,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 ///
 /// Max pooling has a second output: the u16 tap that held the first largest value, or a NaN. The mean
 /// counts the padding as zeros.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pool {
     sweep: Sweep,
     max: bool,

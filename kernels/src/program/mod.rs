@@ -132,13 +132,8 @@ impl Instruction {
                 }
             });
         }
-        for (index, written) in spans.iter().enumerate().skip(self.prepared.call.first_updated()) {
-            ensure!(
-                !spans[..index].iter().any(|other| other.overlaps(written)),
-                "what a call writes overlaps another of its operands"
-            );
-        }
         let writes = spans.split_off(self.prepared.call.first_updated());
+        ensure!(order::are_apart(&spans, &writes), "what a call writes overlaps another of its operands");
         Ok(Uses { lane: self.lane, keeps_order: self.prepared.keeps_order(), reads: spans, writes })
     }
 

@@ -2,6 +2,10 @@
 //!
 //! This follows from the memory that the calls use and from nothing else, so any choice of lanes is right.
 
+use std::collections::BTreeMap;
+
+use smallvec::SmallVec;
+
 /// A range of bytes in a buffer, which is named by its address; 0 stands for the arena.
 pub(super) struct Span {
     pub buffer: usize,
@@ -9,10 +13,18 @@ pub(super) struct Span {
     pub end: usize,
 }
 
-impl Span {
-    pub fn overlaps(&self, other: &Span) -> bool {
-        self.buffer == other.buffer && self.start.max(other.start) < self.end.min(other.end)
-    }
+/// Whether each of `writes` is clear of the others, and of all `reads`.
+pub(super) fn are_apart(reads: &[Span], writes: &[Span]) -> bool {
+    let spans = reads.iter().map(|span| (span, false)).chain(writes.iter().map(|span| (span, true)));
+    let mut spans = SmallVec::<[_; 8]>::from_iter(spans.filter(|(span, _)| span.start < span.end));
+    spans.sort_unstable_by_key(|(span, _)| (span.buffer, span.start));
+    // The furthest end so far of any span, and of one that is written.
+    let mut ends = [(0, 0); 2];
+    spans.into_iter().all(|(span, is_written)| {
+        let is_clear = ends[usize::from(!is_written)] <= (span.buffer, span.start);
+        ends[..=usize::from(is_written)].iter_mut().for_each(|end| *end = (span.buffer, span.end).max(*end));
+        is_clear
+    })
 }
 
 /// What one call uses.
@@ -32,28 +44,72 @@ impl Uses {
     fn spans(&self) -> impl Iterator<Item = &Span> {
         self.reads.iter().chain(&self.writes)
     }
+}
 
-    fn conflicts_with(&self, other: &Uses) -> bool {
-        let disturbs =
-            |a: &Uses, b: &Uses| a.writes.iter().any(|written| b.spans().any(|span| span.overlaps(written)));
-        self.keeps_order && other.keeps_order || disturbs(self, other) || disturbs(other, self)
+/// For memory that has had the same uses throughout: its last writer, and its latest reader on each lane since.
+#[derive(Clone, Default)]
+struct Users {
+    writer: Option<usize>,
+    readers: SmallVec<[usize; 2]>,
+}
+
+/// The users from each place, a buffer and an offset, up to the next.
+#[derive(Default)]
+struct Memory(BTreeMap<(usize, usize), Users>);
+
+impl Memory {
+    /// Notes a use of `span` by the call at `index`, and gives `follow` the earlier calls that it conflicts with.
+    fn touch(
+        &mut self,
+        span: &Span,
+        is_write: bool,
+        index: usize,
+        calls: &[Uses],
+        mut follow: impl FnMut(usize),
+    ) {
+        if span.start >= span.end {
+            return;
+        }
+        let [start, end] = [span.start, span.end].map(|offset| (span.buffer, offset));
+        for place in [start, end] {
+            let users = self.0.range(..=place).next_back().map(|(_, users)| users.clone());
+            self.0.insert(place, users.unwrap_or_default());
+        }
+        if is_write {
+            let all = self.0.extract_if(start..end, |_, _| true);
+            all.flat_map(|(_, users)| users.readers.into_iter().chain(users.writer)).for_each(follow);
+            self.0.insert(start, Users { writer: Some(index), readers: SmallVec::new() });
+            return;
+        }
+        for (_, users) in self.0.range_mut(start..end) {
+            users.writer.into_iter().for_each(&mut follow);
+            users.readers.retain(|reader| calls[*reader].lane != calls[index].lane);
+            users.readers.push(index);
+        }
     }
 }
 
 /// For each call, the earlier ones on other lanes that it waits for; none that another wait implies.
 pub(super) fn waits(calls: &[Uses]) -> Vec<Vec<usize>> {
     let count = calls.iter().map(|call| call.lane + 1).max().unwrap_or(0);
-    let mut lanes: Vec<Vec<usize>> = vec![Vec::new(); count];
+    if count <= 1 {
+        return vec![Vec::new(); calls.len()];
+    }
+    let (mut memory, mut last_ordered, mut last_on) = (Memory::default(), None, vec![None::<usize>; count]);
     // For each call and lane: all of that lane's calls before this position are done when the call is.
-    let mut done: Vec<Vec<usize>> = Vec::new();
+    let mut done: Vec<SmallVec<[usize; 5]>> = Vec::new();
     let mut all = Vec::new();
     for (index, call) in calls.iter().enumerate() {
-        let mut known = lanes[call.lane].last().map_or(vec![0; count], |&before| done[before].clone());
-        let latest_conflict = |(lane, &known): (&Vec<usize>, &usize)| {
-            let pending = lane.iter().rev().take_while(|&&earlier| earlier >= known);
-            pending.copied().find(|&earlier| calls[earlier].conflicts_with(call))
-        };
-        let mut waits: Vec<usize> = lanes.iter().zip(&known).filter_map(latest_conflict).collect();
+        let before = last_on[call.lane].replace(index);
+        let mut known = before.map_or(SmallVec::from_elem(0, count), |before| done[before].clone());
+        let mut latest = SmallVec::<[Option<usize>; 5]>::from_elem(None, count);
+        let mut follow =
+            |earlier: usize| latest[calls[earlier].lane] = latest[calls[earlier].lane].max(Some(earlier));
+        call.reads.iter().for_each(|span| memory.touch(span, false, index, calls, &mut follow));
+        call.writes.iter().for_each(|span| memory.touch(span, true, index, calls, &mut follow));
+        call.keeps_order.then(|| last_ordered.replace(index)).flatten().into_iter().for_each(follow);
+        latest[call.lane] = None;
+        let mut waits = Vec::from_iter(latest.into_iter().flatten());
         waits.sort_by(|a, b| b.cmp(a));
         waits.retain(|&earlier| {
             let is_news = known[calls[earlier].lane] <= earlier;
@@ -61,7 +117,6 @@ pub(super) fn waits(calls: &[Uses]) -> Vec<Vec<usize>> {
             is_news
         });
         known[call.lane] = index + 1;
-        lanes[call.lane].push(index);
         done.push(known);
         all.push(waits);
     }
@@ -71,6 +126,19 @@ pub(super) fn waits(calls: &[Uses]) -> Vec<Vec<usize>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn overlaps(a: &Span, b: &Span) -> bool {
+        a.buffer == b.buffer && a.start.max(b.start) < a.end.min(b.end)
+    }
+
+    impl Uses {
+        fn conflicts_with(&self, other: &Uses) -> bool {
+            let disturbs = |a: &Uses, b: &Uses| {
+                a.writes.iter().any(|written| b.spans().any(|span| overlaps(span, written)))
+            };
+            self.keeps_order && other.keeps_order || disturbs(self, other) || disturbs(other, self)
+        }
+    }
 
     #[test]
     fn calls_that_conflict_are_ordered_and_no_others_wait() {
@@ -88,6 +156,9 @@ mod tests {
                 Uses { lane: below(4), keeps_order: below(8) == 0, reads, writes }
             };
             let calls: Vec<Uses> = (0..40).map(call).collect();
+            for call in &calls {
+                assert_eq!(are_apart(&call.reads, &call.writes), !overlaps(&call.reads[0], &call.writes[0]));
+            }
             // For each call, the set of those that are done before it starts.
             let mut before: Vec<u64> = Vec::new();
             for (index, waits) in waits(&calls).into_iter().enumerate() {

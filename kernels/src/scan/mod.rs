@@ -10,7 +10,7 @@ use crate::op::exactly;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// The running sums of each row of a dense f32 or i64 matrix.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CumulativeSum {
     /// Runs from the end of each row to its start.
     pub reverse: bool,

@@ -15,7 +15,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 const BAD_LABEL: &str = "label {1} in row {0} is outside 0..{2}";
 
 /// The softmax of each row of a dense matrix of floats. A row that is all -inf gives zeros.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Softmax {
     /// Gives the logarithm instead.
     pub log: bool,
@@ -23,7 +23,7 @@ pub struct Softmax {
 
 /// Checks `[rows]` i64 labels. The outputs are the `[rows]` i64 targets for [`CrossEntropy`], and the f32 number
 /// of those that are not ignored. The first label out of range is reported.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Targets {
     /// The number of classes.
     pub classes: usize,

@@ -11,7 +11,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// From a dense matrix of floats, the `[rows, k]` i64 positions of each row's largest elements, largest
 /// first. NaN is larger than all else, and of equal elements the first comes first.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TopK {
     /// How many positions each row gives.
     pub k: usize,

@@ -13,11 +13,11 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 /// From `[batch, rows, columns]`, the `[batch, rows, eights, 4]` values and the `[batch, rows, eights]` places.
 ///
 /// It reports a matrix that is not 2:4, or in f32 not 1:2, as bad data. `U8` stands for fp8.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Compress;
 
 /// From the values and the places, the matrix.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Expand {
     /// The length of a row.
     pub columns: usize,

@@ -55,7 +55,7 @@ impl Fp8 {
 }
 
 /// Floats to `U8` codes, or codes to bf16, which holds each exactly.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Recode(pub Fp8);
 
 // SAFETY: the plans go through two dense views of one length.

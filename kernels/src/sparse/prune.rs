@@ -24,7 +24,7 @@ pub enum Pruning {
 /// The booleans that say which elements of `[batch, rows, columns]` floats to keep.
 ///
 /// Two more inputs are optional: an older mask, and a boolean scalar. Unless that is true, the older mask stays.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mask {
     /// How to choose.
     pub pruning: Pruning,

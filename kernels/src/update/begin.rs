@@ -44,7 +44,7 @@ impl Refusal {
 /// i64 count, and the i64 [verdict](Refusal::verdict), which goes back to 0. The output is `[n]` flags: used, and
 /// not skipped. All are skipped while the stream holds an error, as it does after a verdict or a loss that is not
 /// finite.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct BeginUpdate {
     /// The parameters' names, from [`Error::name_list`].
     pub names: std::sync::Arc<str>,

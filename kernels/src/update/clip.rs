@@ -17,7 +17,7 @@ const EPSILON: f64 = 1e-6;
 
 /// From an f32 factor and gradients that are floats with no gaps: the factor that also clips them, and their norm
 /// with that factor. Both are f32. Only gradients that are not finite give a norm that is not; the factor then stays.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Clip {
     /// The largest norm.
     pub limit: f64,

@@ -13,7 +13,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 const PIECE: usize = THREADS * 4 * 4;
 
 /// Copies each of its first `count` inputs over the one as far further on, which has its type and layout.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CopyIf {
     /// How many pairs there are.
     pub count: usize,

@@ -63,7 +63,7 @@ impl Rule {
 /// gradients, and each parameter's gradient. Then, changed in place, each parameter's f32 weights, its
 /// moments, and its bf16 copy if there are copies; and last `[n]` i64 stamps, where a parameter whose first moment
 /// has become large gets its count.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Update {
     /// The arithmetic.
     pub rule: Rule,
@@ -80,7 +80,7 @@ pub struct Update {
 ///
 /// The inputs are those of the update, with the used flags and the counts from before [`BeginUpdate`]; then the
 /// bound, if there is one; then, changed in place, the i64 verdict.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CheckUpdate {
     /// What is checked.
     pub update: Update,

@@ -10,7 +10,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// From the i64 position of the first bad element, or [`Verdict::NONE`]: an f32 scalar that is 0 if there is none,
 /// and NaN if one is reported. Adding that to a result makes the result depend on the check.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     /// The operation whose argument is checked, which the error names.
     pub name: &'static str,

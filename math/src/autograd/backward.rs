@@ -11,7 +11,8 @@ use super::role::Note;
 use super::{Edge, JointBackward, Node};
 use crate::Tensor;
 use crate::formula::map;
-use crate::site::{Phase, Scope, Site};
+use crate::region::{Phase, Region};
+use crate::site::Scope;
 
 /// The gradient of each leaf, by its id.
 pub(super) type Leaves = FxHashMap<u64, Tensor>;
@@ -55,11 +56,6 @@ impl Frontier {
 }
 
 impl Node {
-    /// Labels what follows as this node's part of the backward pass.
-    fn scope(&self) -> Scope {
-        Scope::enter(Site { phase: Phase::Backward, ..self.site.clone() }, Some(self.caller))
-    }
-
     /// From the gradients of the outputs, those of the inputs, which go to `sink` with their positions.
     pub(super) fn pass_back(
         &self,
@@ -67,7 +63,8 @@ impl Node {
         mut sink: impl FnMut(usize, &Edge, Tensor) -> Result<()>,
     ) -> Result<()> {
         let Some(rule) = &self.rule else { return Ok(()) };
-        let _scope = self.scope();
+        let _region = Region { phase: Phase::Backward, ..self.region }.enter();
+        let _scope = Scope::enter(self.label.clone(), Some(self.caller));
         let mut pass = || {
             if self.uses_gradient {
                 let advice = "`detach` that gradient to use it as a constant";

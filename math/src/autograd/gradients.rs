@@ -12,7 +12,7 @@ use super::backward::{self, Leaves};
 use super::role::Divisor;
 use super::weights::{MARKS, Weight, Weights};
 use crate::formula::map;
-use crate::site::{Phase, Scope};
+use crate::region::Phase;
 use crate::tensor::require;
 use crate::transaction::{self, Journal};
 use crate::{Modes, Operand, Tensor, no_grad};
@@ -103,7 +103,7 @@ impl Gradients {
     /// A group with no factor, or one of 0, is left out even if it is NaN.
     #[doc(hidden)]
     pub fn rescaled(&self, factors: &[Option<&Tensor>]) -> Result<Gradients> {
-        let (_untracked, _phase) = (no_grad(), Scope::phase(Phase::Backward));
+        let (_untracked, _phase) = (no_grad(), Phase::Backward.enter());
         let (visits, mut starts) = (&self.weights.visits, Vec::new());
         let mut reached = FxHashMap::default();
         for (index, visit) in visits.iter().enumerate() {
@@ -164,7 +164,7 @@ impl Tensor {
             let error = error!(Invalid, "the loss depends on no tracked tensor or parameter{reason}");
             return Err(self.blame("backward")(error));
         };
-        let (_untracked, _phase) = (no_grad(), Scope::phase(Phase::Backward));
+        let (_untracked, _phase) = (no_grad(), Phase::Backward.enter());
         let values = backward::run(vec![(edge, self.full_like(1.0)?)])?;
         Ok(Gradients {
             values,

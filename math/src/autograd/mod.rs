@@ -14,7 +14,8 @@ use hotloop_hl::{Result, error};
 pub(crate) use role::{Divisor, Note, Role};
 pub use weights::{MARKS, MOST_WEIGHTS};
 
-use crate::site::{Caller, Site, caller};
+use crate::region::Region;
+use crate::site::{Caller, Label, caller};
 use crate::tensor::require;
 use crate::{Modes, Tensor};
 
@@ -68,7 +69,8 @@ struct Node {
     trunk: Option<u64>,
     /// Whether an input comes from a result of `backward`.
     uses_gradient: bool,
-    site: Site,
+    region: Region,
+    label: Label,
     caller: Caller,
 }
 
@@ -76,9 +78,8 @@ impl Node {
     #[track_caller]
     fn leaf() -> Node {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (id, site) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Site::current());
         Node {
-            id,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             parents: Vec::new(),
             inputs: Vec::new(),
             outputs: Vec::new(),
@@ -87,7 +88,8 @@ impl Node {
             shows_weight: false,
             trunk: None,
             uses_gradient: false,
-            site,
+            region: Region::current(),
+            label: Label::current(),
             caller: caller(),
         }
     }

@@ -10,7 +10,7 @@ use hotloop_kernels::{DType, View};
 use crate::autograd::{attach, no_gradient};
 use crate::dispatch::apply_n;
 use crate::formula::Formula;
-use crate::site::{Phase, Scope};
+use crate::region::Phase;
 use crate::tensor::require;
 use crate::{State, Tensor};
 
@@ -83,7 +83,7 @@ pub fn sum_bucket(factor: &Tensor, parts: &[(&State, Option<&Tensor>)]) -> Resul
     }
     let op =
         Pack { parts: parts.iter().map(|(weights, own)| (weights.view().len(), own.is_some())).collect() };
-    let (starts, _phase) = (op.starts(), Scope::phase(Phase::Collective));
+    let (starts, _phase) = (op.starts(), Phase::Collective.enter());
     let [bucket] = apply_n(op, &Vec::from_iter(&inputs))?;
     let bucket = all_reduce(&bucket, Reduction::Sum)?;
     let view = |((weights, _), start): (&(&State, _), usize)| {

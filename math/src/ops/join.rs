@@ -20,9 +20,13 @@ impl Tensor {
         };
         let axis = axis.resolve(first.shape()).map_err(first.blame("concat"))?;
         let [joined] = apply_n(Concat { axis }, &parts)?;
+        let ends = parts.iter().scan(0, |end, part| {
+            *end += part.shape()[axis];
+            Some(*end)
+        });
+        let ends = Vec::from_iter(ends);
         let joined = joined.with_gradient(&parts, move |back, index| {
-            let start: usize = back.inputs[..index].iter().map(|part| part.shape()[axis]).sum();
-            back.gradient.slice(axis, start..start + back.inputs[index].shape()[axis])
+            back.gradient.slice(axis, ends[index] - back.inputs[index].shape()[axis]..ends[index])
         });
         Ok(joined.in_role(Role::Joined))
     }

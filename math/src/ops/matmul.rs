@@ -96,8 +96,7 @@ fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         let zeros = Tensor::full_on(a.device(), &[batch, m, n], 0.into(), dtype)?;
         inputs.get(2).map_or(Ok(zeros.clone()), |bias| zeros.add(bias.detach()))?
     } else {
-        let mut op = Matmul::default();
-        (op.bias, op.tf32) = (bias.is_some(), Modes::current().tf32);
+        let op = Matmul::adding(dtype, inputs.len() - 2, Modes::current().tf32);
         let [result] = apply_n(op, &inputs)?;
         result
     };

@@ -1,6 +1,9 @@
-//! Lays blocks out in one arena, so that those in use at the same time never overlap.
+//! Memory planning: lays blocks out in one arena, so that those in use at the same time never overlap.
+
+use std::ops::Range;
 
 use hotloop_hl::{ALIGNMENT, Result, error};
+use smallvec::SmallVec;
 
 /// Memory that is in use from one node to another, both included.
 #[derive(Clone, Copy, Debug)]
@@ -10,30 +13,76 @@ pub(super) struct Block {
     pub last: usize,
 }
 
+/// Ranges of the arena, in order. Those that touch are one, so a set stays small while blocks lie side by side.
+#[derive(Clone, Default)]
+struct Ranges(SmallVec<[Range<usize>; 1]>);
+
+impl Ranges {
+    fn insert(&mut self, mut range: Range<usize>) {
+        let first = self.0.partition_point(|own| own.end < range.start);
+        let end = self.0.partition_point(|own| own.start <= range.end);
+        if first == end {
+            return self.0.insert(first, range);
+        }
+        range = self.0[first].start.min(range.start)..self.0[end - 1].end.max(range.end);
+        self.0[first] = range;
+        self.0.drain(first + 1..end);
+    }
+
+    /// The lowest offset from `offset` on at which `len` bytes are free.
+    fn first_fit(&self, mut offset: usize, len: usize) -> usize {
+        for range in &self.0[self.0.partition_point(|own| own.end <= offset)..] {
+            if range.start >= offset.saturating_add(len) {
+                break;
+            }
+            offset = range.end;
+        }
+        offset
+    }
+}
+
+/// The leaves of a segment tree are `leaves` to `2 * leaves`. These are the fewest nodes that cover `block`'s time.
+fn cover(block: &Block, leaves: usize) -> SmallVec<[usize; 32]> {
+    let (mut low, mut high, mut nodes) = (leaves + block.first, leaves + block.last + 1, SmallVec::new());
+    while low < high {
+        nodes.extend((low % 2 == 1).then_some(low).into_iter().chain((high % 2 == 1).then_some(high - 1)));
+        (low, high) = (low.div_ceil(2), high / 2);
+    }
+    nodes
+}
+
 /// The offset of each block, and the arena's size. The largest go first, each as low as it fits.
+///
+/// Two blocks overlap in time if either begins while the other is in use. So each node of a segment tree over time
+/// keeps the places of the blocks that it helps to cover, and of those that begin within it.
 pub(super) fn lay_out(blocks: &[Block]) -> Result<(Vec<usize>, usize)> {
     let mut order: Vec<usize> = (0..blocks.len()).filter(|&index| blocks[index].len > 0).collect();
     order.sort_by_key(|&index| std::cmp::Reverse(blocks[index].len));
+    let leaves = blocks.iter().map(|block| block.last + 1).max().unwrap_or(0).next_power_of_two();
+    let [mut covered, mut begun] = [(); 2].map(|()| vec![Ranges::default(); 2 * leaves]);
     let (mut offsets, mut size) = (vec![0; blocks.len()], 0);
-    // Start, end and block, by rising start.
-    let mut placed: Vec<(usize, usize, Block)> = Vec::new();
     for index in order {
-        let block = blocks[index];
-        let (len, mut offset) = (block.len.next_multiple_of(ALIGNMENT), 0usize);
-        for &(start, end, _) in
-            placed.iter().filter(|(.., other)| other.first <= block.last && block.first <= other.last)
+        let (block, len) = (&blocks[index], blocks[index].len.next_multiple_of(ALIGNMENT));
+        let during = cover(block, leaves);
+        let around =
+            std::iter::successors(Some(leaves + block.first), |&node| (node > 1).then_some(node / 2));
+        let sets = around.clone().map(|node| &covered[node]).chain(during.iter().map(|&node| &begun[node]));
+        let sets = SmallVec::<[&Ranges; 32]>::from_iter(sets.filter(|set| !set.0.is_empty()));
+        // Where the block fits in all sets at once. Neighbours in the arena may be in sets on either side.
+        let mut offset = 0;
+        while let next =
+            sets.iter().chain(sets.iter().rev()).fold(offset, |offset, set| set.first_fit(offset, len))
+            && next > offset
         {
-            if start >= offset.saturating_add(len) {
-                break;
-            }
-            offset = offset.max(end);
+            offset = next;
         }
+        drop(sets);
         let end = offset
             .checked_add(len)
             .ok_or_else(|| error!(OutOfMemory, "the step needs more memory than can be addressed"))?;
-        placed.insert(placed.partition_point(|other| other.0 <= offset), (offset, end, block));
-        offsets[index] = offset;
-        size = size.max(end);
+        around.for_each(|node| begun[node].insert(offset..end));
+        during.iter().for_each(|&node| covered[node].insert(offset..end));
+        (offsets[index], size) = (offset, size.max(end));
     }
     Ok((offsets, size))
 }
@@ -48,5 +97,34 @@ mod tests {
         let (offsets, size) = lay_out(&blocks).unwrap();
         assert_eq!(size, 2048);
         assert!(offsets.windows(2).all(|pair| pair[0] != pair[1]));
+    }
+
+    #[test]
+    fn each_block_lies_as_low_as_the_larger_ones_allow() {
+        let mut state = 1u64;
+        let mut below = |end: usize| {
+            state = state.wrapping_mul(6364136223846793005).wrapping_add(1);
+            (state >> 33) as usize % end
+        };
+        for _ in 0..200 {
+            let block = |_| {
+                let first = below(40);
+                Block { len: ALIGNMENT * (1 + below(5)), first, last: first + below(12) }
+            };
+            let mut blocks: Vec<Block> = (0..60).map(block).collect();
+            blocks.sort_by_key(|block| std::cmp::Reverse(block.len));
+            let (offsets, _) = lay_out(&blocks).unwrap();
+            for (index, own) in blocks.iter().enumerate() {
+                let is_free = |&offset: &usize| {
+                    blocks.iter().zip(&offsets).take(index).all(|(other, &at)| {
+                        other.last < own.first
+                            || own.last < other.first
+                            || at + other.len <= offset
+                            || offset + own.len <= at
+                    })
+                };
+                assert_eq!(Some(offsets[index]), (0..).step_by(ALIGNMENT).find(is_free));
+            }
+        }
     }
 }

@@ -9,12 +9,13 @@ use hotloop_kernels::program::Program;
 use super::arena::Block;
 use super::list::List;
 use crate::profile::{describe, shape_of};
-use crate::site::Site;
+use crate::region::Phase;
+use crate::site;
 
 pub(super) struct Labels {
     /// The session that the program is labelled for; 0 for none.
     pub epoch: u32,
-    sites: Vec<Site>,
+    sites: Vec<(Phase, site::Label)>,
     blocks: Vec<(Block, Content)>,
 }
 
@@ -41,7 +42,11 @@ impl Labels {
             contents.push(Content::Workspace { node });
         }
         let blocks = blocks.iter().copied().zip(contents).filter(|(block, _)| block.len > 0).collect();
-        Labels { epoch: 0, sites: list.nodes.iter().map(|node| node.site.clone()).collect(), blocks }
+        Labels {
+            epoch: 0,
+            sites: list.nodes.iter().map(|node| (node.region.phase, node.label.clone())).collect(),
+            blocks,
+        }
     }
 
     /// Labels `program` for session `epoch`, or with 0 for none.
@@ -52,14 +57,21 @@ impl Labels {
             return Ok(());
         }
         let calls: Vec<_> = program.calls().collect();
-        let operations = calls.iter().zip(&self.sites).map(|(call, site)| describe(call, site));
+        let operations =
+            calls.iter().zip(&self.sites).map(|(call, (phase, label))| describe(call, *phase, label));
         let transfers = Operation { name: "step inputs and results".to_owned(), ..Operation::default() };
         let labels: Arc<[Label]> = operations.chain([transfers]).map(Operation::label).collect();
 
-        let mut in_use: Vec<_> = labels[..calls.len()].iter().map(|&label| (label, 0)).collect();
+        let mut changes = vec![0isize; calls.len() + 2];
         for (block, _) in &self.blocks {
-            in_use.iter_mut().take(block.last + 1).skip(block.first).for_each(|level| level.1 += block.len);
+            changes[block.first] += block.len as isize;
+            changes[block.last + 1] -= block.len as isize;
         }
+        let levels = changes.iter().scan(0, |level, change| {
+            *level += change;
+            Some(*level as usize)
+        });
+        let in_use: Vec<_> = labels[..calls.len()].iter().copied().zip(levels).collect();
         let peak = (0..in_use.len()).max_by_key(|&node| in_use[node].1).unwrap_or(0);
         let at_peak = self.blocks.iter().filter(|(block, _)| (block.first..=block.last).contains(&peak));
         let at_peak = at_peak.map(|(block, content)| match *content {

@@ -2,14 +2,14 @@
 //!
 //! The choices rest on rough times, and decide only the speed: a program finds its own waits.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use hotloop_kernels::Prepared;
+use rustc_hash::FxHashMap;
 
 use super::list::reorder;
 use super::lower::{Home, Lowered};
-use crate::site::Phase;
+use crate::region::Phase;
 
 /// More gain nothing, and each makes a graph slower to launch.
 pub(super) const SIDE_LANES: usize = 2;
@@ -41,7 +41,7 @@ impl Slot {
 /// For each node, the earlier ones that it must follow.
 fn dependencies(Lowered { list, homes }: &Lowered, prepared: &[Prepared]) -> Vec<Vec<usize>> {
     // For each home, its last writer and its readers since. The calls that keep their order share one.
-    let mut uses: HashMap<_, (Option<usize>, Vec<usize>)> = HashMap::new();
+    let mut uses: FxHashMap<_, (Option<usize>, Vec<usize>)> = FxHashMap::default();
     let home = |&value: &usize| match &homes[value] {
         Home::Arena(owner) => Some((false, *owner)),
         Home::Fixed(buffer) => Some((true, Arc::as_ptr(buffer).addr())),
@@ -78,9 +78,9 @@ fn hoist(lowered: &mut Lowered, prepared: &mut Vec<Prepared>) {
     for (index, (earlier, own)) in dependencies(lowered, prepared).iter().zip(&*prepared).enumerate() {
         let is_small = own.call().outputs().iter().map(|view| view.byte_end()).sum::<usize>() <= SMALL;
         let (anchor, steps) = earlier.iter().map(|&other| places[other]).max().unwrap_or((0, 0));
-        let site = &lowered.list.nodes[index].site;
-        let is_light = own.call().cost().bytes <= SMALL as u64 && site.checkpoint.is_none();
-        let moves = is_small && (site.phase == Phase::Optimizer || is_light);
+        let region = lowered.list.nodes[index].region;
+        let is_light = own.call().cost().bytes <= SMALL as u64 && region.checkpoint.is_none();
+        let moves = is_small && (region.phase == Phase::Optimizer || is_light);
         places.push(if moves { (anchor, steps + 1) } else { (index + 1, 0) });
     }
     reorder(&mut lowered.list.nodes, &places);
@@ -112,7 +112,7 @@ pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut Vec<Prepared>, side_
     let (mut free, mut runs) = (vec![0.0f64; side_lanes + 2], Vec::<(usize, f64, f64)>::new());
     for (index, node) in lowered.list.nodes.iter().enumerate() {
         let ready = dependencies[index].iter().map(|&other| runs[other].2).fold(0.0, f64::max);
-        let lane = if node.site.phase == Phase::Collective {
+        let lane = if node.region.phase == Phase::Collective {
             side_lanes + 1
         } else if on_chain[index] || durations[index] > LONGEST_ASIDE {
             0

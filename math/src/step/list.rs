@@ -1,13 +1,15 @@
-//! A recorded step as a single-assignment list: each value is written by one node, or comes from outside.
+//! The IR: a recorded step as a single-assignment (SSA) list. Each value is written by one node, or comes from outside.
 
 use std::fmt;
 use std::sync::Arc;
 
 use hotloop_hl::{Buffer, Result};
 use hotloop_kernels::{Call, Op, View};
+use smallvec::SmallVec;
 
 use crate::State;
-use crate::site::Site;
+use crate::region::Region;
+use crate::site::Label;
 
 /// The position of a value in its list.
 pub(crate) type ValueId = usize;
@@ -40,7 +42,17 @@ pub(crate) struct Node {
     pub inputs: Vec<ValueId>,
     /// The new values of the inputs that the call updates, and then its outputs.
     pub results: Vec<ValueId>,
-    pub site: Site,
+    pub region: Region,
+    pub label: Label,
+}
+
+/// Use lists: for each value, the nodes that read it, each once and in order. A root has one past the last node too.
+pub(crate) struct Uses(Vec<SmallVec<[usize; 2]>>);
+
+impl Uses {
+    pub fn of(&self, value: ValueId) -> &[usize] {
+        &self.0[value]
+    }
 }
 
 /// A view of a value.
@@ -74,7 +86,7 @@ impl Node {
     }
 
     /// The results, with their views.
-    pub fn products(&self) -> Vec<Operand> {
+    pub fn outputs(&self) -> Vec<Operand> {
         operands(
             &self.results,
             self.call.inputs()[self.call.first_updated()..].iter().chain(self.call.outputs()),
@@ -87,7 +99,7 @@ impl Node {
     }
 }
 
-/// Appends nodes that stand for `like`, and have its layer, phase and caller.
+/// Appends nodes that stand for `like`, and have its region, label and caller.
 pub(crate) struct Emitter<'a> {
     pub list: &'a mut List,
     pub like: &'a Node,
@@ -120,10 +132,10 @@ impl Emitter<'_> {
         if results.is_empty() {
             results = call.outputs().iter().map(|view| self.fresh(view).value).collect();
         }
-        let node = Node { call, inputs, results, site: self.like.site.clone() };
-        let products = node.products();
+        let node = Node { call, inputs, results, region: self.like.region, label: self.like.label.clone() };
+        let outputs = node.outputs();
         self.list.nodes.push(node);
-        Ok(products)
+        Ok(outputs)
     }
 }
 
@@ -148,9 +160,8 @@ impl List {
         self.outputs.iter().map(|output| output.0).chain(self.writes.iter().map(|write| write.1))
     }
 
-    /// For each value, the nodes that read it, each once and in order. A root has one past the last node too.
-    pub fn readers(&self) -> Vec<Vec<usize>> {
-        let mut readers = vec![Vec::new(); self.values.len()];
+    pub fn uses(&self) -> Uses {
+        let mut readers = vec![SmallVec::new(); self.values.len()];
         let by_nodes = self
             .nodes
             .iter()
@@ -161,7 +172,7 @@ impl List {
                 readers[value].push(index);
             }
         }
-        readers
+        Uses(readers)
     }
 
     /// For each value, the node that writes it.
@@ -186,7 +197,7 @@ impl List {
 
     /// One line for `node`.
     pub fn describe(&self, node: &Node) -> String {
-        let [results, inputs] = [node.products(), node.operands()].map(|operands| {
+        let [results, inputs] = [node.outputs(), node.operands()].map(|operands| {
             Vec::from_iter(operands.iter().map(|own| format!("{} {:?}", self.name(own.value), own.view)))
                 .join(", ")
         });
@@ -197,8 +208,8 @@ impl List {
 impl fmt::Display for List {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for node in &self.nodes {
-            let layer = node.site.layer.as_ref().map_or(String::new(), |layer| format!(" {layer}"));
-            writeln!(f, "{}  # {:?}{layer}", self.describe(node), node.site.phase)?;
+            let line = format!("{}  # {:?} {}", self.describe(node), node.region.phase, node.label);
+            writeln!(f, "{}", line.trim_end())?;
         }
         for (state, value) in &self.writes {
             writeln!(f, "assign {} to a state of {:?}", self.name(*value), state.view())?;

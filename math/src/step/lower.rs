@@ -3,16 +3,15 @@
 //! An update happens in place when nothing needs the old value any more, and a state's new value is
 //! computed straight into the state when the same holds. Everywhere else a copy is inserted.
 
-use std::collections::HashMap;
 use std::panic::Location;
 use std::sync::Arc;
 
 use hotloop_hl::{Buffer, Result};
 use hotloop_kernels::elementwise::Elementwise;
 use hotloop_kernels::{Call, DType, View, Views};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::list::{List, Node, Origin, ValueId};
-use crate::site::Site;
 
 /// Where a value lives.
 #[derive(Clone)]
@@ -37,25 +36,39 @@ impl Home {
 
 impl Lowered {
     /// Appends a copy of the first `len` bytes of `from`, into `to` or else into the arena.
-    fn copy(&mut self, from: ValueId, len: usize, to: Option<&Arc<Buffer>>, site: &Site) -> Result<ValueId> {
+    fn copy(
+        &mut self,
+        from: ValueId,
+        len: usize,
+        to: Option<&Arc<Buffer>>,
+        like: Option<&Node>,
+    ) -> Result<ValueId> {
         let dtype = if len.is_multiple_of(4) { DType::I32 } else { DType::U8 };
         let view = View::dense(dtype, &[len / dtype.size()])?;
         let op = Arc::new(Elementwise::cast("copy", view.shape(), dtype, dtype));
         let call = Call::new(op, Views::from_elem(view, 1), Location::caller())?;
         let value = self.list.add_value(Origin::Node, len);
         self.homes.push(to.map_or(Home::Arena(value), |buffer| Home::Fixed(buffer.clone())));
-        self.list.nodes.push(Node { call, inputs: vec![from], results: vec![value], site: site.clone() });
+        let (region, label) = like.map(|node| (node.region, node.label.clone())).unwrap_or_default();
+        self.list.nodes.push(Node { call, inputs: vec![from], results: vec![value], region, label });
         Ok(value)
     }
 }
 
 pub(super) fn lower(mut list: List) -> Result<Lowered> {
-    let last_use: Vec<Option<usize>> = list.readers().iter().map(|readers| readers.last().copied()).collect();
+    // For each value, the last node that reads it, and how many of that node's operands it is.
+    let mut last_use = vec![(None, 0); list.values.len()];
+    let by_nodes = list
+        .nodes
+        .iter()
+        .enumerate()
+        .flat_map(|(index, node)| node.inputs.iter().map(move |&value| (value, index)));
+    for (value, index) in by_nodes.chain(list.roots().map(|value| (value, list.nodes.len()))) {
+        let (last, count) = last_use[value];
+        last_use[value] = (Some(index), if last == Some(index) { count + 1 } else { 1 });
+    }
     let nodes = std::mem::take(&mut list.nodes);
-    let is_spent = |value: ValueId, index: usize| {
-        last_use[value] == Some(index)
-            && nodes[index].inputs.iter().filter(|&&input| input == value).count() == 1
-    };
+    let is_spent = |value: ValueId, index: usize| last_use[value] == (Some(index), 1);
 
     // The state that each value is bound for, by itself or through updates in place.
     let mut bound_for: Vec<Option<Arc<Buffer>>> = vec![None; list.values.len()];
@@ -72,13 +85,13 @@ pub(super) fn lower(mut list: List) -> Result<Lowered> {
         }
     }
 
-    let mut old_value_needed_until = HashMap::new();
+    let mut old_value_needed_until = FxHashMap::default();
     let mut homes = Vec::new();
     for (id, value) in list.values.iter().enumerate() {
         homes.push(match &value.origin {
             Origin::Constant(buffer) => Home::Fixed(buffer.clone()),
             Origin::State(state) => {
-                old_value_needed_until.insert(Arc::as_ptr(state.buffer()), last_use[id]);
+                old_value_needed_until.insert(Arc::as_ptr(state.buffer()), last_use[id].0);
                 Home::Fixed(state.buffer().clone())
             }
             _ => Home::Arena(id),
@@ -86,10 +99,10 @@ pub(super) fn lower(mut list: List) -> Result<Lowered> {
     }
 
     let mut lowered = Lowered { list, homes };
-    for (index, original) in nodes.iter().enumerate() {
-        let (mut node, first) = (original.clone(), original.call.first_updated());
-        for (position, &new) in original.results.iter().enumerate() {
-            let Some(&old) = original.inputs.get(first + position) else {
+    for (index, mut node) in nodes.into_iter().enumerate() {
+        let first = node.call.first_updated();
+        for (position, &new) in node.results.iter().enumerate() {
+            let Some(&old) = node.inputs.get(first + position) else {
                 let is_free = |buffer: &&Arc<Buffer>| {
                     old_value_needed_until.get(&Arc::as_ptr(buffer)).is_none_or(|&until| until < Some(index))
                 };
@@ -104,7 +117,7 @@ pub(super) fn lower(mut list: List) -> Result<Lowered> {
             };
             if !(may_change && is_spent(old, index)) {
                 node.inputs[first + position] =
-                    lowered.copy(old, lowered.list.values[new].len, None, &node.site)?;
+                    lowered.copy(old, lowered.list.values[new].len, None, Some(&node))?;
             }
             lowered.homes[new] = lowered.homes[node.inputs[first + position]].clone();
         }
@@ -116,23 +129,22 @@ pub(super) fn lower(mut list: List) -> Result<Lowered> {
 
 /// Brings each output into the arena, and then each new value that is elsewhere into its state.
 fn finish(lowered: &mut Lowered) -> Result<()> {
-    let site = Site::NONE;
     for index in 0..lowered.list.outputs.len() {
         let (value, len) = (lowered.list.outputs[index].0, lowered.list.outputs[index].1.byte_end());
         if matches!(lowered.homes[value], Home::Fixed(_)) {
-            lowered.list.outputs[index].0 = lowered.copy(value, len, None, &site)?;
+            lowered.list.outputs[index].0 = lowered.copy(value, len, None, None)?;
         }
     }
     let mut pending = lowered.list.writes.clone();
     pending.retain(|(state, value)| !lowered.homes[*value].is(state.buffer()));
     // A source that is itself about to be overwritten, as in a swap, is set aside first.
-    let targets: Vec<_> = pending.iter().map(|(state, _)| state.buffer().clone()).collect();
+    let targets = FxHashSet::from_iter(pending.iter().map(|(state, _)| Arc::as_ptr(state.buffer())));
     for (state, value) in &mut pending {
-        if targets.iter().any(|target| lowered.homes[*value].is(target)) {
-            *value = lowered.copy(*value, state.buffer().len(), None, &site)?;
+        if matches!(&lowered.homes[*value], Home::Fixed(buffer) if targets.contains(&Arc::as_ptr(buffer))) {
+            *value = lowered.copy(*value, state.buffer().len(), None, None)?;
         }
     }
     pending.iter().try_for_each(|(state, value)| {
-        lowered.copy(*value, state.buffer().len(), Some(state.buffer()), &site).map(drop)
+        lowered.copy(*value, state.buffer().len(), Some(state.buffer()), None).map(drop)
     })
 }

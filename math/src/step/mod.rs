@@ -12,23 +12,19 @@ mod passes;
 pub(crate) mod recorder;
 mod recordings;
 mod replay;
+mod rewrite;
 mod switch;
+mod variadic;
+mod verify;
 
-use hotloop_hl::cuda::Target;
-use hotloop_hl::profile::{self, Cause, hooks};
-use hotloop_hl::{Buffer, Result, Stream, Worker, ensure, error};
-use hotloop_kernels::View;
+use hotloop_hl::Result;
 pub(crate) use list::ValueId;
 pub use outputs::Outputs;
 pub use passes::Pass;
-use passes::Passes;
-use recorder::Recording;
-use recordings::{Key, Recordings};
-use replay::Replay;
 pub use switch::Switch;
+pub use variadic::VariadicStep;
 
-use crate::site::caller;
-use crate::{Tensor, transaction};
+use crate::Tensor;
 
 /// How a [`Step`] runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,15 +39,13 @@ pub enum Execution {
     Eager,
 }
 
-type Body<'a, const N: usize, O> = dyn FnMut([&Tensor; N]) -> Result<O> + Send + 'a;
-
 /// A function of `N` tensors that is recorded once and then replayed: as one CUDA graph on a GPU.
 ///
 /// A recording is made for each set of input shapes and types, [`Modes`](crate::Modes), [`Switch`] values and stream.
 /// Everything else that the closure reads on the host is frozen then, so what varies between runs must be
 /// an input or a [`State`](crate::State). To notice a mistake there, the closure is [run again](Step::check_every)
 /// now and then. Random operations draw new numbers in each run. Results are untracked, and later runs do not
-/// overwrite them.
+/// overwrite them. [`VariadicStep`] takes any number of inputs.
 ///
 /// ```
 /// # use hotloop_math::{State, Step, Tensor};
@@ -68,35 +62,25 @@ type Body<'a, const N: usize, O> = dyn FnMut([&Tensor; N]) -> Result<O> + Send +
 /// assert_eq!(step.run([&x])?.item::<f32>()?, 1.0);
 /// # Ok::<(), hotloop_hl::Error>(())
 /// ```
-pub struct Step<'a, const N: usize, O = Tensor> {
-    body: Box<Body<'a, N, O>>,
-    execution: Execution,
-    chosen: Vec<(Pass, bool)>,
-    recordings: Recordings,
-    /// Shared by all recordings, and as large as the largest needs.
-    arena: Option<Buffer>,
-}
+pub struct Step<'a, const N: usize, O = Tensor>(VariadicStep<'a, O>);
 
 impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
     /// A step that does what `body` does.
-    pub fn new(body: impl FnMut([&Tensor; N]) -> Result<O> + Send + 'a) -> Self {
-        let (body, recordings) = (Box::new(body), Recordings::default());
-        Step { body, execution: Execution::Replay, chosen: Vec::new(), recordings, arena: None }
+    pub fn new(mut body: impl FnMut([&Tensor; N]) -> Result<O> + Send + 'a) -> Self {
+        Step(VariadicStep::new(move |inputs| body(std::array::from_fn(|index| &inputs[index]))))
     }
 
     /// Sets how the step runs.
     #[must_use]
-    pub fn execution(mut self, execution: Execution) -> Self {
-        self.execution = execution;
-        self
+    pub fn execution(self, execution: Execution) -> Self {
+        Step(self.0.execution(execution))
     }
 
     /// Sets how many recordings are kept, at least 1. At first that is as many as fit in about 512 MiB, and at least
     /// 32. The least recently used goes first, and a warning says when one that has gone is needed again.
     #[must_use]
-    pub fn capacity(mut self, recordings: usize) -> Self {
-        self.recordings.capacity = Some(recordings.max(1));
-        self
+    pub fn capacity(self, recordings: usize) -> Self {
+        Step(self.0.capacity(recordings))
     }
 
     /// Sets after how many runs the closure is recorded again, to fail with what differs. That finds a host value
@@ -105,173 +89,50 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
     /// At first, each recording is checked at its runs 2, 4, 8 and so on, and at least every 1,024 runs of the step.
     /// With 0 it never is, so the closure runs only once for each recording.
     #[must_use]
-    pub fn check_every(mut self, runs: u64) -> Self {
-        self.recordings.check_every = Some(runs);
-        self
+    pub fn check_every(self, runs: u64) -> Self {
+        Step(self.0.check_every(runs))
     }
 
     /// Turns one pass of the step compiler on or off, to measure what it gains or to rule it out as a cause.
     #[must_use]
-    pub fn pass(mut self, pass: Pass, on: bool) -> Self {
-        self.chosen.push((pass, on));
-        self.recordings.clear();
-        self
+    pub fn pass(self, pass: Pass, on: bool) -> Self {
+        Step(self.0.pass(pass, on))
     }
 
     /// Runs the step, and records it first if it has not seen such inputs.
     #[track_caller]
     pub fn run(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<O> {
-        let inputs = inputs.each_ref().map(AsRef::as_ref);
-        // Inside another step's recording, this one simply becomes a part of it.
-        let outputs = if self.execution == Execution::Eager || recorder::is_recording() {
-            let inputs = inputs.map(Tensor::detach);
-            transaction::run(|| (self.body)(inputs.each_ref()))?
-                .into_tensors()
-                .iter()
-                .map(Tensor::detach)
-                .collect()
-        } else {
-            let caller = caller();
-            self.replay(inputs).map_err(|error| error.at(caller))?
-        };
-        if !recorder::is_recording() {
-            hooks::step_ran();
-        }
-        O::from_tensors(outputs).ok_or_else(|| error!(Invalid, "the step's outputs do not fit their type"))
+        self.0.run(&inputs)
     }
 
     /// Records the step for such inputs ahead of time. Nothing runs, and no state changes.
     pub fn prepare(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<()> {
-        let inputs = inputs.each_ref().map(AsRef::as_ref);
-        let stream = stream_for(&inputs)?;
-        self.select(inputs, &stream)?;
-        let (replay, arena) = self.latest(&stream)?;
-        replay.bind(arena)
+        self.0.prepare(&inputs)
     }
 
     /// How many recordings the step holds.
     pub fn recordings(&self) -> usize {
-        self.recordings.len()
+        self.0.recordings()
     }
 
     /// The operations that such inputs would run, one to a line, for reading. The format may change.
     pub fn listing(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<String> {
-        let inputs = inputs.each_ref().map(AsRef::as_ref);
-        let list = self.record(inputs)?.list;
-        Ok(self.passes(&stream_for(&inputs)?).run(list, |_, _| {})?.to_string())
+        self.0.listing(&inputs)
     }
 
     /// As [`listing`](Self::listing): the list as it is recorded, and again after each pass that changes it.
     pub fn explain(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<String> {
-        let inputs = inputs.each_ref().map(AsRef::as_ref);
-        let list = self.record(inputs)?.list;
-        let mut latest = list.to_string();
-        let mut text = format!("## recorded: {} operations\n{latest}", list.nodes.len());
-        self.passes(&stream_for(&inputs)?).run(list, |pass, list| {
-            if std::mem::replace(&mut latest, list.to_string()) != latest {
-                text += &format!("\n## after {pass}: {} operations\n{latest}", list.nodes.len());
-            }
-        })?;
-        Ok(text)
+        self.0.explain(&inputs)
     }
 
-    fn passes(&self, stream: &Stream) -> Passes<'_> {
-        Passes { chosen: &self.chosen, target: stream.gpu().map(|gpu| gpu.target()) }
-    }
-
-    /// Compiles the CUDA kernels that such inputs need, eagerly and replayed, for a GPU that need not be
-    /// present: `architecture` is 90 for sm_90. The project's tests use this where there is no GPU.
     #[doc(hidden)]
     pub fn compile_for(&mut self, inputs: [impl AsRef<Tensor>; N], architecture: u32) -> Result<()> {
-        let (list, target) =
-            (self.record(inputs.each_ref().map(AsRef::as_ref))?.list, Target::new(architecture, 132));
-        let lowered = lower::lower(
-            Passes { chosen: &self.chosen, target: Some(target) }.run(list.clone(), |_, _| {})?,
-        )?;
-        list.nodes.iter().chain(&lowered.list.nodes).try_for_each(|node| node.call.compile_for(target))?;
-        hotloop_kernels::program::Program::compile_for(target)
-    }
-
-    fn record(&mut self, inputs: [&Tensor; N]) -> Result<Recording> {
-        Self::record_with(&mut *self.body, inputs, None)
-    }
-
-    fn record_with(
-        body: &mut Body<'a, N, O>,
-        inputs: [&Tensor; N],
-        checked: Option<&Recording>,
-    ) -> Result<Recording> {
-        let _wait = profile::wait(Cause::Recording);
-        let stand_ins =
-            |tensors: &[Tensor]| Ok(body(std::array::from_fn(|index| &tensors[index]))?.into_tensors());
-        let made = checked.map(|recording| recording.made.clone()).unwrap_or_default();
-        recorder::record_body(stream_for(&inputs)?.device(), &dense_views(&inputs)?, made, stand_ins)
-    }
-
-    fn replay(&mut self, inputs: [&Tensor; N]) -> Result<Vec<Tensor>> {
-        let stream = stream_for(&inputs)?;
-        let is_new = self.select(inputs, &stream)?;
-        let is_checked = !is_new && self.recordings.is_check_due();
-        if is_checked {
-            let old = &self.recordings.latest().recording;
-            let new = Self::record_with(&mut *self.body, inputs, Some(old))?;
-            if let Some(error) = check::difference(old, &new, &stream)? {
-                self.recordings.clear();
-                return Err(error);
-            }
-        }
-        self.recordings.count_run(is_new || is_checked);
-        let stepwise = self.execution == Execution::Stepwise;
-        let (replay, arena) = self.latest(&stream)?;
-        replay.run(&inputs, arena, &stream, stepwise)
-    }
-
-    /// Makes the recording for these inputs the latest. Returns whether it is new.
-    fn select(&mut self, inputs: [&Tensor; N], stream: &Stream) -> Result<bool> {
-        if self.recordings.select(&inputs, stream) {
-            return Ok(false);
-        }
-        let (_wait, key) = (profile::wait(Cause::Recording), Key::new(&inputs, stream)?);
-        log::debug!("recording a step for inputs {:?}", key.inputs);
-        let replay = Replay::new(self.record(inputs)?, stream, self.passes(stream))?;
-        self.recordings.insert(key, replay);
-        Ok(true)
-    }
-
-    /// The latest recording, and an arena that is large enough for it.
-    fn latest(&mut self, stream: &Stream) -> Result<(&mut Replay, &Buffer)> {
-        let replay = self.recordings.latest();
-        // The old arena goes first, so that the two never exist together.
-        let kept = self
-            .arena
-            .take()
-            .filter(|arena| arena.device() == stream.device() && arena.len() >= replay.arena_len);
-        let arena = kept
-            .map_or_else(|| Buffer::zeroed(stream, replay.arena_len), Ok)
-            .map_err(|error| error.during("step"))?;
-        Ok((replay, self.arena.insert(arena)))
+        self.0.compile_for(&inputs, architecture)
     }
 }
 
 impl<const N: usize, O> std::fmt::Debug for Step<'_, N, O> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "a step of {N} inputs with {} recordings", self.recordings.len())
+        self.0.fmt(f)
     }
-}
-
-fn dense_views(inputs: &[&Tensor]) -> Result<Vec<View>> {
-    inputs.iter().map(|input| View::dense(input.dtype(), input.shape())).collect()
-}
-
-/// A step runs on its inputs' device; with no inputs, on the worker's.
-fn stream_for(inputs: &[&Tensor]) -> Result<Stream> {
-    let device = inputs.first().map_or_else(Worker::device, |input| input.device());
-    for input in inputs {
-        ensure!(
-            input.device() == device,
-            "a step's inputs are on different devices, {device} and {}",
-            input.device()
-        );
-    }
-    Worker::stream_on(device)
 }

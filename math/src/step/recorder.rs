@@ -8,12 +8,14 @@ use std::sync::{Arc, Weak};
 
 use hotloop_hl::{Device, Error, Result, Worker, ensure, error};
 use hotloop_kernels::{Call, DType, View};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Switch;
 use super::list::{List, Node, Origin, ValueId};
 use crate::dispatch::{Tensors, copy_of};
 use crate::formula::Draw;
-use crate::site::{Caller, Site};
+use crate::region::Region;
+use crate::site::{Caller, Label};
 use crate::state::Snapshot;
 use crate::tensor::Data;
 use crate::{State, Tensor, transaction};
@@ -67,7 +69,10 @@ struct Recorder {
     device: Device,
     recording: Recording,
     /// The value that each state holds at this point, by its id.
-    states: HashMap<usize, ValueId>,
+    states: FxHashMap<usize, ValueId>,
+    /// The place of each state among the list's writes, and the switches that are watched, by their ids.
+    written: FxHashMap<usize, usize>,
+    watched: FxHashSet<usize>,
     /// The value of each constant, by its address; with the data, so that no other can take that address.
     constants: HashMap<usize, (Data, ValueId)>,
     /// The hash of each tensor that has come from the host, likewise.
@@ -130,7 +135,9 @@ pub(super) fn record_body(
         id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
         device,
         recording: Recording::default(),
-        states: HashMap::new(),
+        states: FxHashMap::default(),
+        written: FxHashMap::default(),
+        watched: FxHashSet::default(),
         constants: HashMap::new(),
         uploads: HashMap::new(),
         generator: None,
@@ -167,7 +174,8 @@ pub(crate) fn record(call: &Call, data: &[&Data], states: &[&State], device: Dev
             call: call.clone(),
             inputs,
             results,
-            site: Site::current(),
+            region: Region::current(),
+            label: Label::current(),
         });
         for (index, state) in states.iter().enumerate() {
             recorder.write(state, first + index);
@@ -244,9 +252,8 @@ pub(crate) fn draw(count: u64) -> Option<Draw> {
 pub(super) fn watch(switch: &Switch, value: u64) {
     if is_recording() {
         let _ = with_recorder(|recorder| {
-            let switches = &mut recorder.recording.switches;
-            if !switches.iter().any(|(known, _)| known.is(switch)) {
-                switches.push((switch.clone(), value));
+            if recorder.watched.insert(switch.id()) {
+                recorder.recording.switches.push((switch.clone(), value));
             }
             Ok(())
         });
@@ -311,9 +318,10 @@ impl Recorder {
     fn write(&mut self, state: &State, value: ValueId) {
         self.states.insert(state.id(), value);
         let writes = &mut self.recording.list.writes;
-        match writes.iter_mut().find(|(known, _)| known.is(state)) {
-            Some(write) => write.1 = value,
-            None => writes.push((state.clone(), value)),
-        }
+        let place = *self.written.entry(state.id()).or_insert_with(|| {
+            writes.push((state.clone(), value));
+            writes.len() - 1
+        });
+        writes[place].1 = value;
     }
 }

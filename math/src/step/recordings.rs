@@ -7,7 +7,6 @@ use hotloop_hl::{Result, Stream};
 use hotloop_kernels::View;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::dense_views;
 use super::replay::Replay;
 use crate::{Modes, Tensor};
 
@@ -50,6 +49,10 @@ pub(super) struct Recordings {
     has_warned: bool,
 }
 
+pub(super) fn dense_views(inputs: &[&Tensor]) -> Result<Vec<View>> {
+    inputs.iter().map(|input| View::dense(input.dtype(), input.shape())).collect()
+}
+
 impl Key {
     pub fn new(inputs: &[&Tensor], stream: &Stream) -> Result<Key> {
         let is_rank = Communicator::current().is_some();
@@ -80,6 +83,7 @@ impl Recordings {
             |(view, input): (&View, &&Tensor)| view.dtype() == input.dtype() && view.shape() == input.shape();
         let found = self.entries.iter().rposition(|entry| {
             (entry.key.stream, entry.key.modes, entry.key.is_rank) == context
+                && entry.key.inputs.len() == inputs.len()
                 && entry.key.inputs.iter().zip(inputs).all(alike)
                 && entry.replay.recording.switches.iter().all(|(switch, value)| switch.peek() == *value)
         });

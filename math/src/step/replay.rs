@@ -62,8 +62,9 @@ fn prepare_all(nodes: &[Node], stream: &Stream, tuning: Tuning) -> Result<Vec<Pr
 fn blocks(Lowered { list, homes }: &Lowered, prepared: &[Prepared], slots: &[Slot]) -> Vec<Block> {
     let mut blocks = vec![Block { len: 0, first: 0, last: 0 }; list.values.len()];
     let until = |index: usize| slots.get(index).map_or(index, |slot| slot.until);
-    for (value, (readers, writer)) in list.readers().iter().zip(list.writers()).enumerate() {
-        let last = readers.iter().copied().chain(writer).map(until).max();
+    let uses = list.uses();
+    for (value, writer) in list.writers().into_iter().enumerate() {
+        let last = uses.of(value).iter().copied().chain(writer).map(until).max();
         let (Home::Arena(owner), Some(last)) = (&homes[value], last) else { continue };
         if *owner == value {
             let len = list.values[value].len;

@@ -37,7 +37,8 @@ impl Switch {
         self.0.load(Ordering::Relaxed)
     }
 
-    pub(super) fn is(&self, other: &Switch) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+    /// The same for clones, and for no other switch that is alive.
+    pub(super) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 }

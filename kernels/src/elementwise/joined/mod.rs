@@ -44,7 +44,7 @@ enum Origin {
     Result(usize),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Stage {
     op: Elementwise,
     kind: Kind,
@@ -54,7 +54,7 @@ struct Stage {
     results: std::ops::Range<usize>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Operand {
     value: usize,
     view: View,
@@ -63,7 +63,7 @@ struct Operand {
 
 /// The outputs are the [stored](Self::stored) results, and then, if any stage sums columns, the input of
 /// [`sum_parts`](Self::sum_parts).
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Joined {
     name: String,
     matrix: Matrix,

@@ -13,7 +13,7 @@ use crate::op::exactly;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// From f32 `[parts, sums, width]`, one `[width]` vector for each sum.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SumParts {
     pub(super) types: Vec<DType>,
 }

@@ -6,7 +6,7 @@ use super::walk::Matrix;
 
 /// A row is cut into pieces of `vector` elements. `lanes` threads take `pieces` each; if that does not
 /// cover it, other blocks take the other tiles.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Tiling {
     pub vector: usize,
     pub lanes: usize,

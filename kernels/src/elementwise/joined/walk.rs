@@ -42,7 +42,7 @@ pub(super) enum Kind {
     SumColumns,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Matrix {
     pub rows: usize,
     /// At least 2.

@@ -15,7 +15,7 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 /// From the input's `[steps, batch, 4 hidden]` projection, the recurrent matrix, two biases, and the first
 /// `[batch, hidden]` hidden and cell states: all `steps + 1` hidden states, the last cell state, and a reserve of bytes
 /// that only [`RecurrenceGradient`] can read. All are dense from offset 0.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Recurrence {
     steps: usize,
     batch: usize,
@@ -28,7 +28,7 @@ pub struct Recurrence {
 
 /// From a [`Recurrence`]'s matrix and reserve, and the gradients of each step's output and of the last hidden and cell
 /// states: the projection's gradient, f32 rows whose sum is either bias's gradient, and those of the first states.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RecurrenceGradient(pub Recurrence);
 
 impl Recurrence {

@@ -1,6 +1,7 @@
 //! Calls to cuBLASLt. It is column-major, so it is asked for the transposed product: b' a'.
 
 mod choice;
+mod form;
 mod sys;
 
 use std::collections::HashMap;
@@ -14,8 +15,11 @@ use hotloop_hl::{Device, Result, entry_points};
 use parking_lot::Mutex;
 use sys::*;
 
-use super::{Activation, Matmul, Storage};
+pub(super) use form::Form;
+
+use super::Storage;
 use crate::cuda::{Compiler, attribute};
+use crate::elementwise::Activation;
 use crate::kept::Kept;
 use crate::{DType, Tuning, View};
 
@@ -62,7 +66,7 @@ pub(super) struct Operand {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
-    pub op: Matmul,
+    pub op: Form,
     pub dtype: DType,
     /// The batch, m, n and k.
     pub sizes: [usize; 4],
@@ -99,7 +103,7 @@ pub(super) struct Product {
     /// Of b, a and the result.
     layouts: [Layout; 3],
     algorithm: Algorithm,
-    keeps_sum: bool,
+    stores_pre_activation: bool,
     /// Set once that has been tried.
     pub keeps_nan: OnceLock<bool>,
 }
@@ -111,7 +115,7 @@ unsafe impl Sync for Product {}
 
 /// Whether one launch should make both the activation and the sum before it. Hopper's GELU kernels in cuBLASLt 13
 /// are the only ones that have been measured to beat two launches.
-pub(super) fn keeps_sum_well(op: &Matmul, output: &View, compiler: &Compiler) -> bool {
+pub(super) fn stores_pre_activation_well(op: &Form, output: &View, compiler: &Compiler) -> bool {
     let is_recent = || CublasLt::get().and_then(|own| own.library.version()).is_ok_and(|own| own.major >= 13);
     op.activation == Some(Activation::GeluTanh)
         && !op.addend
@@ -159,7 +163,7 @@ impl Product {
             layouts: [null_mut(); 3],
             // SAFETY: zero bytes are a valid result.
             algorithm: unsafe { std::mem::zeroed() },
-            keeps_sum: problem.op.keeps_sum,
+            stores_pre_activation: problem.op.stores_pre_activation,
             keeps_nan: OnceLock::new(),
         };
         product.describe(problem)?;
@@ -188,8 +192,8 @@ impl Product {
             (None, true) => CUBLASLT_EPILOGUE_BIAS,
             (Some(Activation::Relu), false) => CUBLASLT_EPILOGUE_RELU,
             (Some(Activation::Relu), true) => CUBLASLT_EPILOGUE_RELU_BIAS,
-            (Some(Activation::GeluTanh), false) if op.keeps_sum => CUBLASLT_EPILOGUE_GELU_AUX,
-            (Some(Activation::GeluTanh), true) if op.keeps_sum => CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
+            (Some(Activation::GeluTanh), false) if op.stores_pre_activation => CUBLASLT_EPILOGUE_GELU_AUX,
+            (Some(Activation::GeluTanh), true) if op.stores_pre_activation => CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
             (Some(Activation::GeluTanh), false) => CUBLASLT_EPILOGUE_GELU,
             (Some(Activation::GeluTanh), true) => CUBLASLT_EPILOGUE_GELU_BIAS,
         };
@@ -207,7 +211,7 @@ impl Product {
                 let (value, size) = attribute(&value);
                 library.cublasLtMatmulDescSetAttribute(*description, which, value, size)?;
             }
-            if op.keeps_sum {
+            if op.stores_pre_activation {
                 let leading = n as i64;
                 let (value, size) = attribute(&leading);
                 library.cublasLtMatmulDescSetAttribute(
@@ -284,7 +288,7 @@ impl Product {
         unsafe {
             for (which, address) in [
                 (cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias),
-                (cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, self.keeps_sum.then_some(sum)),
+                (cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, self.stores_pre_activation.then_some(sum)),
             ] {
                 let Some((value, size)) = address.as_ref().map(attribute) else { continue };
                 self.library.cublasLtMatmulDescSetAttribute(*description, which, value, size)?;

@@ -12,6 +12,7 @@ use hotloop_kernels::pool::Pool;
 use hotloop_kernels::{DType, Dims, View};
 
 use crate::step::list::{Emitter, List, Operand};
+use crate::step::rewrite::rewrite;
 
 /// An expression reads all its choices at each position, so it stands for no more parts or taps than this.
 const MOST_CHOICES: usize = 4;
@@ -19,11 +20,11 @@ const MOST_CHOICES: usize = 4;
 const MOST_TERMS: usize = 12;
 const LARGEST_PRODUCT: usize = 1 << 19;
 
-pub(super) fn run(mut list: List) -> Result<List> {
-    for node in std::mem::take(&mut list.nodes) {
-        let (call, inputs, outputs) = (&node.call, node.operands(), node.products());
+pub(super) fn run(list: List) -> Result<List> {
+    rewrite(list, |graph, node| {
+        let (call, inputs, outputs) = (&node.call, node.operands(), node.outputs());
         let name = ["layer_norm", "rms_norm"][usize::from(call.op().name().starts_with("rms"))];
-        let mut to = Emitter { list: &mut list, like: &node };
+        let mut to = graph.emit(&node);
         let is_held = || Joined::holds_rows_of(inputs[0].view.shape()[1]);
         let done = if inputs.iter().any(|input| input.view.is_empty()) {
             false
@@ -35,7 +36,7 @@ pub(super) fn run(mut list: List) -> Result<List> {
             gradient_sums(&mut to, &inputs, &outputs)?
         } else if let Some(size) = call.op_as::<Pool>().and_then(Pool::max_of_tiles) {
             size[0] * size[1] <= MOST_CHOICES && pool(&mut to, size, &inputs, &outputs)?
-        } else if call.op_as::<Matmul>().is_some_and(|op| op.activation.is_none()) {
+        } else if call.op_as::<Matmul>().is_some_and(Matmul::is_bare) {
             short_product(&mut to, &inputs, &outputs[0])?
         } else if let Some(op) = call.op_as::<Concat>() {
             concat(&mut to, op.axis, &inputs, &outputs[0])?
@@ -44,11 +45,8 @@ pub(super) fn run(mut list: List) -> Result<List> {
         } else {
             false
         };
-        if !done {
-            list.nodes.push(node);
-        }
-    }
-    Ok(list)
+        if done { Ok(()) } else { graph.keep(node) }
+    })
 }
 
 /// Appends `expression` of `inputs`, broadcast to the first, as `output`; reduced over the axes where that is smaller.

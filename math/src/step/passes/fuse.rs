@@ -10,6 +10,7 @@ use hotloop_kernels::elementwise::{Builder, Elementwise, Term};
 use hotloop_kernels::{Call, View, Views};
 
 use crate::step::list::{List, Node, ValueId};
+use crate::step::rewrite::rewrite;
 
 /// Limits that keep a kernel's registers and compile time small.
 const MOST_INPUTS: usize = 16;
@@ -19,30 +20,29 @@ const LIGHT: [usize; 2] = [8, 16];
 /// How many times the one reader of a value may compute each element, on a GPU, whose cache serves the repeats.
 const MOST_REPEATS: usize = 4;
 
-pub(super) fn run(mut list: List, on_gpu: bool) -> Result<List> {
-    let (readers, writers) = (list.readers(), list.writers());
-    for index in 0..list.nodes.len() {
+pub(super) fn run(list: List, on_gpu: bool) -> Result<List> {
+    let keeps_order = |Node { call, .. }: &Node| {
+        !on_gpu || call.op_as::<Elementwise>().is_some_and(|op| op.keeps_order_on_gpu(call))
+    };
+    rewrite(list, |graph, mut node| {
+        if node.call.op_as::<Elementwise>().is_none() {
+            return graph.keep(node);
+        }
         // Earlier nodes have taken in their own operands already, so only this one's are looked at.
-        for value in list.nodes[index].inputs.clone() {
-            let Some(writer) = writers[value].map(|writer| &list.nodes[writer]) else { continue };
-            let reader = &list.nodes[index];
-            if !reader.inputs.contains(&value) || !is_worth_it(writer, reader, readers[value].len(), on_gpu) {
+        for value in node.inputs.clone() {
+            let Some(writer) = graph.writer(value) else { continue };
+            if !node.inputs.contains(&value) || !is_worth_it(writer, &node, graph.uses(value).len(), on_gpu) {
                 continue;
             }
-            let reader = pinned(reader)?;
-            let joined = match join(writer, &reader)? {
+            let reader = pinned(&node)?;
+            let fused = match join(writer, &reader)? {
                 None => join(writer, &cut_like(&reader, writer)?)?,
-                joined => joined,
+                fused => fused,
             };
-            let keeps_order = |Node { call, .. }: &Node| {
-                !on_gpu || call.op_as::<Elementwise>().is_some_and(|op| op.keeps_order_on_gpu(call))
-            };
-            if let Some(joined) = joined.filter(keeps_order) {
-                list.nodes[index] = joined;
-            }
+            node = fused.filter(keeps_order).unwrap_or(node);
         }
-    }
-    Ok(list)
+        graph.keep(node)
+    })
 }
 
 fn is_worth_it(writer: &Node, reader: &Node, readers: usize, on_gpu: bool) -> bool {

@@ -10,6 +10,7 @@ use hotloop_kernels::softmax::CrossEntropy;
 use hotloop_kernels::{DType, View};
 
 use crate::step::list::{Emitter, List, Node, Operand};
+use crate::step::rewrite::{Rewriter, rewrite};
 
 /// Each chunk reads and writes the weight's whole gradient in f32. With this many rows for each of the layer's
 /// inputs, that is little beside the products.
@@ -23,54 +24,55 @@ const ROW_UNIT: usize = 128;
 #[derive(Clone, Copy)]
 enum Reader {
     /// A product that has a row for each.
-    Keeps(Matmul),
+    Keeps,
     /// A product that sums over them.
-    Contracts(Matmul),
+    Contracts {
+        tf32: bool,
+    },
     Sums,
 }
 
+/// The last layer, the numbers of the readers, and the rows of a chunk.
 struct Head {
-    product: usize,
-    loss: usize,
+    product: Node,
     readers: Vec<(usize, Reader)>,
     chunk: usize,
 }
 
-pub(super) fn run(mut list: List, on_gpu: bool) -> Result<List> {
-    for index in (0..list.nodes.len()).rev() {
-        if let Some(head) = find(&list, index, SMALLEST[usize::from(on_gpu)]) {
-            let nodes = std::mem::take(&mut list.nodes);
-            list.nodes.extend_from_slice(&nodes[..index]);
-            write_chunks(&mut list, &nodes, &head)?;
-            let stays = |other: &usize| head.readers.iter().all(|reader| reader.0 != *other);
-            list.nodes.extend((index + 1..nodes.len()).filter(stays).map(|other| nodes[other].clone()));
-        }
-    }
-    Ok(list)
+pub(super) fn run(list: List, on_gpu: bool) -> Result<List> {
+    rewrite(list, |graph, loss| {
+        let Some(head) = find(graph, &loss, SMALLEST[usize::from(on_gpu)]) else { return graph.keep(loss) };
+        let readers = head.readers.iter().filter_map(|&(index, kind)| Some((graph.take(index)?, kind)));
+        let readers = Vec::from_iter(readers);
+        write_chunks(graph.list(), [&head.product, &loss], &readers, head.chunk)
+    })
 }
 
-fn find(list: &List, index: usize, smallest: usize) -> Option<Head> {
-    let loss = &list.nodes[index];
-    loss.call.op_as::<CrossEntropy>().filter(|op| op.gradient && loss.site.checkpoint.is_none())?;
-    let (readers, writers, logits) = (list.readers(), list.writers(), &loss.call.inputs()[0]);
-    let product = writers[loss.inputs[0]].filter(|_| readers[loss.inputs[0]] == [index])?;
-    let (call, [rows, classes]) = (&list.nodes[product].call, logits.dims().ok()?);
+fn find(graph: &Rewriter, loss: &Node, smallest: usize) -> Option<Head> {
+    loss.call.op_as::<CrossEntropy>().filter(|op| op.gradient && loss.region.checkpoint.is_none())?;
+    let (product, logits) = (graph.writer(loss.inputs[0])?, &loss.call.inputs()[0]);
+    let (call, [rows, classes]) = (&product.call, logits.dims().ok()?);
+    let is_whole = graph.uses(loss.inputs[0]).len() == 1 && call.outputs().len() == 1;
+    // Of the epilogue's operands, only a bias is the same for all chunks.
+    let is_same = call.inputs().iter().skip(2).all(|extra| extra.rank() == 1);
     call.op_as::<Matmul>()
-        .filter(|op| !op.addend && !op.keeps_sum && call.outputs()[0].shape() == [1, rows, classes])?;
+        .filter(|_| is_whole && is_same && call.outputs()[0].shape() == [1, rows, classes])?;
 
     let most =
         (ROWS_PER_INPUT * call.inputs()[0].shape()[2]).max(smallest / (classes * logits.dtype().size()));
     let chunk = rows.div_ceil(rows.div_ceil(most).max(1)).next_multiple_of(ROW_UNIT);
     let classify = |&reader: &usize| {
-        let node = list.nodes.get(reader)?;
+        let node = graph.pending(reader)?;
         let position = node.inputs.iter().position(|&value| value == loss.results[1])?;
-        let is_ready = |(other, &value): (usize, &usize)| other == position || writers[value] < Some(index);
+        let is_ready = |(other, &value): (usize, &usize)| {
+            other == position || graph.pending_writer(value).is_none() && !loss.results.contains(&value)
+        };
         let kind = kind_of(node, position, [rows, classes])
             .filter(|_| node.inputs.iter().enumerate().all(is_ready))?;
         Some((reader, kind))
     };
-    let readers = readers[loss.results[1]].iter().map(classify).collect::<Option<_>>()?;
-    (chunk < rows).then_some(Head { product, loss: index, readers, chunk })
+    let readers = graph.uses(loss.results[1]).iter().map(classify).collect::<Option<_>>()?;
+    (chunk < rows).then(|| Head { product: product.clone(), readers, chunk })
 }
 
 /// How `node` reads the `[rows, classes]` gradient, which is its input at `position`.
@@ -80,21 +82,25 @@ fn kind_of(node: &Node, position: usize, [rows, classes]: [usize; 2]) -> Option<
     if let Some(op) = node.call.op_as::<Elementwise>() {
         return (is_plain(view) && op.summed_axes()? == [0, 1]).then_some(Reader::Sums);
     }
-    let op = *node.call.op_as::<Matmul>().filter(|op| node.inputs.len() == 2 && op.activation.is_none())?;
+    let tf32 = node.call.op_as::<Matmul>().filter(|op| op.is_bare())?.tf32;
     match position {
-        0 if is_plain(view) => Some(Reader::Keeps(op)),
-        0 => is_plain(&view.permute(&[0, 2, 1]).ok()?).then_some(Reader::Contracts(op)),
-        _ => is_plain(view).then_some(Reader::Contracts(op)),
+        0 if is_plain(view) => Some(Reader::Keeps),
+        0 => is_plain(&view.permute(&[0, 2, 1]).ok()?).then_some(Reader::Contracts { tf32 }),
+        _ => is_plain(view).then_some(Reader::Contracts { tf32 }),
     }
 }
 
-fn write_chunks(list: &mut List, nodes: &[Node], head: &Head) -> Result<()> {
-    let (product, loss) = (&nodes[head.product], &nodes[head.loss]);
+fn write_chunks(
+    list: &mut List,
+    [product, loss]: [&Node; 2],
+    readers: &[(Node, Reader)],
+    chunk: usize,
+) -> Result<()> {
     let (rows, mut losses) = (loss.call.inputs()[0].shape()[0], Vec::new());
     // For each reader, its chunks' results or their running total.
-    let mut parts: Vec<Vec<Operand>> = vec![Vec::new(); head.readers.len()];
-    for start in (0..rows).step_by(head.chunk) {
-        let len = head.chunk.min(rows - start);
+    let mut parts: Vec<Vec<Operand>> = vec![Vec::new(); readers.len()];
+    for start in (0..rows).step_by(chunk) {
+        let len = chunk.min(rows - start);
         // `node`'s operands with the rows cut along `axes`. The value that `chunk` stands for has only those rows.
         let cut = |node: &Node, axes: &[usize], chunk: Option<(usize, &Operand)>| -> Result<Vec<Operand>> {
             let mut operands = node.operands();
@@ -110,12 +116,12 @@ fn write_chunks(list: &mut List, nodes: &[Node], head: &Head) -> Result<()> {
             Emitter { list, like: loss }.repeat(cut(loss, &[0; 3], Some((loss.inputs[0], &logits[0])))?)?;
         losses.push(results[0].clone());
         let gradient = Some((loss.results[1], &results[1]));
-        for (&(reader, kind), parts) in head.readers.iter().zip(&mut parts) {
-            let (node, mut to) = (&nodes[reader], Emitter { list, like: &nodes[reader] });
-            let result = match kind {
-                Reader::Keeps(op) => to.push(op, cut(node, &[1], gradient)?)?,
-                Reader::Contracts(mut op) => {
-                    (op.wide, op.addend) = (true, start > 0);
+        for ((node, kind), parts) in readers.iter().zip(&mut parts) {
+            let mut to = Emitter { list, like: node };
+            let result = match *kind {
+                Reader::Keeps => to.repeat(cut(node, &[1], gradient)?)?,
+                Reader::Contracts { tf32 } => {
+                    let op = Matmul::adding(DType::F32, usize::from(start > 0), tf32);
                     to.push(op, [cut(node, &[2, 1], gradient)?, std::mem::take(parts)].concat())?
                 }
                 Reader::Sums => {
@@ -131,10 +137,10 @@ fn write_chunks(list: &mut List, nodes: &[Node], head: &Head) -> Result<()> {
     }
 
     Emitter { list, like: loss }.push_into(Concat { axis: 0 }, losses, &loss.results[..1])?;
-    for (&(reader, kind), parts) in head.readers.iter().zip(parts) {
-        let (node, mut to) = (&nodes[reader], Emitter { list, like: &nodes[reader] });
+    for ((node, kind), parts) in readers.iter().zip(parts) {
+        let mut to = Emitter { list, like: node };
         let output = &node.call.outputs()[0];
-        if let Reader::Keeps(_) = kind {
+        if let Reader::Keeps = kind {
             to.push_into(Concat { axis: 1 }, parts, &node.results)?;
         } else {
             to.push_into(

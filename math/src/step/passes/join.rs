@@ -3,14 +3,15 @@
 //! Fusing leaves a value stored when it has several readers or passes through a reduction. Here its readers
 //! take it from registers, and operations that read the same large value read it once.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 
 use hotloop_hl::Result;
 use hotloop_hl::cuda::Target;
 use hotloop_kernels::elementwise::Elementwise;
 use hotloop_kernels::elementwise::joined::{Joined, Member};
+use rustc_hash::FxHashSet;
 
-use crate::site::Phase;
+use crate::region::Phase;
 use crate::step::list::{Emitter, List, Node, Operand, ValueId};
 
 /// How many nodes after a group's last are looked at.
@@ -57,19 +58,23 @@ fn grow(nodes: &[(Node, bool)], reads: &[usize], target: Option<Target>) -> Opti
     seed.call.op_as::<Elementwise>()?;
     let (mut members, mut roles, mut best) = (vec![seed], vec![Role::Member], None);
     // The results of the members, and of the nodes that must follow them.
-    let (mut own, mut late): (HashSet<ValueId>, HashSet<ValueId>) =
-        (seed.results.iter().copied().collect(), HashSet::new());
+    let (mut own, mut late): (FxHashSet<ValueId>, FxHashSet<ValueId>) =
+        (seed.results.iter().copied().collect(), FxHashSet::default());
     let mut len = 1;
     for (node, _) in &nodes[1..] {
         // A collective is never passed: it should start as early as it can.
-        if roles.len() - len == REACH || node.call.op().has_effects() || node.site.phase != seed.site.phase {
+        if roles.len() - len == REACH
+            || node.call.op().has_effects()
+            || node.region.phase != seed.region.phase
+        {
             break;
         }
         let [is_fed, is_late] =
             [&own, &late].map(|values| node.inputs.iter().any(|value| values.contains(value)));
         let is_same_region =
-            node.site.phase == Phase::Backward || node.site.checkpoint == seed.site.checkpoint;
-        let is_near = is_fed || members.iter().any(|member| share_an_input(member, node));
+            node.region.phase == Phase::Backward || node.region.checkpoint == seed.region.checkpoint;
+        let is_near = node.call.op_as::<Elementwise>().is_some()
+            && (is_fed || members.iter().any(|member| share_an_input(member, node)));
         let with = [&members[..], &[node]].concat();
         if let Some(joined) =
             (!is_late && is_same_region && is_near).then(|| join(&with, reads, target)).flatten()

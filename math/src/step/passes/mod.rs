@@ -19,6 +19,7 @@ use hotloop_hl::cuda::Target;
 use hotloop_hl::{Error, Result, error};
 
 use super::list::List;
+use super::verify::{effects, verify};
 
 macro_rules! passes {
     ($($(#[$doc:meta])* $pass:ident $name:literal,)+) => {
@@ -105,20 +106,21 @@ impl Passes<'_> {
 
     /// Shows `watch` the list after each pass.
     pub fn run(self, mut list: List, mut watch: impl FnMut(Pass, &List)) -> Result<List> {
+        let effects = effects(&list);
         for &pass in Pass::ALL.iter().filter(|&&pass| self.has(pass)) {
             list = match pass {
                 Pass::Dead => list,
-                Pass::Repeated => repeated::run(list),
-                Pass::Loss => loss::run(list),
+                Pass::Repeated => repeated::run(list)?,
+                Pass::Loss => loss::run(list)?,
                 // Before fusing, which would hide the expressions that it looks for.
                 Pass::Epilogue => epilogue::run(list)?,
                 Pass::Expand => expand::run(list)?,
                 Pass::Head => head::run(list, self.target.is_some())?,
                 Pass::Fuse => fuse::run(list, self.target.is_some())?,
-                Pass::Copies => copies::run(list),
+                Pass::Copies => copies::run(list)?,
                 Pass::Join => join::run(list, self.target)?,
                 // After all that changes roundings, so that both ways through a checkpoint give the same bits.
-                Pass::Recompute => recompute::run(list),
+                Pass::Recompute => recompute::run(list)?,
                 // Last, since the others move work to its readers.
                 Pass::Overlap => overlap::run(list),
                 // These two act when the list is prepared.
@@ -126,6 +128,10 @@ impl Passes<'_> {
             };
             if self.has(Pass::Dead) {
                 list = dead::run(list);
+            }
+            if cfg!(debug_assertions) {
+                verify(&list, &effects)
+                    .map_err(|error| error.during(&format!("the pass {pass} is wrong")))?;
             }
             watch(pass, &list);
         }

@@ -1,17 +1,17 @@
 //! Moves each bucket's collective up to the last gradient that it needs, so that it runs beside the rest of the
 //! backward pass. The optimizer's work that leads to it comes along, and calls with effects keep their order.
 
-use crate::site::Phase;
+use crate::region::Phase;
 use crate::step::list::{List, reorder};
 
 pub(super) fn run(mut list: List) -> List {
     let writers = list.writers();
-    let mut moves = Vec::from_iter(list.nodes.iter().map(|node| node.site.phase == Phase::Collective));
+    let mut moves = Vec::from_iter(list.nodes.iter().map(|node| node.region.phase == Phase::Collective));
     for (index, node) in list.nodes.iter().enumerate().rev() {
         let is_moved = moves[index];
         for writer in node.inputs.iter().filter_map(|&value| writers[value]).filter(|_| is_moved) {
             moves[writer] |=
-                list.nodes[writer].site.phase == Phase::Optimizer && list.nodes[writer].is_pure();
+                list.nodes[writer].region.phase == Phase::Optimizer && list.nodes[writer].is_pure();
         }
     }
 
@@ -19,7 +19,7 @@ pub(super) fn run(mut list: List) -> List {
     let (mut anchors, mut last_effect) = (Vec::new(), 0);
     for (index, node) in list.nodes.iter().enumerate() {
         // Packing waits for the collective before it, as its lane would make it.
-        let keeps_order = node.call.op().has_effects() || node.site.phase == Phase::Collective;
+        let keeps_order = node.call.op().has_effects() || node.region.phase == Phase::Collective;
         let operands = node.inputs.iter().filter_map(|&value| writers[value]).map(|writer| anchors[writer]);
         let earliest = operands.chain(keeps_order.then_some(last_effect)).max().unwrap_or(0);
         anchors.push(if moves[index] { earliest } else { index + 1 });

@@ -1,43 +1,41 @@
-//! Lets the readers of an expression or a product take an earlier equal one's result instead.
+//! Common subexpression elimination (CSE): the readers of an operation take an earlier equal one's results.
 
-use std::collections::HashMap;
+use hotloop_hl::Result;
+use rustc_hash::FxHashMap;
 
-use hotloop_kernels::elementwise::Elementwise;
-use hotloop_kernels::matmul::Matmul;
+use crate::step::list::{List, ValueId};
+use crate::step::rewrite::rewrite;
 
-use crate::step::list::{List, Node, ValueId};
+/// How many of the latest operations on the same operands are compared with a new one.
+const REACH: usize = 64;
 
-fn are_equal(a: &Node, b: &Node) -> bool {
-    let expressions =
-        a.call.op_as::<Elementwise>().zip(b.call.op_as()).is_some_and(|(a, b)| a.computes_as(b));
-    let products = a.call.op_as::<Matmul>().zip(b.call.op_as()).is_some_and(|(a, b)| a == b);
-    // A result that two checkpoints shared would be kept, not computed again.
-    (expressions || products) && a.call.inputs() == b.call.inputs() && a.site.checkpoint == b.site.checkpoint
-}
+pub(super) fn run(list: List) -> Result<List> {
+    // Sharing what is changed in place, returned or assigned would only cost a copy.
+    let mut is_taken = vec![false; list.values.len()];
+    let changed = list.nodes.iter().flat_map(|node| &node.inputs[node.call.first_updated()..]);
+    changed.copied().chain(list.roots()).for_each(|value| is_taken[value] = true);
 
-pub(super) fn run(mut list: List) -> List {
-    let readers = list.readers();
-    let mut same_as: Vec<ValueId> = (0..list.values.len()).collect();
-    let mut by_inputs: HashMap<Vec<ValueId>, Vec<usize>> = HashMap::new();
-    for index in 0..list.nodes.len() {
-        list.nodes[index].inputs.iter_mut().for_each(|value| *value = same_as[*value]);
-        let node = &list.nodes[index];
-        // Sharing what is changed in place, or assigned to a state, would only cost a copy.
-        let is_taken = |value: &ValueId| {
-            let takes = |reader: &Node| reader.inputs[reader.call.first_updated()..].contains(value);
-            readers[*value].iter().any(|&reader| list.nodes.get(reader).is_none_or(takes))
-        };
+    // The first result of each operation so far, by its operands.
+    let mut known: FxHashMap<_, Vec<ValueId>> = FxHashMap::default();
+    rewrite(list, |graph, node| {
         // Constants are cheaper to make again than to keep.
-        if node.inputs.is_empty() || node.results.iter().any(is_taken) {
-            continue;
-        }
-        let known = by_inputs.entry(node.inputs.clone()).or_default();
-        match known.iter().map(|&earlier| &list.nodes[earlier]).find(|earlier| are_equal(earlier, node)) {
-            Some(earlier) => {
-                node.results.iter().zip(&earlier.results).for_each(|(&own, &first)| same_as[own] = first)
+        let is_shared =
+            node.is_pure() && !node.inputs.is_empty() && !node.results.iter().any(|&value| is_taken[value]);
+        let Some(&first) = node.results.first().filter(|_| is_shared) else { return graph.keep(node) };
+        // A result that two checkpoints shared would be kept, not computed again.
+        let alike = known
+            .entry((node.inputs.clone(), node.call.inputs().to_vec(), node.region.checkpoint))
+            .or_default();
+        let mut earlier = alike.iter().rev().take(REACH).filter_map(|&value| graph.writer(value));
+        match earlier
+            .find(|earlier| earlier.call.op().equals(&**node.call.op()))
+            .map(|equal| equal.results.clone())
+        {
+            Some(results) => {
+                node.results.iter().zip(results).for_each(|(&own, equal)| graph.replace(own, equal))
             }
-            None => known.push(index),
+            None => alike.push(first),
         }
-    }
-    list
+        graph.keep(node)
+    })
 }

@@ -1,0 +1,98 @@
+//! The rewrite driver that the passes share. It gives a rule each node in order, and the rule emits what stands for
+//! it. All lookups take constant time, so a pass takes time in line with the list.
+
+use hotloop_hl::Result;
+
+use super::list::{Emitter, List, Node, Uses, ValueId};
+
+/// Nodes are numbered by their place in the list that the pass began with.
+pub(super) struct Rewriter {
+    /// With the nodes that have been emitted.
+    list: List,
+    /// Those that are still to be visited.
+    pending: Vec<Option<Node>>,
+    uses: Uses,
+    /// For each value, the node that first wrote it; and the place of the emitted one that does now.
+    origins: Vec<Option<usize>>,
+    writers: Vec<Option<usize>>,
+    replacements: Vec<ValueId>,
+}
+
+/// Calls `rule` with each node that an earlier call has not [taken](Rewriter::take).
+pub(super) fn rewrite(
+    mut list: List,
+    mut rule: impl FnMut(&mut Rewriter, Node) -> Result<()>,
+) -> Result<List> {
+    let (uses, origins, values) = (list.uses(), list.writers(), list.values.len());
+    let pending = std::mem::take(&mut list.nodes).into_iter().map(Some).collect();
+    let mut graph =
+        Rewriter { list, pending, uses, origins, writers: Vec::new(), replacements: (0..values).collect() };
+    for index in 0..graph.pending.len() {
+        let (Some(node), first) = (graph.take(index), graph.list.nodes.len()) else { continue };
+        rule(&mut graph, node)?;
+        graph.writers.resize(graph.list.values.len(), None);
+        for (place, node) in graph.list.nodes.iter().enumerate().skip(first) {
+            node.results.iter().for_each(|&value| graph.writers[value] = Some(place));
+        }
+    }
+    let Rewriter { mut list, replacements, .. } = graph;
+    list.outputs.iter_mut().for_each(|output| output.0 = replacements[output.0]);
+    list.writes.iter_mut().for_each(|write| write.1 = replacements[write.1]);
+    Ok(list)
+}
+
+impl Rewriter {
+    /// The values, and the nodes that have been emitted.
+    pub fn list(&mut self) -> &mut List {
+        &mut self.list
+    }
+
+    /// The nodes that read `value` when the pass began. An output or an assignment counts as one more, which is
+    /// never [pending](Self::pending).
+    pub fn uses(&self, value: ValueId) -> &[usize] {
+        self.uses.of(value)
+    }
+
+    /// The node numbered `index`, unless it has been visited or taken.
+    pub fn pending(&self, index: usize) -> Option<&Node> {
+        self.pending.get(index)?.as_ref()
+    }
+
+    /// The nodes that are still to be visited and read `value`, with their numbers.
+    pub fn pending_uses(&self, value: ValueId) -> impl Iterator<Item = (usize, &Node)> {
+        self.uses(value).iter().filter_map(|&index| Some((index, self.pending(index)?)))
+    }
+
+    /// The number of the node that writes `value`, if that is still to be visited.
+    pub fn pending_writer(&self, value: ValueId) -> Option<usize> {
+        self.origins[value].filter(|&index| self.pending[index].is_some())
+    }
+
+    /// The node that writes `value`, if the rule emitted it in an earlier call.
+    pub fn writer(&self, value: ValueId) -> Option<&Node> {
+        Some(&self.list.nodes[(*self.writers.get(value)?)?])
+    }
+
+    /// Removes a pending node, which the rule then answers for.
+    pub fn take(&mut self, index: usize) -> Option<Node> {
+        let mut node = self.pending[index].take()?;
+        node.inputs.iter_mut().for_each(|value| *value = self.replacements[*value]);
+        Some(node)
+    }
+
+    /// Emits `node` as it is.
+    pub fn keep(&mut self, node: Node) -> Result<()> {
+        self.list.nodes.push(node);
+        Ok(())
+    }
+
+    /// For emitting new nodes that stand for `like`.
+    pub fn emit<'a>(&'a mut self, like: &'a Node) -> Emitter<'a> {
+        Emitter { list: &mut self.list, like }
+    }
+
+    /// Makes all later uses of `old` read `new`.
+    pub fn replace(&mut self, old: ValueId, new: ValueId) {
+        self.replacements[old] = new;
+    }
+}
