@@ -5,9 +5,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
+use crossbeam_channel::{Receiver, Sender, unbounded};
 use hotloop_hl::{ensure, error, panic_text};
 
 use super::plan::{Plan, Position};
@@ -172,7 +172,7 @@ impl Prefetcher {
     }
 
     fn spawn(&self) -> Result<Thread> {
-        let ((jobs, own_jobs), (own_batches, batches)) = (channel::<Job>(), channel());
+        let ((jobs, own_jobs), (own_batches, batches)) = (unbounded::<Job>(), unbounded());
         let (source, stopping) = (self.source.clone(), self.stopping.clone());
         let (worker, modes) = (self.worker.clone(), self.modes);
         let work = move || {

@@ -3,9 +3,9 @@
 //! Rank 0 keeps telling them that it is at work. So the work may take any time, and a rank 0 that dies in it is
 //! still missed within the time limit.
 
-use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
+use crossbeam_channel::{RecvTimeoutError, bounded};
 use hotloop_hl::collective::{Collective, Communicator};
 use hotloop_hl::{Buffer, Result, Stream, Worker, error};
 
@@ -36,7 +36,7 @@ pub fn alone<T>(work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         }
     }
     let result = std::thread::scope(|scope| {
-        let (_working, ended) = channel::<()>();
+        let (_working, ended) = bounded::<()>(0);
         // If this fails, so has the job, and the last news below says why.
         let keep_telling = move || -> Result<()> {
             let (pause, mut side) = (LONGEST_SILENCE.min(own.time_limit() / 8), None);

@@ -5,9 +5,9 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use hotloop_hl::error;
 use hotloop_hl::process::{ExitHold, block_file_size_signal};
 use parking_lot::Mutex;
@@ -62,7 +62,7 @@ pub(super) struct Ticket(Receiver<()>);
 
 impl Writer {
     pub fn start(device: Device, files: Option<Files>) -> Result<Writer> {
-        let (shared, (jobs, queue)) = (Arc::<Mutex<Shared>>::default(), mpsc::channel());
+        let (shared, (jobs, queue)) = (Arc::<Mutex<Shared>>::default(), unbounded());
         let mut desk = Desk {
             files: files.map(|files| Fetcher::new(device, PIECE).map(|own| (files, own))).transpose()?,
             metrics: Fetcher::new(device, PARCEL_BYTES)?,
@@ -85,7 +85,7 @@ impl Writer {
     }
 
     pub fn send(&self, job: Job) -> Ticket {
-        let (over, ticket) = mpsc::channel();
+        let (over, ticket) = bounded(0);
         // A thread that is gone shows in `check`.
         if let Some(jobs) = &self.jobs {
             let hold = matches!(job, Job::Checkpoint(_)).then(|| ExitHold::new(self.device));

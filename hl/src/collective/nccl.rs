@@ -3,10 +3,11 @@
 //! The communicator is of the non-blocking kind, so that no call into NCCL can outlast the time limit.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
-use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
 use parking_lot::Mutex;
 
 use super::board::Board;
@@ -88,7 +89,7 @@ pub(super) struct Nccl {
     board: Arc<Board>,
     limit: Duration,
     /// Disconnects when the thread that closes `comm` is done.
-    closing: Mutex<Option<mpsc::Receiver<()>>>,
+    closing: Mutex<Option<Receiver<()>>>,
 }
 
 impl Nccl {
@@ -248,7 +249,7 @@ impl Nccl {
             .closing
             .lock()
             .take()
-            .is_some_and(|done| done.recv_timeout(wait) == Err(mpsc::RecvTimeoutError::Timeout))
+            .is_some_and(|done| done.recv_timeout(wait) == Err(RecvTimeoutError::Timeout))
         {
             log::debug!("NCCL is still closing on {}; going on without it", self.gpu.device());
         }
@@ -267,7 +268,7 @@ impl Nccl {
         if let Some(error) = failure {
             self.watch.condemn(error.during(self.watch.running().map_or("collective", |(_, name)| name)));
         }
-        let (api, gpu, (done, receiver)) = (self.api, self.gpu, mpsc::channel::<()>());
+        let (api, gpu, (done, receiver)) = (self.api, self.gpu, bounded::<()>(0));
         let close = move || -> Result<()> {
             let (_done, _current, comm) = (done, gpu.enter()?, comm as ncclComm_t);
             // SAFETY: no other thread can get the communicator any more, and these are its last uses.

@@ -96,7 +96,7 @@ fn finish_at_exit() {
 /// Finishes on a thread of its own, since the exiting one has lost its thread-local state.
 fn finish(may_measure: bool) {
     const PATIENCE: Duration = Duration::from_secs(60);
-    let (done, finished) = std::sync::mpsc::channel::<()>();
+    let (done, finished) = crossbeam_channel::bounded::<()>(0);
     let work = move || {
         if let Some(own) = RUNNING.lock().as_mut().filter(|own| own.automatic) {
             own.may_measure = may_measure;
@@ -108,7 +108,7 @@ fn finish(may_measure: bool) {
     static GAVE_UP: Once = Once::new();
     if !GAVE_UP.is_completed()
         && std::thread::Builder::new().spawn(work).is_ok()
-        && finished.recv_timeout(PATIENCE) == Err(std::sync::mpsc::RecvTimeoutError::Timeout)
+        && finished.recv_timeout(PATIENCE) == Err(crossbeam_channel::RecvTimeoutError::Timeout)
     {
         GAVE_UP.call_once(|| say(format_args!("the profile was not written: a device is still busy")));
     }
