@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::board::Board;
 use super::nccl::Nccl;
+use super::rendezvous::Rendezvous;
 use super::{Collective, Message, Number, Reduction, exchange};
 use crate::cuda::{FaultRecord, Launcher};
 use crate::{Access, Buffer, Device, Error, Event, Result, Stream, ensure, error};
@@ -31,7 +31,7 @@ struct Inner {
     ranks: usize,
     device: Device,
     nccl: Option<Arc<Nccl>>,
-    board: Arc<Board>,
+    rendezvous: Arc<Rendezvous>,
     limit: Duration,
     is_closed: AtomicBool,
     in_flight: Mutex<VecDeque<Event>>,
@@ -50,12 +50,20 @@ impl Communicator {
         [rank, ranks]: [usize; 2],
         device: Device,
         nccl: Option<Arc<Nccl>>,
-        board: Arc<Board>,
+        rendezvous: Arc<Rendezvous>,
         limit: Duration,
     ) -> Result<Communicator> {
         let (is_closed, in_flight) = (AtomicBool::new(false), Mutex::default());
-        let own =
-            Communicator(Arc::new(Inner { rank, ranks, device, nccl, board, limit, is_closed, in_flight }));
+        let own = Communicator(Arc::new(Inner {
+            rank,
+            ranks,
+            device,
+            nccl,
+            rendezvous,
+            limit,
+            is_closed,
+            in_flight,
+        }));
         // NCCL connects each algorithm at its first use, with all ranks. That should not fall to a capture.
         let sizes: &[usize] = if own.can_be_captured() && ranks > 1 { &[4, 1 << 19, 1 << 25] } else { &[4] };
         let stream = Stream::new(device)?;
@@ -137,7 +145,7 @@ impl Communicator {
     /// buffers that `access` names, the result's among the writes.
     #[doc(hidden)]
     pub unsafe fn queue(&self, stream: &Stream, access: Access<'_>, message: Message) -> Result<()> {
-        let Inner { rank, board, limit, nccl, .. } = &*self.0;
+        let Inner { rank, rendezvous, limit, nccl, .. } = &*self.0;
         ensure!(
             stream.device() == self.device(),
             "rank {rank} is on {}, and cannot use {stream:?}",
@@ -146,7 +154,7 @@ impl Communicator {
         if nccl.is_none() {
             // SAFETY: the caller's promise.
             return self.guarded(message, || unsafe {
-                exchange::run((board, *rank, *limit), stream, access, message)
+                exchange::run((rendezvous, *rank, *limit), stream, access, message)
             });
         }
         let fault = stream.fault_record()?;
@@ -187,7 +195,7 @@ impl Communicator {
     }
 
     fn check(&self) -> Result<()> {
-        self.0.board.check()?;
+        self.0.rendezvous.check()?;
         if self.0.is_closed.load(SeqCst) { Err(closed()) } else { Ok(()) }
     }
 
@@ -198,7 +206,7 @@ impl Communicator {
 
     /// Ends the job because this rank has failed. The ranks of this process learn the `cause`.
     pub fn fail(&self, cause: &Error) {
-        self.0.board.fail(match cause.kind() {
+        self.0.rendezvous.fail(match cause.kind() {
             crate::ErrorKind::Peer => error!(Peer, "{}", cause.message()),
             _ => error!(Peer, "rank {} failed: {cause}", self.rank()),
         });
@@ -214,9 +222,9 @@ impl Inner {
     fn close(&self) {
         if !self.is_closed.swap(true, SeqCst) {
             if std::thread::panicking() {
-                self.board.fail(error!(Peer, "rank {} panicked", self.rank));
+                self.rendezvous.fail(error!(Peer, "rank {} panicked", self.rank));
             }
-            self.board.leave(self.rank);
+            self.rendezvous.leave(self.rank);
             self.nccl.iter().for_each(Nccl::close);
         }
     }

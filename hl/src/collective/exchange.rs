@@ -1,11 +1,11 @@
-//! Collectives between threads, without NCCL. Each rank posts a copy of its bytes, and then builds its own
+//! Collectives between threads, without NCCL. Each rank publishes a copy of its bytes, and then builds its own
 //! result from all the copies in the order of the ranks, so that all get the same bits.
 //!
-//! The threads wait only for each other's posts. Their streams wait for the copies, through events.
+//! The threads wait only at the rendezvous. Their streams wait for the copies, through events.
 
 use std::time::Duration;
 
-use super::board::{Board, Post};
+use super::rendezvous::{Contribution, Rendezvous};
 use super::{Collective, Message, Number, Reduction};
 use crate::cuda::{Args, Grid};
 use crate::{Access, Buffer, Result, Stream};
@@ -15,7 +15,7 @@ pub(super) const SOURCE: &str = include_str!("combine.cu");
 /// # Safety
 /// The message's ranges are valid and aligned, and `access` names their buffers.
 pub(super) unsafe fn run(
-    (board, rank, limit): (&Board, usize, Duration),
+    (rendezvous, rank, limit): (&Rendezvous, usize, Duration),
     stream: &Stream,
     access: Access<'_>,
     Message { collective, from, len, to }: Message,
@@ -28,44 +28,44 @@ pub(super) unsafe fn run(
         unsafe { stream.transfer(Access { reads: &reads, writes: &[&bytes] }, from, bytes.address(), len) }?;
         bytes.written_by(stream, stream.now(), &stream.mark()?);
     }
-    let posts = board.meet(rank, Post { collective, bytes }, limit)?;
+    let parts = rendezvous.arrive_and_wait(rank, Contribution { collective, bytes }, limit)?;
 
-    let copy = |post: &Post, start: usize, to: usize, len: usize| {
-        let access = Access { reads: &[&post.bytes], writes: access.writes };
-        // SAFETY: all posts have one size, and each use below stays within it and within the result.
-        unsafe { stream.transfer(access, post.bytes.address() + start, to, len) }
+    let copy = |part: &Contribution, start: usize, to: usize, len: usize| {
+        let access = Access { reads: &[&part.bytes], writes: access.writes };
+        // SAFETY: all contributions have one size, and each use below stays within it and within the result.
+        unsafe { stream.transfer(access, part.bytes.address() + start, to, len) }
     };
     let (number, how, start, len) = match collective {
-        Collective::Broadcast(root) => return copy(&posts[root], 0, to, len),
+        Collective::Broadcast(root) => return copy(&parts[root], 0, to, len),
         Collective::AllGather => {
-            return posts.iter().enumerate().try_for_each(|(rank, post)| copy(post, 0, to + rank * len, len));
+            return parts.iter().enumerate().try_for_each(|(rank, part)| copy(part, 0, to + rank * len, len));
         }
         Collective::AllReduce(number, how) => (number, how, 0, len),
         Collective::ReduceScatter(number, how) => {
-            (number, how, rank * (len / posts.len()), len / posts.len())
+            (number, how, rank * (len / parts.len()), len / parts.len())
         }
     };
-    copy(&posts[0], start, to, len)?;
-    for post in &posts[1..] {
+    copy(&parts[0], start, to, len)?;
+    for part in &parts[1..] {
         let nearby;
-        let (source, start) = if stream.gpu().is_some() && post.bytes.device() != stream.device() {
+        let (source, start) = if stream.gpu().is_some() && part.bytes.device() != stream.device() {
             // SAFETY: the copy fills it.
             nearby = unsafe { Buffer::uninit(stream, len) }?;
-            stream.copy(&post.bytes, start..start + len, &nearby, 0)?;
+            stream.copy(&part.bytes, start..start + len, &nearby, 0)?;
             (&nearby, 0)
         } else {
-            (&post.bytes, start)
+            (&part.bytes, start)
         };
-        let fold = Fold { number, how, to, from: source.address() + start, count: len / number.size() };
+        let reduce = Reduce { number, how, to, from: source.address() + start, count: len / number.size() };
         // SAFETY: as for the copies.
-        unsafe { fold.queue(stream, Access { reads: &[source], writes: access.writes }) }?;
+        unsafe { reduce.queue(stream, Access { reads: &[source], writes: access.writes }) }?;
     }
     Ok(())
 }
 
 /// Combines `count` elements at `from` into those at `to`.
 #[derive(Clone, Copy)]
-struct Fold {
+struct Reduce {
     number: Number,
     how: Reduction,
     to: usize,
@@ -73,7 +73,7 @@ struct Fold {
     count: usize,
 }
 
-impl Fold {
+impl Reduce {
     /// # Safety
     /// Both ranges are valid, aligned and apart, and `access` names their buffers.
     unsafe fn queue(self, stream: &Stream, access: Access<'_>) -> Result<()> {

@@ -3,11 +3,11 @@
 //! Distinct GPUs and separate processes talk through NCCL. Threads that it cannot serve, on CPU devices or
 //! on one GPU, exchange copies. Training programs use all this through `hotloop::parallel`.
 
-mod board;
 mod communicator;
 mod exchange;
 mod nccl;
 mod placement;
+mod rendezvous;
 mod seat;
 mod sys;
 mod watch;

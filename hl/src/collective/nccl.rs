@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
 use parking_lot::Mutex;
 
-use super::board::Board;
+use super::rendezvous::Rendezvous;
 use super::sys::*;
 use super::watch::Watch;
 use super::{Collective, Message, Number, Reduction};
@@ -64,7 +64,7 @@ fn describe(library: &Loaded, status: i32) -> Option<String> {
     }
 }
 
-/// What tells the ranks of one communicator where to meet.
+/// What tells the ranks of one communicator where their rendezvous is.
 pub(super) fn unique_id() -> Result<ncclUniqueId> {
     let mut id = ncclUniqueId { internal: [0; 128] };
     // SAFETY: a valid place for the result.
@@ -84,21 +84,21 @@ pub(super) struct Nccl {
     /// Null once it is closed.
     comm: AtomicPtr<c_void>,
     /// Held by the one thread that may use `comm`.
-    turn: Mutex<()>,
+    comm_lock: Mutex<()>,
     watch: Watch,
-    board: Arc<Board>,
+    rendezvous: Arc<Rendezvous>,
     limit: Duration,
     /// Disconnects when the thread that closes `comm` is done.
     closing: Mutex<Option<Receiver<()>>>,
 }
 
 impl Nccl {
-    /// Meets the other ranks. Threads and processes both come this way.
+    /// Connects to the other ranks. Threads and processes both come this way.
     pub fn join(
         gpu: &'static Gpu,
         id: ncclUniqueId,
         [rank, ranks]: [usize; 2],
-        board: Arc<Board>,
+        rendezvous: Arc<Rendezvous>,
         limit: Duration,
     ) -> Result<Arc<Nccl>> {
         let (api, _current) = (Api::get()?, gpu.enter()?);
@@ -120,17 +120,17 @@ impl Nccl {
         begun(unsafe {
             api.ncclCommInitRankConfig(&mut comm, ranks as c_int, id, rank as c_int, &mut config)
         })?;
-        let (comm, turn, closing) = (AtomicPtr::new(comm.cast()), Mutex::new(()), Mutex::new(None));
-        let nccl = Arc::new(Nccl { api, gpu, ranks, comm, turn, watch, board, limit, closing });
-        let guard = nccl.clone();
+        let (comm, comm_lock, closing) = (AtomicPtr::new(comm.cast()), Mutex::new(()), Mutex::new(None));
+        let nccl = Arc::new(Nccl { api, gpu, ranks, comm, comm_lock, watch, rendezvous, limit, closing });
+        let watched = nccl.clone();
         let started = nccl.call(|_| Ok(())).and_then(|()| {
             let thread = std::thread::Builder::new().name("hotloop-watchdog".into());
             thread
-                .spawn(move || guard.stand_guard())
+                .spawn(move || watched.run_watchdog())
                 .map_err(|cause| error!(Unavailable, "cannot start a thread: {cause}"))
         });
         if let Err(error) = started {
-            nccl.board.fail(error.clone());
+            nccl.rendezvous.fail(error.clone());
             nccl.close();
             return Err(error);
         }
@@ -176,14 +176,14 @@ impl Nccl {
 
     /// Makes one call, and waits until NCCL has done its part on the host.
     fn call(&self, call: impl FnOnce(ncclComm_t) -> Result<(), CallError>) -> Result<()> {
-        let _turn = self.turn.lock();
+        let _lock = self.comm_lock.lock();
         begun(call(self.open()?))?;
         let started = Instant::now();
         while self.is_busy(self.open()?)? {
             if started.elapsed() > self.limit {
                 return Err(silence(self.limit));
             }
-            // A launch takes microseconds, and meeting the others may take minutes.
+            // A launch takes microseconds, and connecting to the others may take minutes.
             if started.elapsed() < Duration::from_millis(2) {
                 std::thread::yield_now();
             } else {
@@ -194,7 +194,7 @@ impl Nccl {
     }
 
     fn open(&self) -> Result<ncclComm_t> {
-        self.board.check()?;
+        self.rendezvous.check()?;
         let comm = self.comm.load(SeqCst);
         if comm.is_null() { Err(super::communicator::closed()) } else { Ok(comm.cast()) }
     }
@@ -218,23 +218,23 @@ impl Nccl {
     }
 
     /// The watchdog's thread.
-    fn stand_guard(&self) {
+    fn run_watchdog(&self) {
         let (mut last, mut since) = (None, Instant::now());
         while !self.comm.load(SeqCst).is_null() {
             let running = self.watch.running();
             if running.is_none() || running != last {
                 (last, since) = (running, Instant::now());
             }
-            let health = self.turn.try_lock().map_or_else(
-                || self.board.check(),
-                |_turn| match self.comm.load(SeqCst) {
+            let health = self.comm_lock.try_lock().map_or_else(
+                || self.rendezvous.check(),
+                |_lock| match self.comm.load(SeqCst) {
                     comm if comm.is_null() => Ok(()),
-                    comm => self.board.check().and_then(|()| self.is_busy(comm.cast()).map(drop)),
+                    comm => self.rendezvous.check().and_then(|()| self.is_busy(comm.cast()).map(drop)),
                 },
             );
             let overdue = (running.is_some() && since.elapsed() > self.limit).then(|| silence(self.limit));
             if let Some(error) = health.err().or(overdue) {
-                self.board.fail(running.into_iter().fold(error, |error, (_, name)| error.during(name)));
+                self.rendezvous.fail(running.into_iter().fold(error, |error, (_, name)| error.during(name)));
                 return self.begin_closing();
             }
             std::thread::sleep(TICK);
@@ -244,7 +244,7 @@ impl Nccl {
     /// Ends the communicator: in good order, or by an abort if a rank has failed.
     pub fn close(self: &Arc<Self>) {
         self.begin_closing();
-        let wait = if self.board.check().is_ok() { FINISH_WAIT } else { ABORT_WAIT };
+        let wait = if self.rendezvous.check().is_ok() { FINISH_WAIT } else { ABORT_WAIT };
         if self
             .closing
             .lock()
@@ -257,16 +257,16 @@ impl Nccl {
 
     /// An abort frees the stuck kernels at once, but may then block for good, so it gets a thread of its own.
     fn begin_closing(&self) {
-        let (mut closing, failure) = (self.closing.lock(), self.board.check().err());
-        // A caller sees the failure and gives its turn up, unless it is blocked behind the stuck GPU.
-        let _turn = self.turn.try_lock_for(ABORT_WAIT);
+        let (mut closing, failure) = (self.closing.lock(), self.rendezvous.check().err());
+        // A caller sees the failure and releases the lock, unless it is blocked behind the stuck GPU.
+        let _lock = self.comm_lock.try_lock_for(ABORT_WAIT);
         let comm = self.comm.swap(std::ptr::null_mut(), SeqCst).expose_provenance();
         if comm == 0 {
             return;
         }
         let is_clean = failure.is_none();
         if let Some(error) = failure {
-            self.watch.condemn(error.during(self.watch.running().map_or("collective", |(_, name)| name)));
+            self.watch.set_failure(error.during(self.watch.running().map_or("collective", |(_, name)| name)));
         }
         let (api, gpu, (done, receiver)) = (self.api, self.gpu, bounded::<()>(0));
         let close = move || -> Result<()> {

@@ -58,10 +58,10 @@ impl Placement {
         Ok(Some(Placement { rank, local_rank, ranks }))
     }
 
-    /// Tells NCCL where the ranks meet, unless the user has.
+    /// Tells NCCL the address of the rendezvous, unless the user has.
     pub(super) fn announce() -> Result<()> {
         if variable("NCCL_COMM_ID").is_none() {
-            let address = meeting_place(&variable)?;
+            let address = rendezvous_address(&variable)?;
             // SAFETY: NCCL takes the address in no other way. The write holds Rust's lock on the environment,
             // and `Seat::for_process` tells its callers to come before C code that reads it on another thread.
             unsafe { std::env::set_var("NCCL_COMM_ID", address) };
@@ -71,7 +71,7 @@ impl Placement {
 }
 
 /// The port after `MASTER_PORT`, since `torchrun` itself listens on that one.
-fn meeting_place(get: Lookup) -> Result<String> {
+fn rendezvous_address(get: Lookup) -> Result<String> {
     let (Some(host), Some(port)) = (get("MASTER_ADDR"), get("MASTER_PORT")) else {
         return Err(error!(
             Invalid,
@@ -132,7 +132,7 @@ mod tests {
         assert!(
             read("RANK=2 WORLD_SIZE=2").unwrap_err().message().contains("RANK=2 is not below WORLD_SIZE=2")
         );
-        let place = |text| meeting_place(&lookup(text));
+        let place = |text| rendezvous_address(&lookup(text));
         assert!(place("MASTER_PORT=1").unwrap_err().message().contains("set MASTER_ADDR"));
         assert!(place("MASTER_ADDR=::1 MASTER_PORT=70000").unwrap_err().message().contains("not a port"));
         assert_eq!(place("MASTER_ADDR=127.0.0.1 MASTER_PORT=29500").unwrap(), "127.0.0.1:29501");

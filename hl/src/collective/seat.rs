@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::board::Board;
 use super::nccl::{Api, Nccl, unique_id};
+use super::rendezvous::Rendezvous;
 use super::sys::ncclUniqueId;
 use super::{Communicator, Placement};
 use crate::context::Context;
@@ -14,7 +14,7 @@ use crate::{Device, Error, Result, Worker, ensure, error};
 
 const DEFAULT_LIMIT: Duration = Duration::from_secs(300);
 
-/// One rank's place in a job, before it has met the others.
+/// One rank's place in a job, before its rendezvous with the others.
 #[must_use = "the other ranks wait for this one to join"]
 pub struct Seat {
     rank: usize,
@@ -22,7 +22,7 @@ pub struct Seat {
     device: Device,
     /// None where the ranks exchange copies.
     id: Option<ncclUniqueId>,
-    board: Arc<Board>,
+    rendezvous: Arc<Rendezvous>,
     limit: Duration,
 }
 
@@ -45,15 +45,21 @@ impl Seat {
             Ok(false)
         };
         let id = (first.is_cuda() && are_distinct && has_nccl()?).then(unique_id).transpose()?;
-        let (ranks, board) = (devices.len(), Board::new(devices.len()));
-        let seat =
-            |(rank, &device)| Seat { rank, ranks, device, id, board: board.clone(), limit: DEFAULT_LIMIT };
+        let (ranks, rendezvous) = (devices.len(), Rendezvous::new(devices.len()));
+        let seat = |(rank, &device)| Seat {
+            rank,
+            ranks,
+            device,
+            id,
+            rendezvous: rendezvous.clone(),
+            limit: DEFAULT_LIMIT,
+        };
         Ok(devices.iter().enumerate().map(seat).collect())
     }
 
     /// This process's seat in a launcher's job, on `device` or else on [`Device::best`].
     ///
-    /// The ranks meet at `MASTER_ADDR`, on the port after `MASTER_PORT`. NCCL reads that from the variable
+    /// The rendezvous is at `MASTER_ADDR`, on the port after `MASTER_PORT`. NCCL reads that from the variable
     /// `NCCL_COMM_ID`, which this sets if it is unset: call it before starting threads that run C code.
     pub fn for_process(placement: Placement, device: Option<Device>) -> Result<Seat> {
         let Placement { rank, ranks, .. } = placement;
@@ -79,7 +85,7 @@ impl Seat {
             ranks,
             device,
             id: Some(unique_id()?),
-            board: Board::new(ranks),
+            rendezvous: Rendezvous::new(ranks),
             limit: DEFAULT_LIMIT,
         })
     }
@@ -89,16 +95,16 @@ impl Seat {
         Seat { limit, ..self }
     }
 
-    /// Meets the other ranks, which call this too.
+    /// Connects to the other ranks, which call this too.
     pub fn join(self) -> Result<Communicator> {
-        let Seat { rank, ranks, device, id, board, limit } = self;
+        let Seat { rank, ranks, device, id, rendezvous, limit } = self;
         let join = || {
             let nccl = Context::of(device)?.gpu.zip(id);
-            let nccl = nccl.map(|(gpu, id)| Nccl::join(gpu, id, [rank, ranks], board.clone(), limit));
-            Communicator::new([rank, ranks], device, nccl.transpose()?, board.clone(), limit)
+            let nccl = nccl.map(|(gpu, id)| Nccl::join(gpu, id, [rank, ranks], rendezvous.clone(), limit));
+            Communicator::new([rank, ranks], device, nccl.transpose()?, rendezvous.clone(), limit)
         };
         join().map_err(|cause| {
-            board.fail(error!(Peer, "rank {rank} could not join: {}", cause.message()));
+            rendezvous.fail(error!(Peer, "rank {rank} could not join: {}", cause.message()));
             Error::new(cause.kind(), cause.message()).during("join").on(device)
         })
     }

@@ -26,7 +26,7 @@ fn signature(collective: Collective, len: usize) -> usize {
     usize::from(u16::from_le_bytes([digest[0], digest[1]]))
 }
 
-/// The kernels' `Board`.
+/// The kernels' `Counts`.
 #[repr(C)]
 #[derive(Default)]
 struct Counts {
@@ -103,7 +103,7 @@ impl Watch {
     }
 
     /// Makes every collective that ends from now on raise `error` on its stream.
-    pub fn condemn(&self, error: Error) {
+    pub fn set_failure(&self, error: Error) {
         self.counts.failure.store(FaultCode::of(error).word(), SeqCst);
     }
 }

@@ -1,4 +1,4 @@
-//! What the ranks of one process share: the first failure among them, and the place where they meet.
+//! What the ranks of one process share: the first failure among them, and the rendezvous of each collective.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,37 +9,37 @@ use super::Collective;
 use crate::profile::{self, Cause};
 use crate::{Buffer, Error, Result, error};
 
-/// What a rank brings to a meeting.
-pub(super) struct Post {
+/// What a rank gives to one collective.
+pub(super) struct Contribution {
     pub collective: Collective,
     pub bytes: Buffer,
 }
 
 struct State {
     failure: Option<Error>,
-    /// The posts of the meeting that is filling up.
-    posts: Vec<Option<Post>>,
-    /// For each rank, a complete meeting that it has yet to pick up.
-    inboxes: Vec<Option<Arc<[Post]>>>,
-    meetings: u64,
+    /// Those of the round that is filling up.
+    contributions: Vec<Option<Contribution>>,
+    /// For each rank, a complete round that it has yet to pick up.
+    inboxes: Vec<Option<Arc<[Contribution]>>>,
+    rounds: u64,
     has_left: Vec<bool>,
 }
 
-pub(super) struct Board {
+pub(super) struct Rendezvous {
     state: Mutex<State>,
     changed: Condvar,
 }
 
-impl Board {
-    pub fn new(ranks: usize) -> Arc<Board> {
+impl Rendezvous {
+    pub fn new(ranks: usize) -> Arc<Rendezvous> {
         let state = State {
             failure: None,
-            posts: (0..ranks).map(|_| None).collect(),
+            contributions: (0..ranks).map(|_| None).collect(),
             inboxes: vec![None; ranks],
-            meetings: 0,
+            rounds: 0,
             has_left: vec![false; ranks],
         };
-        Arc::new(Board { state: Mutex::new(state), changed: Condvar::new() })
+        Arc::new(Rendezvous { state: Mutex::new(state), changed: Condvar::new() })
     }
 
     /// Keeps `error` unless there is an earlier failure, and returns the one that is kept.
@@ -58,23 +58,29 @@ impl Board {
         self.changed.notify_all();
     }
 
-    /// Waits until every rank has posted, and returns the posts in the order of the ranks.
-    pub fn meet(&self, rank: usize, post: Post, limit: Duration) -> Result<Arc<[Post]>> {
+    /// Waits until every rank has arrived, and returns their contributions in the order of the ranks.
+    pub fn arrive_and_wait(
+        &self,
+        rank: usize,
+        contribution: Contribution,
+        limit: Duration,
+    ) -> Result<Arc<[Contribution]>> {
         let _wait = profile::wait(Cause::Collective);
         let (mut state, began) = (self.state.lock(), Instant::now());
-        state.posts[rank] = Some(post);
-        if state.failure.is_none() && state.posts.iter().all(Option::is_some) {
-            let posts: Arc<[Post]> = state.posts.iter_mut().filter_map(Option::take).collect();
-            state.failure = mismatch(&posts);
+        state.contributions[rank] = Some(contribution);
+        if state.failure.is_none() && state.contributions.iter().all(Option::is_some) {
+            let contributions: Arc<[Contribution]> =
+                state.contributions.iter_mut().filter_map(Option::take).collect();
+            state.failure = mismatch(&contributions);
             if state.failure.is_none() {
-                state.inboxes.fill(Some(posts));
-                state.meetings += 1;
+                state.inboxes.fill(Some(contributions));
+                state.rounds += 1;
             }
             self.changed.notify_all();
         }
         loop {
-            if let Some(posts) = state.inboxes[rank].take() {
-                return Ok(posts);
+            if let Some(contributions) = state.inboxes[rank].take() {
+                return Ok(contributions);
             }
             let left = limit.saturating_sub(began.elapsed());
             let passed = left.is_zero().then_some(limit.as_secs_f64());
@@ -89,11 +95,11 @@ impl Board {
 }
 
 impl State {
-    /// The error for a meeting that will not fill up: a rank has left, or the limit of `seconds` has passed.
+    /// The error for a round that will not fill up: a rank has left, or the limit of `seconds` has passed.
     fn absence(&self, seconds: Option<f64>) -> Option<Error> {
-        let missing = || (0..self.posts.len()).filter(|&rank| self.posts[rank].is_none());
+        let missing = || (0..self.contributions.len()).filter(|&rank| self.contributions[rank].is_none());
         if let Some(rank) = missing().find(|&rank| self.has_left[rank]) {
-            let (done, next) = (self.meetings, self.meetings + 1);
+            let (done, next) = (self.rounds, self.rounds + 1);
             return Some(error!(
                 Peer,
                 "rank {rank} finished after {done} collectives, but another rank calls number {next}"
@@ -104,10 +110,11 @@ impl State {
     }
 }
 
-fn mismatch(posts: &[Post]) -> Option<Error> {
-    let call = |post: &Post| (post.collective, post.bytes.len());
-    let rank = posts.iter().position(|post| call(post) != call(&posts[0]))?;
-    let [first, other] =
-        [0, rank].map(|rank| format!("{:?} on {} bytes", posts[rank].collective, posts[rank].bytes.len()));
+fn mismatch(contributions: &[Contribution]) -> Option<Error> {
+    let call = |contribution: &Contribution| (contribution.collective, contribution.bytes.len());
+    let rank = contributions.iter().position(|contribution| call(contribution) != call(&contributions[0]))?;
+    let [first, other] = [0, rank].map(|rank| {
+        format!("{:?} on {} bytes", contributions[rank].collective, contributions[rank].bytes.len())
+    });
     Some(error!(Invalid, "the ranks' calls differ: rank 0 has {first}, and rank {rank} has {other}"))
 }
