@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hotloop_hl::{Stream, Worker, ensure};
 use parking_lot::Mutex;
 
-use super::shuffle::Mixer;
+use super::shuffle::SplitMix64;
 use super::{Batches, Loader, Position, Split};
 use crate::parallel::{rank, ranks};
 use crate::{DType, Device, Result, Tensor};
@@ -115,7 +115,7 @@ impl Dataset {
     pub fn hold_out(&self) -> Result<Split> {
         crate::check("data set", || {
             ensure!(self.len() >= 2, "{} samples are too few to hold some out", self.len());
-            let order = Mixer::new(0, u64::MAX).permutation(self.len())?;
+            let order = SplitMix64::new(0, u64::MAX).permutation(self.len())?;
             let part = |indices: &[usize]| -> Result<Dataset> {
                 let [inputs, labels] = rows_of(&self.tensors, indices)?;
                 let part = Dataset::new(&inputs, &labels)?;

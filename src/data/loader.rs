@@ -37,7 +37,7 @@ const MOST_AT_ONCE: usize = 1024;
 /// ```
 #[must_use]
 pub struct Loader {
-    supply: Supply,
+    origin: Origin,
     plan: Plan,
     device: Device,
     position: Position,
@@ -46,7 +46,7 @@ pub struct Loader {
     failed: bool,
 }
 
-enum Supply {
+enum Origin {
     Dataset { data: Box<Dataset>, uploads: Option<Stream> },
     Tokens { tokens: Tokens, context: usize },
     Source(Prefetcher),
@@ -57,8 +57,8 @@ impl Loader {
     /// launch, and the loader never waits for the device.
     #[track_caller]
     pub fn new(data: &Dataset, size: usize) -> Result<Loader> {
-        let supply = Supply::Dataset { data: Box::new(data.clone()), uploads: None };
-        crate::check("loader", || Ok(Loader::with(supply, Plan::of_samples(data.len(), size)?)))
+        let origin = Origin::Dataset { data: Box::new(data.clone()), uploads: None };
+        crate::check("loader", || Ok(Loader::with(origin, Plan::of_samples(data.len(), size)?)))
     }
 
     /// Batches of `size` windows of `context` tokens that start at random places. The labels are the inputs one
@@ -73,7 +73,7 @@ impl Loader {
             ensure!(context > 0, "the context is 0");
             let context = context.min(tokens.len() - 1);
             let plan = Plan::of_windows(tokens.len(), size, context)?;
-            Ok(Loader::with(Supply::Tokens { tokens: tokens.clone(), context }, plan))
+            Ok(Loader::with(Origin::Tokens { tokens: tokens.clone(), context }, plan))
         })
     }
 
@@ -82,13 +82,13 @@ impl Loader {
     pub fn from_source(source: impl Source, size: usize) -> Result<Loader> {
         crate::check("loader", || {
             let plan = Plan::of_samples(source.samples(), size)?;
-            Ok(Loader::with(Supply::Source(Prefetcher::new(source)), plan))
+            Ok(Loader::with(Origin::Source(Prefetcher::new(source)), plan))
         })
     }
 
-    fn with(supply: Supply, plan: Plan) -> Loader {
+    fn with(origin: Origin, plan: Plan) -> Loader {
         let (device, position) = (Worker::device(), Position::default());
-        Loader { supply, plan, device, position, ready: VecDeque::new(), failed: false }
+        Loader { origin, plan, device, position, ready: VecDeque::new(), failed: false }
     }
 
     /// Sets the seed of the order, in place of the worker's.
@@ -108,7 +108,7 @@ impl Loader {
     /// Sets how many threads call a [`Source`]: at least one, and by default one for each core, up to four.
     /// Each works up to two batches ahead. The number changes no batch, and other data needs no threads.
     pub fn threads(mut self, threads: usize) -> Loader {
-        if let Supply::Source(prefetcher) = &mut self.supply {
+        if let Origin::Source(prefetcher) = &mut self.origin {
             prefetcher.set_threads(threads);
         }
         self
@@ -158,10 +158,10 @@ impl Loader {
     ///
     /// It reads all the data, except that of over 64 MiB of tokens it reads 256 pages spread evenly.
     pub fn fingerprint(&self) -> Result<String> {
-        let data = match &self.supply {
-            Supply::Dataset { data, .. } => data.fingerprint()?,
-            Supply::Tokens { tokens, context } => format!("{}, windows of {context}", tokens.fingerprint()?),
-            Supply::Source(prefetcher) => prefetcher.fingerprint(),
+        let data = match &self.origin {
+            Origin::Dataset { data, .. } => data.fingerprint()?,
+            Origin::Tokens { tokens, context } => format!("{}, windows of {context}", tokens.fingerprint()?),
+            Origin::Source(prefetcher) => prefetcher.fingerprint(),
         };
         let order = if self.plan.shuffled { "shuffled" } else { "in order" };
         Ok(format!("{data}, batches of {}, {order}, seed {}", self.plan.size, self.plan.seed))
@@ -170,7 +170,7 @@ impl Loader {
     fn restart(&mut self, position: Position) {
         (self.position, self.failed) = (position, false);
         self.ready.clear();
-        if let Supply::Source(prefetcher) = &mut self.supply {
+        if let Origin::Source(prefetcher) = &mut self.origin {
             prefetcher.stop();
         }
     }
@@ -194,14 +194,14 @@ impl Loader {
             }
             Ok(())
         };
-        match &mut self.supply {
-            Supply::Dataset { data, uploads } => {
+        match &mut self.origin {
+            Origin::Dataset { data, uploads } => {
                 make(data.gathered_at_once(), &mut |indices| data.gather(indices, device, uploads))
             }
-            Supply::Tokens { tokens, context } => {
+            Origin::Tokens { tokens, context } => {
                 make(Tokens::CUT_AT_ONCE / *context, &mut |starts| tokens.windows(starts, *context, device))
             }
-            Supply::Source(prefetcher) => prefetcher.take(plan, start).map(|batch| ready.push_back(batch)),
+            Origin::Source(prefetcher) => prefetcher.take(plan, start).map(|batch| ready.push_back(batch)),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use hotloop_hl::{Worker, ensure};
 
-use super::shuffle::Mixer;
+use super::shuffle::SplitMix64;
 use crate::Result;
 
 /// The place of a batch in a [`Loader`](super::Loader)'s run through the epochs.
@@ -113,13 +113,13 @@ impl Plan {
             (Items::Samples(len), true) => {
                 let key = (self.seed, epoch);
                 let known = self.order.take().filter(|order| order.0 == key).map(|order| order.1);
-                let order = known.map_or_else(|| Mixer::new(self.seed, epoch).permutation(len), Ok)?;
+                let order = known.map_or_else(|| SplitMix64::new(self.seed, epoch).permutation(len), Ok)?;
                 indices.extend(&self.order.insert((key, order)).1[places]);
             }
             (Items::Windows { tokens, context }, true) => {
                 let earlier = epoch.wrapping_mul(self.steps_from(Position::default()) as u64);
-                let mut mixer = Mixer::new(self.seed, earlier.wrapping_add(samples / self.size as u64));
-                indices.extend((0..part.end).map(|_| mixer.below(tokens - context)).skip(part.start));
+                let mut random = SplitMix64::new(self.seed, earlier.wrapping_add(samples / self.size as u64));
+                indices.extend((0..part.end).map(|_| random.below(tokens - context)).skip(part.start));
             }
         }
         Ok(())

@@ -3,11 +3,11 @@
 use crate::Result;
 
 /// The SplitMix64 generator.
-pub(super) struct Mixer(u64);
+pub(super) struct SplitMix64(u64);
 
-impl Mixer {
-    pub fn new(seed: u64, epoch: u64) -> Mixer {
-        Mixer(Mixer(Mixer(seed).next() ^ epoch).next())
+impl SplitMix64 {
+    pub fn new(seed: u64, epoch: u64) -> SplitMix64 {
+        SplitMix64(SplitMix64(SplitMix64(seed).next() ^ epoch).next())
     }
 
     pub fn next(&mut self) -> u64 {

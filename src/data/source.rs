@@ -1,6 +1,6 @@
 //! A user's own data set, and the threads that make its batches ahead of their use.
 //!
-//! Batches go to the threads in turn and are collected in the same turn, so their order needs no sorting.
+//! Batches go to the threads round-robin and are collected in the same order, so their order needs no sorting.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use hotloop_hl::{ensure, error, panic_text};
 
 use super::plan::{Plan, Position};
-use super::shuffle::Mixer;
+use super::shuffle::SplitMix64;
 use crate::{DType, Device, Error, ErrorKind, Generator, Modes, Result, Tensor, Worker};
 
 /// The batches that each thread is given ahead of their use.
@@ -56,7 +56,7 @@ pub trait Source: Send + Sync + 'static {
     /// The calling thread has the device, sync flag and modes of the worker that made the loader, and a stream of
     /// its own. Its generator is seeded from the loader's seed and the samples' place in the run, so random
     /// tensors repeat after a resume and with any number of threads. An error or a panic is returned by the
-    /// loader when this batch's turn comes.
+    /// loader when this batch is due.
     fn batch(&self, indices: &[usize]) -> Result<[Tensor; 2], Box<dyn std::error::Error + Send + Sync>>;
 
     /// Text that changes when the samples do, such as a version, for [`Loader::fingerprint`](super::Loader::fingerprint).
@@ -101,7 +101,7 @@ pub(super) struct Prefetcher {
     threads: Vec<Thread>,
     stopping: Arc<AtomicBool>,
     /// The thread that has the next batch.
-    turn: usize,
+    next_thread: usize,
     /// The first batch that no thread has been given.
     ahead: Position,
 }
@@ -115,7 +115,7 @@ impl Prefetcher {
             wanted: std::thread::available_parallelism().map_or(1, usize::from).min(4),
             threads: Vec::new(),
             stopping: Arc::default(),
-            turn: 0,
+            next_thread: 0,
             ahead: Position::default(),
         }
     }
@@ -132,13 +132,13 @@ impl Prefetcher {
     /// Waits for the batch at `position`, which follows the one taken last unless the threads are stopped.
     pub fn take(&mut self, plan: &mut Plan, position: Position) -> Result<[Tensor; 2]> {
         if self.threads.is_empty() {
-            (self.turn, self.ahead) = (0, position);
+            (self.next_thread, self.ahead) = (0, position);
             for _ in 0..self.wanted {
                 self.threads.push(self.spawn()?);
             }
             (0..AHEAD * self.wanted).try_for_each(|job| self.assign(job % self.wanted, plan))?;
         }
-        let batch = self.threads[self.turn].batches.recv();
+        let batch = self.threads[self.next_thread].batches.recv();
         let batch =
             batch.unwrap_or_else(|_| Err(error!(Invalid, "its thread has ended"))).map_err(|cause| {
                 let Position { epoch, samples } = position;
@@ -147,8 +147,8 @@ impl Prefetcher {
                     format!("the source's batch at sample {samples} of epoch {epoch}: {cause}"),
                 )
             })?;
-        self.assign(self.turn, plan)?;
-        self.turn = (self.turn + 1) % self.wanted;
+        self.assign(self.next_thread, plan)?;
+        self.next_thread = (self.next_thread + 1) % self.wanted;
         Ok(batch)
     }
 
@@ -163,8 +163,8 @@ impl Prefetcher {
     fn assign(&mut self, thread: usize, plan: &mut Plan) -> Result<()> {
         let (position, part, mut indices) = (self.ahead, plan.part(self.ahead), Vec::new());
         plan.extend(position, if part.is_empty() { 0..1 } else { part.clone() }, &mut indices)?;
-        let of_epoch = Mixer::new(!plan.seed, position.epoch).next();
-        let seed = Mixer::new(of_epoch, position.samples + part.start as u64).next();
+        let of_epoch = SplitMix64::new(!plan.seed, position.epoch).next();
+        let seed = SplitMix64::new(of_epoch, position.samples + part.start as u64).next();
         // A thread that has ended is noticed when its batch is due.
         let _ = self.threads[thread].jobs.send(Job { indices, keep: part.len(), seed });
         self.ahead = plan.after(position);

@@ -10,7 +10,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::live::Live;
 use super::{Optimizer, Rule};
-use crate::weights::fit::Fit;
+use crate::weights::load_plan::LoadPlan;
 use crate::{Device, Param};
 
 /// Shares an optimizer's state, whatever its rule.
@@ -22,7 +22,7 @@ pub(crate) struct Saved {
 }
 
 /// A stored state of the rule, which may not exist yet: the parameter's position, the name and the value.
-pub(crate) type Late = (usize, String, Tensor);
+pub(crate) type LazyState = (usize, String, Tensor);
 
 impl<R: Rule> Optimizer<R> {
     #[track_caller]
@@ -89,42 +89,42 @@ impl Saved {
     }
 
     /// Plans to load the states that exist from the start, and returns the others for [`Saved::make`].
-    pub fn fit(&self, fit: &mut Fit) -> Result<Vec<Late>> {
+    pub fn plan_load(&self, plan: &mut LoadPlan) -> Result<Vec<LazyState>> {
         let (live, name) = (self.live()?, &self.name);
-        fit.state(&format!("{name}/lr"), &live.lr);
-        fit.state(&format!("{name}/updates"), &live.step);
-        let (mut late, mut counts) = (Vec::new(), Vec::new());
+        plan.state(&format!("{name}/lr"), &live.lr);
+        plan.state(&format!("{name}/updates"), &live.step);
+        let (mut lazy, mut counts) = (Vec::new(), Vec::new());
         for (position, param) in live.params.iter().enumerate() {
-            let count = fit.take(&self.key("updates", param), &[]).map(|count| count.item::<i64>());
+            let count = plan.take(&self.key("updates", param), &[]).map(|count| count.item::<i64>());
             counts.extend(count.unwrap_or(Ok(0))?.to_le_bytes());
             for kind in ["moment", "state"] {
                 let prefix = self.key(kind, param) + "/";
-                for (own, tensor) in fit.take_below(&prefix) {
+                for (own, tensor) in plan.take_below(&prefix) {
                     let existing = live.states[position].find(&own);
                     let shape =
                         existing.as_ref().map(State::shape).or((kind == "moment").then(|| param.shape()));
-                    fit.check_shape(&format!("{prefix}{own}"), &tensor, shape.unwrap_or(tensor.shape()));
-                    late.push((position, own, tensor));
+                    plan.check_shape(&format!("{prefix}{own}"), &tensor, shape.unwrap_or(tensor.shape()));
+                    lazy.push((position, own, tensor));
                 }
             }
         }
         let counts = Tensor::from_bytes(&counts, DType::I64, [live.params.len()], Device::CPU)?;
         // Nothing is known of the stored moments' size.
-        live.stamps.iter().chain([&live.counts]).for_each(|state| fit.write(counts.clone(), state));
-        Ok(late)
+        live.stamps.iter().chain([&live.counts]).for_each(|state| plan.write(counts.clone(), state));
+        Ok(lazy)
     }
 
-    /// Makes the states for `late` where a recorded step has not, and plans to load them.
-    pub fn make(&self, late: Vec<Late>, fit: &mut Fit) -> Result<()> {
+    /// Makes the states for `lazy` where a recorded step has not, and plans to load them.
+    pub fn make(&self, lazy: Vec<LazyState>, plan: &mut LoadPlan) -> Result<()> {
         let live = self.live()?;
-        for (position, name, tensor) in late {
+        for (position, name, tensor) in lazy {
             let master = live.params[position].master_state();
             let blank = || match tensor.shape() == master.shape() {
                 true => master.zeros_like(DType::F32),
                 false => State::init(|| tensor.cast(DType::F32)?.to_device(master.device())),
             };
             let state = live.states[position].find_or(&name, blank)?;
-            fit.write(tensor, &state);
+            plan.write(tensor, &state);
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use hotloop_math::{DType, MOST_WEIGHTS, Tensor};
 use super::saved::Saved;
 use super::tally::{MARKS_LEN, Tally, WEIGHTS_LEN};
 use crate::Device;
-use crate::weights::fit::Fit;
+use crate::weights::load_plan::LoadPlan;
 
 /// The names of the tally's tensors, but for the used flags, which follow from the sums.
 const TALLY: [&str; 3] = ["sum_of_weights", "marks", "sum_of_losses"];
@@ -68,16 +68,16 @@ impl Saved {
     }
 
     /// Takes the share whose tensors' names begin with `prefix`.
-    pub fn take_share(&self, prefix: &str, fit: &mut Fit) -> Result<Share> {
+    pub fn take_share(&self, prefix: &str, plan: &mut LoadPlan) -> Result<Share> {
         let (live, mut share) = (self.live()?, Share::default());
         let mut used = vec![0; live.params.len()];
         for (group, (position, param)) in
             (0..MOST_WEIGHTS).flat_map(|group| live.params.iter().enumerate().map(move |own| (group, own)))
         {
             let key = prefix.to_owned() + &self.key(&kind(group), param);
-            if let Some(sum) = fit.unused.remove(&key) {
+            if let Some(sum) = plan.unused.remove(&key) {
                 let sum =
-                    Some(sum).filter(|sum| sum.shape() != [0] && fit.check_shape(&key, sum, param.shape()));
+                    Some(sum).filter(|sum| sum.shape() != [0] && plan.check_shape(&key, sum, param.shape()));
                 used[position] |= u8::from(sum.is_some());
                 share.sums.insert((group, position), sum);
             }
@@ -85,14 +85,14 @@ impl Saved {
         if !share.sums.is_empty() {
             let [weights, marks, loss] = TALLY.map(|name| format!("{prefix}{}/{name}", self.name));
             // Format 1 has the first group's weight alone.
-            if let Some(weight) = fit.unused.get_mut(&weights).filter(|weight| weight.rank() == 0) {
+            if let Some(weight) = plan.unused.get_mut(&weights).filter(|weight| weight.rank() == 0) {
                 *weight = weight.cast(DType::F32)?.reshape([1, 1])?.pad(1, [0, MOST_WEIGHTS - 1], 0)?;
                 *weight = weight.broadcast_to([2, MOST_WEIGHTS])?.reshape([WEIGHTS_LEN])?;
-                fit.unused.insert(marks.clone(), zeros(MARKS_LEN)?);
+                plan.unused.insert(marks.clone(), zeros(MARKS_LEN)?);
             }
             let used = Tensor::from_bytes(&used, DType::Bool, [used.len()], Device::CPU)?;
             let found =
-                (fit.take(&weights, &[WEIGHTS_LEN]), fit.take(&marks, &[MARKS_LEN]), fit.take(&loss, &[]));
+                (plan.take(&weights, &[WEIGHTS_LEN]), plan.take(&marks, &[MARKS_LEN]), plan.take(&loss, &[]));
             if let (Some(weights), Some(marks), Some(loss)) = found {
                 share.tally = Some(Tally { weights, marks, loss, used });
             }
@@ -101,15 +101,15 @@ impl Saved {
     }
 
     /// Makes the states for `share` where a recorded step has not, and plans to load them.
-    pub fn make_share(&self, share: Share, fit: &mut Fit) -> Result<()> {
+    pub fn make_share(&self, share: Share, plan: &mut LoadPlan) -> Result<()> {
         let live = &mut *self.live()?;
         let Some(tally) = share.tally else { return Ok(()) };
         for ((group, position), tensor) in share.sums {
             let sum = live.pending.sum(group, position, &live.params[position])?;
-            tensor.into_iter().for_each(|tensor| fit.write(tensor, &sum));
+            tensor.into_iter().for_each(|tensor| plan.write(tensor, &sum));
         }
         let totals = live.pending.totals(live.params.len(), live.lr.device())?;
-        totals.iter().zip(tally.parts()).for_each(|(total, part)| fit.write(part.clone(), total));
+        totals.iter().zip(tally.parts()).for_each(|(total, part)| plan.write(part.clone(), total));
         Ok(())
     }
 }

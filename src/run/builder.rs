@@ -11,10 +11,10 @@ use hotloop_hl::{ensure, error};
 use super::checkpoint::{self, Found, Parts};
 use super::folder::{self, Folder};
 use super::logs::Logs;
-use super::metrics::Gatherer;
-use super::pace::Pace;
+use super::metrics::MetricBuffer;
 use super::ranks::{self, Votes};
 use super::record::{Settings, differences};
+use super::throttle::Throttle;
 use super::writer::{Files, Writer};
 use super::{Phase, Run, Stop};
 use crate::data::Loader;
@@ -141,7 +141,7 @@ impl Builder {
         if saves {
             machine = self.machine()?;
             let found = alone(|| folder.as_deref().map_or(Ok(None), checkpoint::newest))?.flatten();
-            if let Some(found) = ranks::hand_out(found)? {
+            if let Some(found) = ranks::broadcast_checkpoint(found)? {
                 (resumed, lines) = (Some(found.record.step), found.record.metric_lines);
                 self.restore(found, &machine)?;
             }
@@ -156,8 +156,8 @@ impl Builder {
         }
         Ok(Run {
             writer: Writer::start(Worker::device(), files)?,
-            metrics: Gatherer::new(folder.is_some()),
-            pace: Pace::new(),
+            metrics: MetricBuffer::new(folder.is_some()),
+            throttle: Throttle::new(),
             parts: self.parts,
             loader: self.loader,
             stop: self.stop,

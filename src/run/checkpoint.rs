@@ -8,11 +8,11 @@ use hotloop_hl::error;
 use super::folder::Folder;
 use super::ranks::{differing, rank_prefix, to_rank_0};
 use super::record::Record;
-use super::snapshot::{Fetcher, Snapshot};
+use super::snapshot::{Downloader, Snapshot};
 use crate::optim::{Saved, Share};
 use crate::parallel::{rank, ranks};
 use crate::weights::file::{self, Entry, Format};
-use crate::weights::fit::Fit;
+use crate::weights::load_plan::LoadPlan;
 use crate::{ErrorKind, Params, Result, State, Tensor};
 
 const FORMAT: Format = Format { key: "hotloop_checkpoint", version: 2, what: "checkpoint" };
@@ -78,7 +78,7 @@ impl Parts {
         Ok(Checkpoint { record, snapshot: Snapshot::take(&entries, tensors)?, entries, trained })
     }
 
-    /// Loads `tensors`, which `savers` ranks stored, unless there are misfits or earlier `problems`. Then it returns
+    /// Loads `tensors`, which `savers` ranks stored, unless there are mismatches or earlier `problems`. Then it returns
     /// them all, and changes nothing.
     pub fn restore(
         &self,
@@ -86,46 +86,46 @@ impl Parts {
         savers: usize,
         problems: Vec<String>,
     ) -> Result<Vec<String>> {
-        let mut fit = Fit::new(tensors);
-        fit.problems = problems;
-        self.params().into_iter().try_for_each(|(name, param)| fit.param(&[name], &param))?;
+        let mut plan = LoadPlan::new(tensors);
+        plan.problems = problems;
+        self.params().into_iter().try_for_each(|(name, param)| plan.param(&[name], &param))?;
         for (name, state) in self.states() {
             // With another number of ranks, all go on from rank 0's.
             for saver in 1..savers {
-                let own = fit.unused.remove(&(rank_prefix(saver) + &name));
-                fit.unused.extend(
+                let own = plan.unused.remove(&(rank_prefix(saver) + &name));
+                plan.unused.extend(
                     own.filter(|_| (saver, savers) == (rank(), ranks())).map(|own| (name.clone(), own)),
                 );
             }
-            fit.state(&name, &state);
+            plan.state(&name, &state);
         }
         let is_of_optimizer = |name: &str| {
             let part = name.split('/').nth(if name.starts_with('/') { 3 } else { 0 });
             self.optimizers.iter().any(|optimizer| Some(optimizer.name()) == part)
         };
         let extra = |name: &String| format!("{name} is not in this run");
-        fit.problems.extend(fit.unused.keys().filter(|name| !is_of_optimizer(name)).map(extra));
-        // The optimizers of another model would only repeat its misfits.
-        if !fit.problems.is_empty() {
-            return Ok(fit.problems);
+        plan.problems.extend(plan.unused.keys().filter(|name| !is_of_optimizer(name)).map(extra));
+        // The optimizers of another model would only repeat its mismatches.
+        if !plan.problems.is_empty() {
+            return Ok(plan.problems);
         }
-        let late = self.optimizers.iter().map(|own| own.fit(&mut fit)).collect::<Result<Vec<_>>>()?;
+        let lazy = self.optimizers.iter().map(|own| own.plan_load(&mut plan)).collect::<Result<Vec<_>>>()?;
         let mut shares = Vec::from_iter(self.optimizers.iter().map(|_| Share::default()));
         for saver in 0..savers {
             for (optimizer, share) in self.optimizers.iter().zip(&mut shares) {
-                let stored = optimizer.take_share(&rank_prefix(saver), &mut fit)?;
+                let stored = optimizer.take_share(&rank_prefix(saver), &mut plan)?;
                 if saver % ranks() == rank() {
                     share.add(stored)?;
                 }
             }
         }
-        fit.problems.extend(fit.unused.keys().map(extra));
-        if !fit.problems.is_empty() {
-            return Ok(fit.problems);
+        plan.problems.extend(plan.unused.keys().map(extra));
+        if !plan.problems.is_empty() {
+            return Ok(plan.problems);
         }
-        self.optimizers.iter().zip(late).try_for_each(|(own, late)| own.make(late, &mut fit))?;
-        self.optimizers.iter().zip(shares).try_for_each(|(own, share)| own.make_share(share, &mut fit))?;
-        fit.apply().map(|()| Vec::new())
+        self.optimizers.iter().zip(lazy).try_for_each(|(own, lazy)| own.make(lazy, &mut plan))?;
+        self.optimizers.iter().zip(shares).try_for_each(|(own, share)| own.make_share(share, &mut plan))?;
+        plan.apply().map(|()| Vec::new())
     }
 }
 
@@ -145,19 +145,19 @@ fn is_finite(f32s: &[u8]) -> bool {
 
 impl Checkpoint {
     /// Writes the file, unless weights are not finite, as an assignment can make them.
-    pub fn write(self, path: &Path, fetcher: &mut Fetcher) -> Result<()> {
+    pub fn write(self, path: &Path, downloader: &mut Downloader) -> Result<()> {
         let Checkpoint { record, snapshot, entries, trained } = self;
         let metadata = [(FORMAT.key, &*FORMAT.version.to_string()), (RECORD_KEY, &record.to_json())];
         let (trained, mut start) =
             (Vec::from_iter(entries.iter().filter(|own| trained.contains(&own.name))), 0);
         file::write(path, &metadata, &entries, |sink| {
-            snapshot.pour(fetcher, &mut |piece| {
-                let end = start + piece.len();
+            snapshot.write_to(downloader, &mut |chunk| {
+                let end = start + chunk.len();
                 let first = trained.partition_point(|entry| entry.bytes.end <= start);
                 for Entry { name, bytes, .. } in
                     trained[first..].iter().take_while(|own| own.bytes.start < end)
                 {
-                    if !is_finite(&piece[bytes.start.max(start) - start..bytes.end.min(end) - start]) {
+                    if !is_finite(&chunk[bytes.start.max(start) - start..bytes.end.min(end) - start]) {
                         let step = record.step;
                         return Err(error!(
                             Data,
@@ -166,7 +166,7 @@ impl Checkpoint {
                     }
                 }
                 start = end;
-                sink(piece)
+                sink(chunk)
             })
         })
     }

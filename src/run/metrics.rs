@@ -5,14 +5,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use hotloop_hl::{Buffer, ensure};
 
-use super::snapshot::{Fetcher, Parcel};
+use super::snapshot::{Downloader, StagingBuffer};
 use crate::{DType, Result, Tensor, Worker, bf16, f16};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 /// The bytes of the widest type.
 const SLOT: usize = 8;
 const SLOTS: usize = 2048;
-pub(super) const PARCEL_BYTES: usize = SLOT * SLOTS;
+pub(super) const STAGING_BYTES: usize = SLOT * SLOTS;
 
 /// One value of one metric.
 pub(super) struct Point {
@@ -30,7 +30,7 @@ pub(super) fn now() -> f64 {
 }
 
 /// The points that have been logged since the last were sent.
-pub(super) struct Gatherer {
+pub(super) struct MetricBuffer {
     points: Vec<Point>,
     slots: Option<Buffer>,
     since: Instant,
@@ -38,9 +38,9 @@ pub(super) struct Gatherer {
     keeps_all: bool,
 }
 
-impl Gatherer {
-    pub fn new(keeps_all: bool) -> Gatherer {
-        Gatherer { points: Vec::new(), slots: None, since: Instant::now(), keeps_all }
+impl MetricBuffer {
+    pub fn new(keeps_all: bool) -> MetricBuffer {
+        MetricBuffer { points: Vec::new(), slots: None, since: Instant::now(), keeps_all }
     }
 
     pub fn add_number(&mut self, step: u64, name: &str, value: f64) -> Result<()> {
@@ -53,7 +53,7 @@ impl Gatherer {
         if !self.keeps_all && self.points.iter().any(|point| point.name == name) {
             return Ok(());
         }
-        let fresh = || Buffer::zeroed(&Worker::stream()?, PARCEL_BYTES);
+        let fresh = || Buffer::zeroed(&Worker::stream()?, STAGING_BYTES);
         let slots = self.slots.take().map_or_else(fresh, Ok)?;
         value.copy_into(self.slots.insert(slots), self.points.len() * SLOT)?;
         self.add(step, name, f64::NAN, Some(value.dtype()))
@@ -77,7 +77,7 @@ impl Gatherer {
     pub fn take(&mut self) -> Result<Option<Points>> {
         self.since = Instant::now();
         let (points, slots) =
-            (std::mem::take(&mut self.points), self.slots.take().map(Parcel::seal).transpose()?);
+            (std::mem::take(&mut self.points), self.slots.take().map(StagingBuffer::new).transpose()?);
         Ok((!points.is_empty()).then_some(Points { points, slots }))
     }
 }
@@ -85,14 +85,14 @@ impl Gatherer {
 /// Points whose values may still be on the device.
 pub(super) struct Points {
     points: Vec<Point>,
-    slots: Option<Parcel>,
+    slots: Option<StagingBuffer>,
 }
 
 impl Points {
     /// Waits for the values.
-    pub fn fetch(mut self, fetcher: &mut Fetcher) -> Result<Vec<Point>> {
+    pub fn download(mut self, downloader: &mut Downloader) -> Result<Vec<Point>> {
         let Some(slots) = &self.slots else { return Ok(self.points) };
-        fetcher.pour(slots, PARCEL_BYTES, &mut |bytes| {
+        downloader.download(slots, STAGING_BYTES, &mut |bytes| {
             for (point, slot) in self.points.iter_mut().zip(bytes.as_chunks().0) {
                 point.value = point.in_slot.map_or(point.value, |dtype| number(dtype, *slot));
             }

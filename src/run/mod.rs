@@ -5,12 +5,12 @@ mod checkpoint;
 mod folder;
 mod logs;
 mod metrics;
-mod pace;
 mod ranks;
 mod record;
 mod snapshot;
 mod stop;
 mod tensorboard;
+mod throttle;
 mod writer;
 
 use std::collections::HashSet;
@@ -24,12 +24,12 @@ use checkpoint::Parts;
 use folder::Folder;
 use hotloop_hl::error;
 use hotloop_hl::profile::{self, Cause};
-use metrics::Gatherer;
-use pace::Pace;
-use ranks::{Votes, Wish};
+use metrics::MetricBuffer;
+use ranks::{Vote, Votes};
 use record::{Record, Settings};
 pub use stop::Stop;
-use writer::{Job, Ticket, Writer};
+use throttle::Throttle;
+use writer::{Job, JobHandle, Writer};
 
 use crate::data::{Loader, Position};
 use crate::optim::{Optimizer, Rule};
@@ -93,8 +93,8 @@ pub struct Run {
     steps: u64,
     phase: Phase,
     resumed: Option<u64>,
-    pace: Pace,
-    metrics: Gatherer,
+    throttle: Throttle,
+    metrics: MetricBuffer,
     writer: Writer,
     /// Whether the run has a folder. Of several ranks, only the first holds it.
     saves: bool,
@@ -103,7 +103,7 @@ pub struct Run {
     /// The step of the latest checkpoint, and when that was begun.
     saved: (Option<u64>, Instant),
     save_asked: bool,
-    saving: Option<Ticket>,
+    saving: Option<JobHandle>,
     warned: HashSet<&'static str>,
 }
 
@@ -163,7 +163,7 @@ impl Run {
                 return run.end(!is_last, signal).map(|_| false);
             }
             if matches!(run.phase, Phase::InStep) {
-                if save { run.checkpoint() } else { run.pace.step() }?;
+                if save { run.checkpoint() } else { run.throttle.step() }?;
             }
             if run.metrics.is_due() {
                 run.send_metrics()?;
@@ -295,7 +295,7 @@ impl Run {
     }
 
     #[track_caller]
-    fn logging(&mut self, add: impl FnOnce(&mut Gatherer, u64) -> Result<()>) -> Result<()> {
+    fn logging(&mut self, add: impl FnOnce(&mut MetricBuffer, u64) -> Result<()>) -> Result<()> {
         if self.metrics.is_full() {
             self.send_metrics()?;
         }
@@ -306,8 +306,8 @@ impl Run {
     fn decide(&mut self) -> Result<Decision> {
         let latest = self.saved.0.unwrap_or(0);
         let stale = (self.saves && self.saved.1.elapsed() >= SAVE_INTERVAL).then_some(latest);
-        let own = Wish { stop: self.stop.is_requested(), signal: self.stop.signal(), stale };
-        let Wish { stop, signal, stale } = self.votes.as_mut().map_or(Ok(own), |votes| votes.agree(own))?;
+        let own = Vote { stop: self.stop.is_requested(), signal: self.stop.signal(), stale };
+        let Vote { stop, signal, stale } = self.votes.as_mut().map_or(Ok(own), |votes| votes.agree(own))?;
         let is_due = self.save_every.map_or(stale == Some(latest), |steps| self.step.is_multiple_of(steps));
         Ok(Decision { stop, signal, save: self.saves && (is_due || self.save_asked) })
     }
@@ -333,16 +333,16 @@ impl Run {
         let _wait = profile::wait(Cause::Saving);
         self.parts.models.iter().try_for_each(|(_, params)| parallel::check_equal(params))?;
         let (generators, others) = (ranks::generators()?, self.parts.of_other_ranks()?);
-        alone(|| self.hand_over(generators, others))?;
+        alone(|| self.submit_checkpoint(generators, others))?;
         (self.saved, self.save_asked) = ((Some(self.step), Instant::now()), false);
-        self.pace.restart();
+        self.throttle.restart();
         Ok(())
     }
 
     /// Hands a snapshot to the writer. Only one exists at a time.
-    fn hand_over(&mut self, generators: Vec<Generator>, others: Vec<(String, Tensor)>) -> Result<()> {
+    fn submit_checkpoint(&mut self, generators: Vec<Generator>, others: Vec<(String, Tensor)>) -> Result<()> {
         let began = Instant::now();
-        self.saving.take().map_or(Ok(()), |ticket| self.writer.wait(ticket))?;
+        self.saving.take().map_or(Ok(()), |handle| self.writer.wait(handle))?;
         if began.elapsed() >= LONG_WAIT && self.step < self.steps && !self.stop.is_requested() {
             self.warn_once("training has to wait for the disk; save less often");
         }
@@ -362,13 +362,13 @@ impl Run {
         deferred.finish()?;
 
         let place = checkpoint.snapshot.device();
-        let ticket = self.writer.send(Job::Checkpoint(Box::new(checkpoint)));
+        let handle = self.writer.send(Job::Checkpoint(Box::new(checkpoint)));
         if place != Some(Worker::device()) {
             self.warn_once("the device has no room for a copy of the run's state, so saves hold up training");
         }
         match place {
-            Some(_) => self.saving = Some(ticket),
-            None => self.writer.wait(ticket)?,
+            Some(_) => self.saving = Some(handle),
+            None => self.writer.wait(handle)?,
         }
         Ok(())
     }

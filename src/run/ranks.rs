@@ -19,7 +19,7 @@ const LAG: usize = 2;
 
 /// What one rank, or any of them, asks for between two steps.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Wish {
+pub(super) struct Vote {
     pub stop: bool,
     pub signal: Option<i32>,
     /// The step of the latest checkpoint, or 0, if it is time for another.
@@ -38,23 +38,23 @@ impl Votes {
         Some(Votes { ranks, cast: VecDeque::new() })
     }
 
-    /// Casts `own`, and returns what any rank wished a few steps ago: the same on all of them.
-    pub fn agree(&mut self, own: Wish) -> Result<Wish> {
+    /// Casts `own`, and returns what any rank asked for a few steps ago: the same on all of them.
+    pub fn agree(&mut self, own: Vote) -> Result<Vote> {
         let words =
             [own.stop.into(), own.signal.map_or(-1, i64::from), own.stale.map_or(-1, |step| step as i64)];
         let (device, bytes) = (self.ranks.device(), words.map(i64::to_ne_bytes).concat());
         let stream = Worker::stream_on(device)?;
-        let (vote, mut result) =
+        let (buffer, mut result) =
             (Buffer::from_bytes(&stream, &bytes)?, HostBuffer::zeroed(device, bytes.len())?);
-        self.ranks.run(&stream, Collective::AllReduce(Number::I64, Reduction::Max), &vote, &vote)?;
-        stream.download(&vote, 0, &mut result)?;
+        self.ranks.run(&stream, Collective::AllReduce(Number::I64, Reduction::Max), &buffer, &buffer)?;
+        stream.download(&buffer, 0, &mut result)?;
         self.cast.push_back(result);
 
         let is_due = self.cast.len() > LAG;
-        let Some(oldest) = self.cast.pop_front_if(|_| is_due) else { return Ok(Wish::default()) };
+        let Some(oldest) = self.cast.pop_front_if(|_| is_due) else { return Ok(Vote::default()) };
         let words = oldest.bytes()?.as_chunks().0;
         let [stop, signal, stale] = [0, 1, 2].map(|index| i64::from_ne_bytes(words[index]));
-        Ok(Wish {
+        Ok(Vote {
             stop: stop > 0,
             signal: (signal >= 0).then_some(signal as i32),
             stale: stale.try_into().ok(),
@@ -153,7 +153,7 @@ pub(super) fn to_rank_0(own: Vec<(String, Tensor)>) -> Result<Vec<(String, Tenso
 }
 
 /// The checkpoint that rank 0 has `found`, on every rank.
-pub(super) fn hand_out(found: Option<Found>) -> Result<Option<Found>> {
+pub(super) fn broadcast_checkpoint(found: Option<Found>) -> Result<Option<Found>> {
     if ranks() == 1 {
         return Ok(found);
     }

@@ -2,43 +2,43 @@
 
 use hotloop_hl::{Buffer, Filling, HostBuffer};
 
-use crate::weights::file::{self, Entry, PIECE, Sink};
+use crate::weights::file::{self, CHUNK, Entry, Sink};
 use crate::{Device, ErrorKind, Event, Result, Stream, Tensor, Worker};
 
 /// A buffer that the training thread has filled, for another thread to read.
-pub(super) struct Parcel {
+pub(super) struct StagingBuffer {
     buffer: Buffer,
     /// Waiting for this, the reader does not wait for the steps that were queued later.
     filled: Event,
 }
 
-impl Parcel {
-    pub fn seal(buffer: Buffer) -> Result<Parcel> {
-        Ok(Parcel { filled: Worker::stream_on(buffer.device())?.mark()?, buffer })
+impl StagingBuffer {
+    pub fn new(buffer: Buffer) -> Result<StagingBuffer> {
+        Ok(StagingBuffer { filled: Worker::stream_on(buffer.device())?.mark()?, buffer })
     }
 }
 
-/// Brings parcels to the host, on a stream of its own.
-pub(super) struct Fetcher {
+/// Copies staging buffers to the host, on a stream of its own.
+pub(super) struct Downloader {
     stream: Stream,
     /// Pinned once, before the first step: pinning is slow, and holds up other threads' launches.
-    piece: HostBuffer,
+    chunk: HostBuffer,
 }
 
-impl Fetcher {
-    /// For parcels whose size is a multiple of `piece`.
-    pub fn new(device: Device, piece: usize) -> Result<Fetcher> {
-        Ok(Fetcher { stream: Stream::new(device)?, piece: HostBuffer::zeroed(device, piece)? })
+impl Downloader {
+    /// For buffers whose size is a multiple of `chunk`.
+    pub fn new(device: Device, chunk: usize) -> Result<Downloader> {
+        Ok(Downloader { stream: Stream::new(device)?, chunk: HostBuffer::zeroed(device, chunk)? })
     }
 
-    /// Gives the first `len` bytes of `parcel` to `sink`.
-    pub fn pour(&mut self, parcel: &Parcel, len: usize, sink: &mut Sink) -> Result<()> {
-        let device = parcel.buffer.device();
+    /// Gives the first `len` bytes of `staging` to `sink`.
+    pub fn download(&mut self, staging: &StagingBuffer, len: usize, sink: &mut Sink) -> Result<()> {
+        let device = staging.buffer.device();
         let stream = if device == self.stream.device() { self.stream.clone() } else { Stream::new(device)? };
-        stream.wait(&parcel.filled)?;
-        for start in (0..len).step_by(self.piece.len()) {
-            stream.download(&parcel.buffer, start, &mut self.piece)?;
-            sink(&self.piece.bytes()?[..self.piece.len().min(len - start)])?;
+        stream.wait(&staging.filled)?;
+        for start in (0..len).step_by(self.chunk.len()) {
+            stream.download(&staging.buffer, start, &mut self.chunk)?;
+            sink(&self.chunk.bytes()?[..self.chunk.len().min(len - start)])?;
         }
         Ok(())
     }
@@ -47,7 +47,7 @@ impl Fetcher {
 /// The data of a checkpoint.
 pub(super) enum Snapshot {
     /// The bytes as the file has them, and how many there are.
-    Packed(Parcel, usize),
+    Packed(StagingBuffer, usize),
     /// There was no room for a copy. Training must wait until these are written, or it would copy them after all.
     Live(Vec<Tensor>),
 }
@@ -56,12 +56,12 @@ impl Snapshot {
     /// Queues copies of `tensors` on the worker's device, or else makes them on the host, if either has room.
     pub fn take(entries: &[Entry], tensors: Vec<Tensor>) -> Result<Snapshot> {
         let (own, len) = (Worker::device(), entries.last().map_or(0, |entry| entry.bytes.end));
-        let padded = len.next_multiple_of(PIECE);
+        let padded = len.next_multiple_of(CHUNK);
         let pack = |device: Device| {
             let stream = Worker::stream_on(device)?;
             let mut filling = Filling::new(&stream, padded)?;
             tensors.iter().try_for_each(|tensor| tensor.append_to(&mut filling))?;
-            Parcel::seal(filling.finish()?)
+            StagingBuffer::new(filling.finish()?)
         };
         for device in [own].into_iter().chain(own.is_cuda().then_some(Device::CPU)) {
             // Half stays free for what training does meanwhile, such as an evaluation.
@@ -78,16 +78,16 @@ impl Snapshot {
     /// The device that holds the copy.
     pub fn device(&self) -> Option<Device> {
         match self {
-            Snapshot::Packed(parcel, _) => Some(parcel.buffer.device()),
+            Snapshot::Packed(staging, _) => Some(staging.buffer.device()),
             Snapshot::Live(_) => None,
         }
     }
 
     /// Gives the bytes to `sink`, and frees them.
-    pub fn pour(self, fetcher: &mut Fetcher, sink: &mut Sink) -> Result<()> {
+    pub fn write_to(self, downloader: &mut Downloader, sink: &mut Sink) -> Result<()> {
         match self {
-            Snapshot::Packed(parcel, len) => fetcher.pour(&parcel, len, sink),
-            Snapshot::Live(tensors) => file::pour(&tensors, sink),
+            Snapshot::Packed(staging, len) => downloader.download(&staging, len, sink),
+            Snapshot::Live(tensors) => file::write_tensors(&tensors, sink),
         }
     }
 }

@@ -15,9 +15,9 @@ use parking_lot::Mutex;
 use super::checkpoint::Checkpoint;
 use super::folder::Folder;
 use super::logs::Logs;
-use super::metrics::{PARCEL_BYTES, Points};
-use super::snapshot::Fetcher;
-use crate::weights::file::PIECE;
+use super::metrics::{Points, STAGING_BYTES};
+use super::snapshot::Downloader;
+use crate::weights::file::CHUNK;
 use crate::{Device, Error, ErrorKind, Result, Worker};
 
 pub(super) enum Job {
@@ -57,25 +57,25 @@ pub(super) struct Writer {
     shared: Arc<Mutex<Shared>>,
 }
 
-/// Stands for a job that was sent.
-pub(super) struct Ticket(Receiver<()>);
+/// For waiting on a job that was sent.
+pub(super) struct JobHandle(Receiver<()>);
 
 impl Writer {
     pub fn start(device: Device, files: Option<Files>) -> Result<Writer> {
         let (shared, (jobs, queue)) = (Arc::<Mutex<Shared>>::default(), unbounded());
-        let mut desk = Desk {
-            files: files.map(|files| Fetcher::new(device, PIECE).map(|own| (files, own))).transpose()?,
-            metrics: Fetcher::new(device, PARCEL_BYTES)?,
+        let mut state = WriterThread {
+            files: files.map(|files| Downloader::new(device, CHUNK).map(|own| (files, own))).transpose()?,
+            metrics: Downloader::new(device, STAGING_BYTES)?,
             shared: shared.clone(),
         };
         let work = move || {
             block_file_size_signal();
             let worker = Worker::on(device).bind();
-            desk.shared.lock().error = worker.as_ref().err().cloned();
-            for (job, _over, _hold) in queue {
-                if desk.shared.lock().error.is_none() {
-                    let outcome = desk.run(job);
-                    desk.shared.lock().error = outcome.err();
+            state.shared.lock().error = worker.as_ref().err().cloned();
+            for (job, _done, _hold) in queue {
+                if state.shared.lock().error.is_none() {
+                    let outcome = state.run(job);
+                    state.shared.lock().error = outcome.err();
                 }
             }
         };
@@ -84,19 +84,19 @@ impl Writer {
         Ok(Writer { device, jobs: Some(jobs), thread: Some(thread), shared })
     }
 
-    pub fn send(&self, job: Job) -> Ticket {
-        let (over, ticket) = bounded(0);
+    pub fn send(&self, job: Job) -> JobHandle {
+        let (done, handle) = bounded(0);
         // A thread that is gone shows in `check`.
         if let Some(jobs) = &self.jobs {
             let hold = matches!(job, Job::Checkpoint(_)).then(|| ExitHold::new(self.device));
-            let _ = jobs.send((job, over, hold));
+            let _ = jobs.send((job, done, hold));
         }
-        Ticket(ticket)
+        JobHandle(handle)
     }
 
     /// Waits until a job and all earlier ones are over.
-    pub fn wait(&self, ticket: Ticket) -> Result<()> {
-        let _ = ticket.0.recv();
+    pub fn wait(&self, handle: JobHandle) -> Result<()> {
+        let _ = handle.0.recv();
         self.check()
     }
 
@@ -128,9 +128,9 @@ impl Writer {
 }
 
 /// The writing thread's end.
-struct Desk {
-    files: Option<(Files, Fetcher)>,
-    metrics: Fetcher,
+struct WriterThread {
+    files: Option<(Files, Downloader)>,
+    metrics: Downloader,
     shared: Arc<Mutex<Shared>>,
 }
 
@@ -142,11 +142,11 @@ fn log(shared: &Mutex<Shared>, work: impl FnOnce() -> Result<()>) {
     }
 }
 
-impl Desk {
+impl WriterThread {
     fn run(&mut self, job: Job) -> Result<()> {
         match (job, &mut self.files) {
             (Job::Metrics(points), files) => {
-                let points = points.fetch(&mut self.metrics)?;
+                let points = points.download(&mut self.metrics)?;
                 if let Some((files, _)) = files {
                     log(&self.shared, || files.logs.write(&points));
                 }
@@ -155,11 +155,11 @@ impl Desk {
                 self.shared.lock().latest.extend(latest);
                 Ok(())
             }
-            (Job::Checkpoint(mut checkpoint), Some((Files { folder, logs, keep }, fetcher))) => {
+            (Job::Checkpoint(mut checkpoint), Some((Files { folder, logs, keep }, downloader))) => {
                 log(&self.shared, || logs.sync());
                 checkpoint.record.metric_lines = logs.lines();
                 let path = folder.checkpoint(checkpoint.record.step);
-                self.shared.lock().unsaved = match checkpoint.write(&path, fetcher) {
+                self.shared.lock().unsaved = match checkpoint.write(&path, downloader) {
                     Err(error) if error.kind() != ErrorKind::Io => return Err(error),
                     written => written.err(),
                 };

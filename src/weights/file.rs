@@ -1,4 +1,4 @@
-//! Reading and writing safetensors files, a piece at a time.
+//! Reading and writing safetensors files, a chunk at a time.
 //!
 //! The `safetensors` crate checks the headers that are read. Its writer orders metadata by hash and needs every
 //! tensor on the host at once, so headers are written here: equal tensors give equal bytes.
@@ -27,7 +27,7 @@ const BLANK: &str = "00000000";
 /// The limit of the format's own reader.
 const LONGEST_HEADER: u64 = 100_000_000;
 /// The most bytes that are handled at once.
-pub(crate) const PIECE: usize = 1 << 20;
+pub(crate) const CHUNK: usize = 1 << 20;
 
 const TYPES: [(DType, Dtype); 9] = [
     (DType::Bool, Dtype::BOOL),
@@ -109,7 +109,7 @@ impl<'de> Visitor<'de> for Unique {
 }
 
 /// Turns little-endian f64 into f32, in place. The error is a finite value that would become infinite.
-fn narrow(bytes: &mut Vec<u8>) -> Result<(), f64> {
+fn f64_to_f32(bytes: &mut Vec<u8>) -> Result<(), f64> {
     for index in 0..bytes.len() / 8 {
         let value = f64::from_le_bytes(bytes.as_chunks().0[index]);
         if value.is_finite() && !(value as f32).is_finite() {
@@ -171,7 +171,7 @@ pub(crate) fn read(path: &Path) -> Result<Contents> {
         let dtype = match TYPES.iter().find(|(_, stored)| *stored == info.dtype) {
             Some((dtype, _)) => *dtype,
             None if info.dtype == Dtype::F64 => {
-                narrow(&mut bytes).map_err(|value| {
+                f64_to_f32(&mut bytes).map_err(|value| {
                     error!(Data, "{}: {name} holds {value:e}, which is too large for an f32", path.display())
                 })?;
                 DType::F32
@@ -203,7 +203,7 @@ pub(crate) struct Entry {
     pub bytes: std::ops::Range<usize>,
 }
 
-/// Takes the data of a file, in order, in pieces that split no element.
+/// Takes the data of a file, in order, in chunks that split no element.
 pub(crate) type Sink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
 /// Puts `tensors` in the order of a file, where wider types come first so that all are aligned.
@@ -219,11 +219,11 @@ pub(crate) fn lay_out(mut tensors: Vec<(String, Tensor)>) -> (Vec<Entry>, Vec<Te
 }
 
 /// Reads `tensors` from their devices into `sink`.
-pub(crate) fn pour(tensors: &[Tensor], sink: &mut Sink) -> Result<()> {
+pub(crate) fn write_tensors(tensors: &[Tensor], sink: &mut Sink) -> Result<()> {
     for tensor in tensors {
         let (len, flat) = (tensor.len(), tensor.reshape([tensor.len()])?);
-        for start in (0..len).step_by(PIECE) {
-            sink(&flat.slice(0, start..len.min(start + PIECE))?.to_bytes()?)?;
+        for start in (0..len).step_by(CHUNK) {
+            sink(&flat.slice(0, start..len.min(start + CHUNK))?.to_bytes()?)?;
         }
     }
     Ok(())

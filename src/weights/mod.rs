@@ -1,14 +1,14 @@
 //! Named tensors in safetensors files: saving a model's, and loading them into one. Snapshots too.
 
 pub(crate) mod file;
-pub(crate) mod fit;
+pub(crate) mod load_plan;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use fit::Fit;
 use hotloop_hl::{ensure, error};
+use load_plan::LoadPlan;
 
 use crate::{Param, Params, Result, State, Stream, Tensor, Worker};
 
@@ -134,7 +134,7 @@ impl Params {
         })?;
         let (entries, tensors) = file::lay_out(tensors);
         let metadata = [(FORMAT.key, &*FORMAT.version.to_string()), ("format", "pt")];
-        file::write(path.as_ref(), &metadata, &entries, |sink| file::pour(&tensors, sink))
+        file::write(path.as_ref(), &metadata, &entries, |sink| file::write_tensors(&tensors, sink))
     }
 
     /// A copy of the parameters and buffers below this path, on their device. The copies are only queued. It holds one
@@ -187,40 +187,40 @@ impl Params {
     #[track_caller]
     pub fn load(&self, weights: &Weights) -> Result<()> {
         crate::check("load", || {
-            let mut fit =
-                Fit::new(weights.iter().map(|(name, own)| (name.to_owned(), own.clone())).collect());
+            let mut plan =
+                LoadPlan::new(weights.iter().map(|(name, own)| (name.to_owned(), own.clone())).collect());
             for (names, param) in self.with_names() {
                 // Comparing a tensor with its own alias would wait for the device.
                 let mut distinct = Vec::<String>::new();
                 for name in names {
                     let tied = |other: &String| weights.tensors.get(&name).zip(weights.tensors.get(other));
                     match distinct.iter().filter_map(tied).any(|(own, other)| own.is_tied_to(other)) {
-                        true => _ = fit.unused.remove(&name),
+                        true => _ = plan.unused.remove(&name),
                         false => distinct.push(name),
                     }
                 }
-                fit.param(&distinct, &param)?;
+                plan.param(&distinct, &param)?;
                 // A mask that was chosen for the old weights would zero some of the new ones.
                 if let Some(age) = param.pruner().and_then(|pruner| pruner.renewed_age()) {
-                    fit.write(Tensor::zeros([], age.dtype())?, age);
+                    plan.write(Tensor::zeros([], age.dtype())?, age);
                 }
             }
             for (name, state) in self.buffers() {
-                fit.state(&self.own_name(&name), &state);
+                plan.state(&self.own_name(&name), &state);
             }
             // PyTorch's batch norm also counts its batches, which changes no output.
             for (name, _) in self.buffers() {
                 if let Some(layer) = self.own_name(&name).strip_suffix("running_mean") {
-                    fit.unused.remove(&format!("{layer}num_batches_tracked"));
+                    plan.unused.remove(&format!("{layer}num_batches_tracked"));
                 }
             }
-            let extra = fit.unused.keys().filter(|name| !weights.tensors[*name].is_alias);
-            fit.problems.extend(extra.map(|name| format!("{name} is not in the model")));
-            if !fit.problems.is_empty() {
-                let problems = fit.problems.join("; ");
+            let extra = plan.unused.keys().filter(|name| !weights.tensors[*name].is_alias);
+            plan.problems.extend(extra.map(|name| format!("{name} is not in the model")));
+            if !plan.problems.is_empty() {
+                let problems = plan.problems.join("; ");
                 return Err(error!(Data, "{}: the weights do not fit the model: {problems}", weights.source));
             }
-            fit.apply_at_once()
+            plan.apply_at_once()
         })
     }
 }

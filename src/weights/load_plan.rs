@@ -1,11 +1,11 @@
-//! Matching stored tensors with the states that take them, so that every misfit is known before anything changes.
+//! Matching stored tensors with the states that take them, so that every mismatch is known before anything changes.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::{ErrorKind, Param, Result, State, Tensor};
 
-pub(crate) struct Fit {
+pub(crate) struct LoadPlan {
     /// The stored tensors that nothing has taken yet.
     pub unused: BTreeMap<String, Tensor>,
     pub problems: Vec<String>,
@@ -17,9 +17,9 @@ enum Target {
     State(State),
 }
 
-impl Fit {
-    pub fn new(tensors: BTreeMap<String, Tensor>) -> Fit {
-        Fit { unused: tensors, problems: Vec::new(), writes: Vec::new() }
+impl LoadPlan {
+    pub fn new(tensors: BTreeMap<String, Tensor>) -> LoadPlan {
+        LoadPlan { unused: tensors, problems: Vec::new(), writes: Vec::new() }
     }
 
     /// The tensor called `name`; none, and a problem, unless it is there and has `shape`.

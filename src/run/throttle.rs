@@ -1,6 +1,6 @@
 //! Keeping the host a little ahead of the device, and no more.
 //!
-//! The host could queue minutes of steps. It waits instead for a mark that lies two marks back: the device always
+//! The host could queue minutes of steps. It waits instead for an event that lies two events back: the device always
 //! has work, a stop is prompt, and a kernel's error, such as a loss that is not finite, comes back within moments.
 
 use std::collections::VecDeque;
@@ -8,22 +8,22 @@ use std::time::{Duration, Instant};
 
 use crate::{Event, Result, Worker};
 
-const MARKS_AHEAD: usize = 2;
-/// The work between two marks is kept between this and four times this, or at one step.
+const EVENTS_AHEAD: usize = 2;
+/// The work between two events is kept between this and four times this, or at one step.
 const SHORTEST: Duration = Duration::from_millis(10);
 const MOST_STEPS: u32 = 1024;
 
-pub(super) struct Pace {
-    marks: VecDeque<Event>,
-    /// The steps between two marks, and those since the last.
+pub(super) struct Throttle {
+    events: VecDeque<Event>,
+    /// The steps between two events, and those since the last.
     stride: u32,
     since: u32,
     waited: Instant,
 }
 
-impl Pace {
-    pub fn new() -> Pace {
-        Pace { marks: VecDeque::new(), stride: 1, since: 0, waited: Instant::now() }
+impl Throttle {
+    pub fn new() -> Throttle {
+        Throttle { events: VecDeque::new(), stride: 1, since: 0, waited: Instant::now() }
     }
 
     /// Counts a step that has been queued.
@@ -33,11 +33,11 @@ impl Pace {
             return Ok(());
         }
         self.since = 0;
-        self.marks.push_back(Worker::stream()?.mark()?);
-        if self.marks.len() <= MARKS_AHEAD {
+        self.events.push_back(Worker::stream()?.mark()?);
+        if self.events.len() <= EVENTS_AHEAD {
             return Ok(());
         }
-        self.marks.pop_front().iter().try_for_each(Event::synchronize)?;
+        self.events.pop_front().iter().try_for_each(Event::synchronize)?;
         let took = std::mem::replace(&mut self.waited, Instant::now()).elapsed();
         if took < SHORTEST {
             self.stride = (self.stride * 2).min(MOST_STEPS);
@@ -47,9 +47,9 @@ impl Pace {
         Ok(())
     }
 
-    /// Forgets the marks after the host has waited for all work: reaching them at once says nothing of its speed.
+    /// Forgets the events after the host has waited for all work: reaching them at once says nothing of its speed.
     pub fn restart(&mut self) {
-        self.marks.clear();
+        self.events.clear();
         self.waited = Instant::now();
     }
 }
