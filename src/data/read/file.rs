@@ -93,8 +93,7 @@ impl Input {
 
     /// The error for a file whose kind is not among those that are `wanted`.
     pub fn is_not(&self, wanted: &str) -> Error {
-        let advice = self.kind.advice().map(|advice| format!("; {advice}")).unwrap_or_default();
-        bad(&self.name, format_args!("this is {}, not {wanted}{advice}", self.kind))
+        self.kind.is_not(&self.name, wanted)
     }
 
     /// What to say of a file whose name stands for another format.

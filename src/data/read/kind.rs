@@ -2,51 +2,16 @@
 
 use std::fmt;
 
+use super::message::bad;
+use crate::Error;
+
 /// The first four bytes of llm.c's token files: for GPT-2's tokenizer, and for Llama 3's.
 pub const LLM_C_MARKS: [[u8; 4]; 2] = [20_240_520i32.to_le_bytes(), 20_240_801i32.to_le_bytes()];
 
-const AS_CSV: &str = "save the table as CSV";
-const AS_NPZ: &str = "save its arrays with numpy.savez";
-const UNPACK: &str = "unpack it first";
-const AS_UTF8: &str = "save it as UTF-8";
-
-/// Formats that are not read: the offset and bytes of their mark, their name, and what to do.
-const FOREIGN: &[(usize, &[u8], &str, &str)] = &[
-    (0, b"\xD0\xCF\x11\xE0", "an old Excel or Office file", AS_CSV),
-    (0, b"PAR1\x15", "a Parquet file", AS_CSV),
-    (0, b"ARROW1\0", "an Arrow or Feather file", AS_CSV),
-    (0, b"SQLite format 3\0", "an SQLite database", AS_CSV),
-    (0, b"\x89HDF", "an HDF5 file", AS_NPZ),
-    (0, b"MATLAB 5.0 MAT-file", "a MATLAB file", AS_NPZ),
-    (0, b"MATLAB 7.3 MAT-file", "a MATLAB file", AS_NPZ),
-    (4, b"\0\0\0\0{\"", "a safetensors file", ""),
-    (4, b"1AY&SY", "a bzip2 archive", UNPACK),
-    (0, b"\xFD7zXZ\0", "an xz archive", UNPACK),
-    (0, b"\x28\xB5\x2F\xFD", "a Zstandard archive", UNPACK),
-    (0, b"7z\xBC\xAF", "a 7-Zip archive", UNPACK),
-    (0, b"Rar!\x1A", "a RAR archive", UNPACK),
-    (0, b"\x1F\x8B\x08\0", "a gzip archive", UNPACK),
-    (257, b"ustar\0", "a tar archive", UNPACK),
-    (257, b"ustar  \0", "a tar archive", UNPACK),
-    (0, b"\x89PNG", "a PNG image", ""),
-    (0, b"\xFF\xD8\xFF", "a JPEG image", ""),
-    (0, b"GIF89a", "a GIF image", ""),
-    (0, b"%PDF-", "a PDF document", ""),
-    (0, b"{\\rtf", "an RTF document", "save it as plain text"),
-    (0, b"\x7FELF", "a program", ""),
-    (0, b"\xFF\xFE\0\0", "UTF-32 text", AS_UTF8),
-    (0, b"\0\0\xFE\xFF", "UTF-32 text", AS_UTF8),
-    (0, b"version https://git-lfs", "a Git LFS pointer", "fetch the file with `git lfs pull`"),
-];
-
-/// Formats that are zip archives, by the name of a member.
-const ZIPPED: &[(&[u8], &str, &str)] = &[
-    (b"xl/workbook", "an Excel workbook", AS_CSV),
-    (b"opendocument.spreadsheet", "an OpenDocument spreadsheet", AS_CSV),
-    (b".iwa", "a Numbers or Pages document", AS_CSV),
-    (b"word/document", "a Word document", "save it as plain text"),
-    (b"/data.pkl", "a PyTorch file", AS_NPZ),
-];
+pub const AS_CSV: &str = "; save the table as CSV";
+pub const AS_NPZ: &str = "; save its arrays with numpy.savez";
+const AS_UTF8: &str = "; save it as UTF-8";
+pub const WORKBOOK: Kind = Kind::Foreign("an Excel workbook", AS_CSV);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -63,64 +28,71 @@ pub enum Kind {
     Foreign(&'static str, &'static str),
     /// As `Foreign`, on signs that raw tokens can show by chance.
     Likely(&'static str, &'static str),
+    /// `infer`'s extension for a format, and what to do about it. `None` is for the rest of its formats, whose
+    /// magic numbers can be two bytes, which raw tokens show by chance.
+    Inferred(&'static str, Option<&'static str>),
     Binary,
 }
 
 impl Kind {
+    /// Only the formats that `infer` does not know have their magic numbers here.
     pub fn of(bytes: &[u8]) -> Kind {
-        let has = |offset: usize, mark: &[u8]| bytes.get(offset..).is_some_and(|rest| rest.starts_with(mark));
-        if let Some(&(.., name, advice)) = FOREIGN.iter().find(|format| has(format.0, format.1)) {
-            return Kind::Foreign(name, advice);
-        }
-        let head = &bytes[..bytes.len().min(4096)];
+        let begins = |magic: &[u8]| bytes.starts_with(magic);
         match bytes {
             [] => Kind::Empty,
-            [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Kind::Npy,
-            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Kind::of_zip(bytes),
-            _ if LLM_C_MARKS.iter().any(|mark| has(0, mark)) => Kind::LlmC,
+            _ if begins(b"\x93NUMPY") => Kind::Npy,
+            _ if LLM_C_MARKS.iter().any(|mark| begins(mark)) => Kind::LlmC,
+            [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => Kind::Foreign("a safetensors file", ""),
             [0, 0, 0x08 | 0x09 | 0x0B..=0x0E, ..] => Kind::Idx,
+            _ if begins(b"PAR1\x15") => Kind::Foreign("a Parquet file", AS_CSV),
+            _ if begins(b"ARROW1\0") => Kind::Foreign("an Arrow or Feather file", AS_CSV),
+            _ if begins(b"\x89HDF") => Kind::Foreign("an HDF5 file", AS_NPZ),
+            _ if begins(b"MATLAB 5.0 MAT") || begins(b"MATLAB 7.3 MAT") => {
+                Kind::Foreign("a MATLAB file", AS_NPZ)
+            }
+            _ if begins(b"version https://git-lfs") => {
+                Kind::Foreign("a Git LFS pointer", "; run `git lfs pull`")
+            }
+            [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => Kind::Foreign("UTF-32 text", AS_UTF8),
             [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => Kind::Text,
             [0x80, 2..=5, .., b'.'] => Kind::Likely("a Python pickle", AS_NPZ),
-            _ if is_text(head) => Kind::of_text(head),
-            _ if is_bare_utf16(head) => Kind::Likely("UTF-16 text with no byte-order mark", AS_UTF8),
-            _ => Kind::Binary,
+            _ => Kind::infer(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes)),
         }
     }
 
-    fn of_zip(bytes: &[u8]) -> Kind {
-        // The list of members is at the end, and OpenDocument's type at the start.
-        let ends = [&bytes[..bytes.len().min(128)], &bytes[bytes.len().saturating_sub(1 << 16)..]];
-        let holds = |mark: &[u8]| ends.iter().any(|end| end.windows(mark.len()).any(|window| window == mark));
-        match ZIPPED.iter().find(|format| holds(format.0)) {
-            Some(&(_, name, advice)) if !holds(b".npy") => Kind::Foreign(name, advice),
-            _ => Kind::Npz,
-        }
+    fn infer(bytes: &[u8]) -> Kind {
+        let head = &bytes[..bytes.len().min(4096)];
+        let start = Vec::from_iter(head.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(2));
+        let format = infer::get(bytes).map_or("", |found| found.extension());
+        let advice = match format {
+            "zip" => return Kind::Npz,
+            "xlsx" => return WORKBOOK,
+            "doc" => return Kind::Foreign("an old Excel or Office file", AS_CSV),
+            "html" => return Kind::Markup("an HTML page"),
+            "xml" => return Kind::Markup("an XML document"),
+            "docx" | "odt" | "rtf" => "; save it as plain text",
+            "pdf" if start == b"%P" => "",
+            "7z" | "bz2" | "gz" | "rar" | "xz" | "zst" => "; unpack it first",
+            // Other magic numbers can be words: a table whose first column is BMI is no bitmap.
+            _ if is_text(head) && matches!(&*start, b"{\"" | b"[{") => return Kind::Markup("JSON"),
+            _ if is_text(head) || head.is_empty() => return Kind::Text,
+            _ if is_bare_utf16(head) => return Kind::Likely("UTF-16 text with no byte-order mark", AS_UTF8),
+            "tar" => "; unpack it first",
+            "ods" | "sqlite" => AS_CSV,
+            "elf" | "gif" | "jpg" | "png" => "",
+            "" => return Kind::Binary,
+            _ => return Kind::Inferred(format, None),
+        };
+        Kind::Inferred(format, Some(advice))
     }
 
-    fn of_text(head: &[u8]) -> Kind {
-        let head = head.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(head).iter();
-        let start = Vec::from_iter(
-            head.filter(|byte| !byte.is_ascii_whitespace()).take(16).map(u8::to_ascii_lowercase),
-        );
-        let begins = |marks: &[&str]| marks.iter().any(|mark| start.starts_with(mark.as_bytes()));
-        if begins(&["<!doctypehtml", "<html", "<table"]) {
-            Kind::Markup("an HTML page")
-        } else if begins(&["<?xml"]) {
-            Kind::Markup("an XML document")
-        } else if begins(&["{\"", "[{"]) {
-            Kind::Markup("JSON")
-        } else {
-            Kind::Text
-        }
-    }
-
-    pub fn advice(self) -> Option<&'static str> {
-        match self {
-            Kind::Foreign(_, advice) | Kind::Likely(_, advice) => {
-                Some(advice).filter(|text| !text.is_empty())
-            }
-            _ => None,
-        }
+    /// The error for a file of this kind, which is not among those that are `wanted`.
+    pub fn is_not(self, name: &str, wanted: &str) -> Error {
+        let advice = match self {
+            Kind::Foreign(_, advice) | Kind::Likely(_, advice) | Kind::Inferred(_, Some(advice)) => advice,
+            _ => "",
+        };
+        bad(name, format_args!("this is {self}, not {wanted}{advice}"))
     }
 }
 
@@ -148,6 +120,7 @@ impl fmt::Display for Kind {
             Kind::LlmC => "an llm.c token file",
             Kind::Text => "text",
             Kind::Markup(name) | Kind::Foreign(name, _) | Kind::Likely(name, _) => name,
+            Kind::Inferred(format, _) => return write!(f, "a file in {} format", format.to_uppercase()),
             Kind::Binary => "binary data of an unknown kind",
         })
     }

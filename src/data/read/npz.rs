@@ -5,10 +5,18 @@ use std::io::Cursor;
 use zip::ZipArchive;
 
 use super::file::{Bytes, Input, read_all};
+use super::kind::{AS_CSV, AS_NPZ, Kind, WORKBOOK};
 use super::message::{bad, listed};
 use super::parts::{self, Role};
 use super::samples::Samples;
 use crate::Result;
+
+/// What `infer` takes for a plain zip archive, by a member's name. It knows only some orders of a workbook's members.
+const ZIPPED: [(&str, Kind); 3] = [
+    ("/data.pkl", Kind::Foreign("a PyTorch file", AS_NPZ)),
+    (".iwa", Kind::Foreign("a Numbers or Pages document", AS_CSV)),
+    ("xl/workbook.xml", WORKBOOK),
+];
 
 pub fn read(input: &Input, limit: usize) -> Result<Samples> {
     let name = &input.name;
@@ -20,11 +28,12 @@ pub fn read(input: &Input, limit: usize) -> Result<Samples> {
         let member = archive.by_index_raw(index).map_err(|cause| damaged(&cause))?;
         members.push(String::from_utf8_lossy(member.name_raw()).replace(char::is_control, " "));
     }
-    if !members.iter().any(|member| member.to_lowercase().ends_with(".npy")) {
-        return Err(bad(
-            name,
-            format_args!("this is a zip archive of {}; unpack it first", listed(&members)),
-        ));
+    let holds = |end: &str| members.iter().any(|member| member.to_lowercase().ends_with(end));
+    if !holds(".npy") {
+        return Err(match ZIPPED.iter().find(|format| holds(format.0)) {
+            Some((_, kind)) => kind.is_not(name, "a table or arrays of samples"),
+            None => bad(name, format_args!("this is a zip archive of {}; unpack it first", listed(&members))),
+        });
     }
     let unused = Vec::from_iter(members.iter().filter(|member| Role::of(member).is_none()));
     let samples = parts::read(name, &members, |index| {

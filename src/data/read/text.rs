@@ -2,59 +2,52 @@
 
 use std::borrow::Cow;
 
-use encoding_rs::{DecoderResult, Encoding, UTF_8, WINDOWS_1252};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{CoderResult, Encoding};
 use hotloop_hl::error;
 
 use super::file::Input;
 use super::message::bad;
 use crate::Result;
 
+/// The detector is slow, so it sees only this many bytes, from just before the first that is not ASCII.
+const SAMPLE: usize = 4096;
+/// A Western domain as the detector's prior. Without one, a lone "£" or "naïve" passes for another code page.
+const WESTERN: &[u8] = b"fr";
+
 /// The text of `input`. If it needs no change, it is borrowed from the end of the input's bytes.
-///
-/// Bytes that are not UTF-8 are read as Windows-1252, with a warning. That keeps different words different
-/// even if the file's code page is another.
 pub fn decode(input: &Input, limit: usize) -> Result<Cow<'_, str>> {
-    let (encoding, mark) = Encoding::for_bom(&input.bytes).unwrap_or((UTF_8, 0));
-    let (name, bytes) = (&input.name, &input.bytes[mark..]);
-    let clean = (encoding == UTF_8).then(|| str::from_utf8(bytes));
-    match clean {
-        Some(Ok(text)) if !text.contains('\r') => return Ok(text.into()),
-        _ if bytes.len() > limit => {
-            let problem = "is not UTF-8 with \\n line ends, and too large to convert in memory";
-            return Err(error!(OutOfMemory, "{name}: the text {problem}"));
-        }
-        _ => {}
+    let (name, bytes) = (&input.name, &*input.bytes);
+    if let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains('\r')) {
+        return Ok(text.strip_prefix('\u{FEFF}').unwrap_or(text).into());
+    } else if bytes.len() > limit {
+        let problem = "is not UTF-8 with \\n line ends, and too large to convert in memory";
+        return Err(error!(OutOfMemory, "{name}: the text {problem}"));
     }
-    let mut text = String::new();
-    let room = |text: &mut String, more: usize| {
-        text.try_reserve(more).map_err(|_| error!(OutOfMemory, "{name}: the text does not fit in memory"))
-    };
-    if let Some(clean) = clean {
-        if let Err(cause) = clean {
-            let (before, rest) = bytes.split_at(cause.valid_up_to());
-            let place = end_of(&String::from_utf8_lossy(before));
-            log::warn!(
-                "{name}, {place}: the byte {:#04X} is not UTF-8; reading such bytes as Windows-1252",
-                rest[0]
-            );
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    let sample = &bytes[Encoding::ascii_valid_up_to(bytes).saturating_sub(16)..];
+    detector.feed(&sample[..sample.len().min(SAMPLE)], false);
+    // A byte-order mark overrides the guess.
+    let mut decoder = detector.guess(Some(WESTERN), Utf8Detection::Allow).new_decoder();
+    let (mut text, mut rest, mut is_damaged) = (String::new(), bytes, false);
+    // `Encoding::decode` would abort if there is no memory. The margin is room for the next character.
+    loop {
+        let no_room = |_| error!(OutOfMemory, "{name}: the text does not fit in memory");
+        text.try_reserve_exact(rest.len() + 16).map_err(no_room)?;
+        let (result, read, replaced) = decoder.decode_to_string(rest, &mut text, true);
+        (rest, is_damaged) = (&rest[read..], is_damaged || replaced);
+        if result == CoderResult::InputEmpty {
+            break;
         }
-        room(&mut text, bytes.len())?;
-        let every_byte = Vec::from_iter(0..=u8::MAX);
-        let letters = Vec::from_iter(WINDOWS_1252.decode_without_bom_handling(&every_byte).0.chars());
-        for chunk in bytes.utf8_chunks() {
-            room(&mut text, chunk.valid().len() + char::MAX.len_utf8() * chunk.invalid().len())?;
-            text.push_str(chunk.valid());
-            text.extend(chunk.invalid().iter().map(|&byte| letters[usize::from(byte)]));
-        }
-    } else {
-        let mut decoder = encoding.new_decoder_without_bom_handling();
-        room(
-            &mut text,
-            decoder.max_utf8_buffer_length_without_replacement(bytes.len()).unwrap_or(usize::MAX),
-        )?;
-        if decoder.decode_to_string_without_replacement(bytes, &mut text, true).0 != DecoderResult::InputEmpty
-        {
-            return Err(bad(format_args!("{name}, {}", end_of(&text)), "the UTF-16 text is damaged or cut"));
+    }
+    let place = || format!("{name}, {}", end_of(text.split('\u{FFFD}').next().unwrap_or_default()));
+    match (decoder.encoding().name(), is_damaged) {
+        ("UTF-16LE" | "UTF-16BE", true) => return Err(bad(place(), "the UTF-16 text is damaged or cut")),
+        ("UTF-16LE" | "UTF-16BE" | "UTF-8", false) => {}
+        ("UTF-8", true) => log::warn!("{}: reading bytes that are not UTF-8 as U+FFFD", place()),
+        (guess, _) => {
+            let place = end_of(bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid()));
+            log::warn!("{name}, {place}: this is not UTF-8; reading the file as {guess}, which is a guess");
         }
     }
     Ok(with_plain_line_ends(text).into())

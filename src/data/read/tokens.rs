@@ -20,7 +20,9 @@ pub fn parse(input: Input, limit: usize) -> Result<(Bytes, usize, DType)> {
     let (tokens, dtype) = match input.kind {
         Kind::LlmC => llm_c(name, bytes)?,
         Kind::Npy => npy(&input)?,
-        Kind::Empty | Kind::Npz | Kind::Foreign(..) => return Err(input.is_not("text or tokens")),
+        Kind::Empty | Kind::Npz | Kind::Foreign(..) | Kind::Inferred(_, Some(_)) => {
+            return Err(input.is_not("text or tokens"));
+        }
         _ if input.extension() == "bin" => raw(&input)?,
         Kind::Text | Kind::Markup(_) => match text::decode(&input, limit)? {
             Cow::Borrowed(text) => (text.as_bytes().into(), DType::U8),
@@ -32,7 +34,7 @@ pub fn parse(input: Input, limit: usize) -> Result<(Bytes, usize, DType)> {
                 "this is binary data, not text; if it is raw u16 tokens, end its name in .bin",
             ));
         }
-        Kind::Idx | Kind::Likely(..) => return Err(input.is_not("text or tokens")),
+        Kind::Idx | Kind::Likely(..) | Kind::Inferred(_, None) => return Err(input.is_not("text or tokens")),
     };
     input.misnamed().inspect(|remark| log::warn!("{name}: {remark}"));
     Ok(match tokens {

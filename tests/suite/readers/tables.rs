@@ -34,6 +34,32 @@ fn a_table_reads_the_same_however_it_was_saved() -> Outcome {
 }
 
 #[test]
+fn a_table_may_begin_as_another_format_does() -> Outcome {
+    for heading in ["BMI", "MZ", "BC", "GIFT", "ID3", "MAC address", "SQLite", "share in %PDF"] {
+        assert_eq!(load(format!("{heading},label\n1,x\n2,x\n"))?.classes, ["x"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_code_page_is_guessed_and_named_in_a_warning() -> Outcome {
+    use encoding_rs::{GBK, WINDOWS_1251, WINDOWS_1252};
+    let western = ["naïve", "£", "maçã", "œuf"].map(|class| (class, WINDOWS_1252));
+    for (class, encoding) in
+        western.into_iter().chain([("кошка и собака", WINDOWS_1251), ("小猫和小狗", GBK)])
+    {
+        let text = format!("a,label\n1,{class}\n2,{class}\n");
+        let (split, warnings) = with_warnings(|| load(encoding.encode(&text).0))?;
+        assert_eq!(split.classes, [class]);
+        assert!(
+            warnings.contains("t.csv, line 2, column ") && warnings.contains(encoding.name()),
+            "{warnings}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn what_is_wrong_or_ambiguous_is_named_with_its_line_and_column() {
     for (text, message) in [
         (

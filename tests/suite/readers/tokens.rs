@@ -8,6 +8,7 @@ use hotloop::{Device, Result, Worker};
 
 use super::damage::largest_allocation;
 use super::{Folder, gzipped, idx, llm_c};
+use crate::support::warnings::with_warnings;
 use crate::support::{Outcome, assert_fails};
 
 fn all_of(path: PathBuf) -> Result<Vec<i64>> {
@@ -57,9 +58,19 @@ fn a_text_gives_the_same_tokens_however_it_was_saved() -> Outcome {
 }
 
 #[test]
+fn a_long_text_that_is_cut_inside_a_letter_stays_utf8() -> Outcome {
+    let (_worker, files, text) = (Worker::on(Device::CPU).bind()?, Folder::new(), "żółć\n".repeat(1000));
+    let path = files.write("a.txt", [text.as_bytes(), b"\xC5"].concat());
+    let (tokens, warnings) = with_warnings(|| all_of(path))?;
+    assert_eq!(tokens, Vec::from_iter((text + "\u{FFFD}").bytes().map(i64::from)));
+    assert!(warnings.contains("a.txt, line 1001, column 1: reading bytes that are not UTF-8"), "{warnings}");
+    Ok(())
+}
+
+#[test]
 fn raw_tokens_may_begin_as_another_format_does() -> Outcome {
     let (_worker, files) = (Worker::on(Device::CPU).bind()?, Folder::new());
-    for start in [[0x8B1F, 11], [0, 264], [640, 46], [0x4B50, 7], [0xFEFF, 97]] {
+    for start in [[0x8B1F, 11], [0, 264], [640, 46], [0x4B50, 7], [0xFEFF, 97], [0x4D42, 11], [332, 5]] {
         let tokens = Vec::from_iter(start.into_iter().chain(65..120u16));
         let path = files.write("a.bin", Vec::from_iter(tokens.iter().flat_map(|token| token.to_le_bytes())));
         assert_eq!(all_of(path)?, Vec::from_iter(tokens.into_iter().map(i64::from)));
@@ -79,6 +90,7 @@ fn what_is_not_tokens_is_named() {
         ("a.bin", (70_000..70_020u32).flat_map(u32::to_le_bytes).collect(), "these look like 32-bit"),
         ("a.bin", idx(8, &[80], &[9; 80]), "this is an IDX file"),
         ("a.bin", b"\x02\0\0\0\0\0\0\0{\"".into(), "this is a safetensors file"),
+        ("a.bin", b"\xFD7zXZ\0\0\x04".into(), "this is a file in XZ format"),
         ("a.txt", (300..340u16).flat_map(u16::to_le_bytes).collect(), "this is binary data, not text"),
         ("a.txt", files.bytes("numbers/plain.npz"), "this is a zip or .npz archive"),
         ("a.txt", Vec::new(), "this is an empty file"),
