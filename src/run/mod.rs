@@ -165,7 +165,8 @@ impl Run {
             if matches!(run.phase, Phase::InStep) {
                 if save { run.checkpoint() } else { run.throttle.step() }?;
             }
-            if run.metrics.is_due() {
+            // A checkpoint sends the metrics too, so between frequent saves they are never due.
+            if save || run.metrics.is_due() {
                 run.send_metrics()?;
                 run.writer.check()?;
                 run.check_disk()?;
