@@ -8,9 +8,9 @@ use hotloop_hl::{Buffer, Result, Worker, ensure, error};
 
 use crate::blocks::{self, Block};
 use crate::status::{Status, call, call_for};
-use crate::stream::{Lane, STREAMS, StreamHandle};
+use crate::stream::{STREAMS, StreamEntry, StreamHandle};
 
-impl Lane {
+impl StreamEntry {
     /// The buffer and range behind memory of this stream's device.
     ///
     /// # Safety
@@ -72,8 +72,8 @@ impl Lane {
 /// Runs `checked` for a copy that is not empty and not on a raw stream.
 ///
 /// # Safety
-/// As for [`Lane::copy_raw`].
-unsafe fn copy<C: FnOnce(&Lane, usize, usize) -> Result<()>>(
+/// As for [`StreamEntry::copy_raw`].
+unsafe fn copy<C: FnOnce(&StreamEntry, usize, usize) -> Result<()>>(
     stream: *mut StreamHandle,
     to: *mut c_void,
     from: *const c_void,
@@ -83,8 +83,8 @@ unsafe fn copy<C: FnOnce(&Lane, usize, usize) -> Result<()>>(
     call_for::<C>(|| match (STREAMS.get(stream)?, to.expose_provenance(), from.expose_provenance()) {
         _ if size == 0 => Ok(()),
         // SAFETY: the caller's promise.
-        (lane, to, from) if lane.raw => unsafe { lane.copy_raw(to, from, size) },
-        (lane, to, from) => checked(&lane, to, from),
+        (entry, to, from) if entry.raw => unsafe { entry.copy_raw(to, from, size) },
+        (entry, to, from) => checked(&entry, to, from),
     })
 }
 
@@ -102,11 +102,11 @@ pub unsafe extern "C" fn hotloop_upload(
 ) -> Status {
     // SAFETY: the caller's promise.
     unsafe {
-        copy(stream, to, from, size, |lane, to, from| {
-            let (target, range) = lane.own(to, size)?;
-            match lane.lasting_host(from, size)? {
-                Some(source) => lane.stream.copy(&source, 0..size, &target, range.start),
-                None => lane.stream.write(
+        copy(stream, to, from, size, |entry, to, from| {
+            let (target, range) = entry.own(to, size)?;
+            match entry.lasting_host(from, size)? {
+                Some(source) => entry.stream.copy(&source, 0..size, &target, range.start),
+                None => entry.stream.write(
                     std::slice::from_raw_parts(from as *const u8, size),
                     &target,
                     range.start,
@@ -130,11 +130,11 @@ pub unsafe extern "C" fn hotloop_download(
 ) -> Status {
     // SAFETY: the caller's promise.
     unsafe {
-        copy(stream, to, from, size, |lane, to, from| {
-            let (source, range) = lane.own(from, size)?;
-            match lane.lasting_host(to, size)? {
-                Some(target) => lane.stream.copy(&source, range, &target, 0),
-                None => lane.stream.read(
+        copy(stream, to, from, size, |entry, to, from| {
+            let (source, range) = entry.own(from, size)?;
+            match entry.lasting_host(to, size)? {
+                Some(target) => entry.stream.copy(&source, range, &target, 0),
+                None => entry.stream.read(
                     &source,
                     range.start,
                     std::slice::from_raw_parts_mut(to as *mut u8, size),
@@ -157,10 +157,10 @@ pub unsafe extern "C" fn hotloop_copy(
 ) -> Status {
     // SAFETY: the caller's promise.
     unsafe {
-        copy(stream, to, from, size, |lane, to, from| {
+        copy(stream, to, from, size, |entry, to, from| {
             let ((target, range), (_, source, offset)) =
-                (lane.own(to, size)?, blocks::find_on_device(from, size)?);
-            lane.stream.copy(&source, offset..offset + size, &target, range.start)
+                (entry.own(to, size)?, blocks::find_on_device(from, size)?);
+            entry.stream.copy(&source, offset..offset + size, &target, range.start)
         })
     }
 }
@@ -182,7 +182,7 @@ pub unsafe extern "C" fn hotloop_fill(
     value_size: usize,
 ) -> Status {
     call(|| {
-        let lane = STREAMS.get(stream)?;
+        let entry = STREAMS.get(stream)?;
         if count == 0 {
             return Ok(());
         }
@@ -190,8 +190,8 @@ pub unsafe extern "C" fn hotloop_fill(
         ensure!((1..=16).contains(&value_size), "a value to fill with has 1 to 16 bytes, not {value_size}");
         // SAFETY: the caller's promise.
         unsafe {
-            let (buffer, range) = lane.own(to.expose_provenance(), bytes_of(count, value_size)?)?;
-            lane.stream.fill_with(&buffer, range, std::slice::from_raw_parts(value.cast(), value_size))
+            let (buffer, range) = entry.own(to.expose_provenance(), bytes_of(count, value_size)?)?;
+            entry.stream.fill_with(&buffer, range, std::slice::from_raw_parts(value.cast(), value_size))
         }
     })
 }
@@ -208,13 +208,13 @@ pub unsafe extern "C" fn hotloop_fill_uniform(
     count: usize,
 ) -> Status {
     call(|| {
-        let lane = STREAMS.get(stream)?;
+        let entry = STREAMS.get(stream)?;
         if count == 0 {
             return Ok(());
         }
         // SAFETY: the caller's promise.
         let (buffer, range) =
-            unsafe { lane.own(to.expose_provenance(), bytes_of(count, size_of::<f32>())?) }?;
-        lane.stream.fill_uniform(&buffer, range)
+            unsafe { entry.own(to.expose_provenance(), bytes_of(count, size_of::<f32>())?) }?;
+        entry.stream.fill_uniform(&buffer, range)
     })
 }

@@ -9,7 +9,7 @@ use hotloop_hl::{Access, Buffer, HostBuffer, error};
 use crate::blocks::{self, Block};
 use crate::device::device_at;
 use crate::status::{Status, answer, call};
-use crate::stream::{Lane, STREAMS, StreamHandle, queue_nothing, synchronize_used_devices};
+use crate::stream::{STREAMS, StreamEntry, StreamHandle, queue_nothing, synchronize_used_devices};
 
 /// Device memory that exists from this point of the stream. It is not zeroed, and its address is a
 /// multiple of 256. Size 0 gives null.
@@ -20,7 +20,7 @@ pub extern "C" fn hotloop_allocate(
     memory: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> Status {
     answer(memory, || {
-        let Lane { stream, id, .. } = STREAMS.get(stream)?;
+        let StreamEntry { stream, id, .. } = STREAMS.get(stream)?;
         if size == 0 {
             return Ok(std::ptr::null_mut());
         }
@@ -37,7 +37,7 @@ pub extern "C" fn hotloop_allocate(
 #[unsafe(no_mangle)]
 pub extern "C" fn hotloop_free(stream: *mut StreamHandle, memory: *mut c_void) -> Status {
     call(|| {
-        let (Lane { stream, id, .. }, address) = (STREAMS.get(stream)?, memory.addr());
+        let (StreamEntry { stream, id, .. }, address) = (STREAMS.get(stream)?, memory.addr());
         let accept = |block: &Block| match block {
             Block::Device(owner, _) => blocks::ensure_owner(address, *owner, id),
             Block::Host(_) => Err(error!(Invalid, "{address:#x} is host memory: use hotloop_host_free")),

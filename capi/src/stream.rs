@@ -23,14 +23,14 @@ pub const HOTLOOP_STREAM_RAW: u32 = 2;
 
 /// A stream as C code sees it.
 #[derive(Clone)]
-pub struct Lane {
+pub struct StreamEntry {
     pub stream: Stream,
     /// The device's index in the table.
     pub id: i32,
     pub raw: bool,
 }
 
-pub static STREAMS: Handles<StreamHandle, Lane> = Handles::new("stream");
+pub static STREAMS: Handles<StreamHandle, StreamEntry> = Handles::new("stream");
 static USED_DEVICES: Mutex<BTreeSet<Device>> = Mutex::new(BTreeSet::new());
 
 /// Waits for all work that C code can have queued, without starting a device that it never used.
@@ -49,7 +49,7 @@ pub fn queue_nothing(stream: &Stream, access: Access<'_>) -> Result<()> {
 
 pub fn handle_of(stream: Stream, id: i32, raw: bool) -> *mut StreamHandle {
     USED_DEVICES.lock().insert(stream.device());
-    STREAMS.insert(Lane { stream, id, raw })
+    STREAMS.insert(StreamEntry { stream, id, raw })
 }
 
 /// A new stream on `device`, whatever the thread's own is. `flags` is 0, or HOTLOOP_STREAM_ flags joined by |.

@@ -173,6 +173,24 @@ static hotloop_tensor *run_line(Line *line, double input) {
   return loss;
 }
 
+enum { MANY_INPUTS = 40 };
+
+static int add_all(void *context, hotloop_tensor *const *inputs, hotloop_tensor **outputs) {
+  (void)context;
+  outputs[0] = inputs[0];
+  for (int index = 1; index < MANY_INPUTS; index++) outputs[0] = apply("add", OF(outputs[0], inputs[index]), NONE);
+  return 0;
+}
+
+static void a_step_takes_many_inputs(void) {
+  hotloop_step *step;
+  hotloop_tensor *inputs[MANY_INPUTS], *sum;
+  OK(hotloop_step_create(add_all, NULL, MANY_INPUTS, 1, &step));
+  for (int index = 0; index < MANY_INPUTS; index++) inputs[index] = floats(SHAPE(1), WITH(index));
+  OK(hotloop_step_run(step, inputs, &sum));
+  HOLDS(sum, MANY_INPUTS * (MANY_INPUTS - 1) / 2);
+}
+
 static void steps_are_recorded_once_and_adopt_snapshots(void) {
   Line line, other;
   hotloop_snapshot *snapshot;
@@ -442,6 +460,7 @@ int main(void) {
   operations_give_known_values();
   every_kind_of_layer_runs();
   steps_are_recorded_once_and_adopt_snapshots();
+  a_step_takes_many_inputs();
   a_step_checks_its_function_as_often_as_it_is_told();
   errors_of_kernels_and_of_a_steps_function_name_the_c_functions();
   ranks_average_their_gradients_and_fail_together();

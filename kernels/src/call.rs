@@ -9,8 +9,8 @@ use hotloop_hl::profile::{self, Cause};
 use hotloop_hl::{Access, Buffer, Error, Result, Stream, Worker, ensure};
 use smallvec::SmallVec;
 
-use crate::collective::Communicate;
 use crate::cuda::Compiler;
+use crate::ops::collective::Communicate;
 use crate::{Cost, CpuFrame, CpuPlan, CudaPlan, Frame, Op, Tuning, View, Views};
 
 /// Below this many operations and bytes, waking other threads costs more than it saves.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hotloop_hl::{Device, Generator, Result, Worker, error};
-use hotloop_kernels::elementwise::{Builder, Combine, Elementwise, Term};
+use hotloop_kernels::ops::elementwise::{Builder, Combine, Elementwise, Term};
 use hotloop_kernels::{DType, Dims, Op, View, Views};
 use smallvec::SmallVec;
 

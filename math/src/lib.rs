@@ -30,8 +30,9 @@ mod transaction;
 
 pub use autograd::{Backward, Gradients, Leaf, MARKS, MOST_WEIGHTS};
 pub use axis::{Axes, Axis};
-pub use hotloop_kernels::elementwise::{IntoTerm, Term};
-pub use hotloop_kernels::{DType, Element, View, bf16, custom, f16};
+pub use hotloop_kernels::ops::custom;
+pub use hotloop_kernels::ops::elementwise::{IntoTerm, Term};
+pub use hotloop_kernels::{DType, Element, View, bf16, f16};
 pub use modes::{Modes, ModesGuard, eval_mode, no_grad};
 pub use offload::Offload;
 pub use ops::attention::Attention;

@@ -2,7 +2,7 @@
 
 use hotloop_hl::profile::hooks::{self, Arithmetic, Operation};
 use hotloop_hl::{Event, Result, Worker};
-use hotloop_kernels::collective::Communicate;
+use hotloop_kernels::ops::collective::Communicate;
 use hotloop_kernels::{Call, DType, View};
 
 use crate::Tensor;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use hotloop_hl::{Buffer, Device, Filling, Result, Stream, Worker, ensure, error};
-use hotloop_kernels::copy::Paste;
+use hotloop_kernels::ops::copy::Paste;
 use hotloop_kernels::{DType, View};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 

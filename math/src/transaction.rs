@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
 use hotloop_hl::Result;
-use hotloop_kernels::update::CopyIf;
+use hotloop_kernels::ops::update::CopyIf;
 use rustc_hash::FxHashSet;
 
 use crate::dispatch::apply_to_states;

@@ -142,7 +142,7 @@ impl Live {
             let targets = targets.iter().map(|(position, gradient, moments)| {
                 let param = &self.params[*position];
                 let states =
-                    [param.master_state()].into_iter().chain(moments).chain(param.narrow_state()).collect();
+                    [param.master_state()].into_iter().chain(moments).chain(param.bf16_state()).collect();
                 Target { position: *position, gradient: Tensor::clone(gradient), states }
             });
             let (pass, rate) =

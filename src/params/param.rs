@@ -1,4 +1,4 @@
-//! One parameter: its master weights, their narrow copy, and where its gradient goes.
+//! One parameter: its master weights, their bf16 copy, and where its gradient goes.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -9,14 +9,14 @@ use hotloop_math::{Gradients, Leaf, Modes, State, Switch, Tensor};
 use super::{Params, Precision};
 use crate::nn::sparsity::{Pruner, Sparsity};
 
-/// One trainable tensor: f32 master weights and, in bf16, a narrow copy. Clones refer to the same one.
+/// One trainable tensor: f32 master weights and, in bf16, a bf16 copy. Clones refer to the same one.
 #[derive(Clone)]
 pub struct Param(Arc<Inner>);
 
 struct Inner {
     name: String,
     master: State,
-    narrow: Option<State>,
+    bf16_copy: Option<State>,
     leaf: Leaf,
     frozen: Switch,
     pruner: OnceLock<Pruner>,
@@ -27,13 +27,13 @@ struct Inner {
 impl Param {
     #[track_caller]
     pub(super) fn new(name: String, master: State, precision: Precision) -> Result<Param> {
-        let narrow = || State::init(|| master.get()?.cast(precision.dtype()));
-        let narrow = (precision != Precision::F32).then(narrow).transpose()?;
+        let bf16_copy = || State::init(|| master.get()?.cast(precision.dtype()));
+        let bf16_copy = (precision != Precision::F32).then(bf16_copy).transpose()?;
         let (frozen, has_pruner) = (Switch::new(false), Switch::new(false));
         Ok(Param(Arc::new(Inner {
             name,
             master,
-            narrow,
+            bf16_copy,
             leaf: Leaf::new(),
             frozen,
             pruner: OnceLock::new(),
@@ -69,7 +69,7 @@ impl Param {
 
     #[track_caller]
     pub(crate) fn unpruned(&self) -> Result<Tensor> {
-        Ok(self.tracked(self.narrow_state().unwrap_or(self.master_state()).get()?))
+        Ok(self.tracked(self.bf16_state().unwrap_or(self.master_state()).get()?))
     }
 
     /// The f32 value. It is tracked unless the parameter is frozen.
@@ -78,12 +78,12 @@ impl Param {
         Ok(self.tracked(self.master_state().get()?))
     }
 
-    /// Replaces the value, and refreshes the narrow copy.
+    /// Replaces the value, and refreshes the bf16 copy.
     #[track_caller]
     pub fn assign(&self, value: &Tensor) -> Result<()> {
         self.master_state().assign(value)?;
-        match self.narrow_state() {
-            Some(narrow) => narrow.assign(value),
+        match self.bf16_state() {
+            Some(bf16_copy) => bf16_copy.assign(value),
             None => Ok(()),
         }
     }
@@ -135,8 +135,8 @@ impl Param {
         &self.0.master
     }
 
-    pub(crate) fn narrow_state(&self) -> Option<&State> {
-        self.0.narrow.as_ref()
+    pub(crate) fn bf16_state(&self) -> Option<&State> {
+        self.0.bf16_copy.as_ref()
     }
 }
 

@@ -85,7 +85,7 @@ impl LoadPlan {
         let mut writes = Vec::new();
         for (tensor, target) in &self.writes {
             let states = match target {
-                Target::Param(param) => [Some(param.master_state()), param.narrow_state()],
+                Target::Param(param) => [Some(param.master_state()), param.bf16_state()],
                 Target::State(state) => [Some(state), None],
             };
             writes.extend(states.into_iter().flatten().map(|state| (state, tensor)));

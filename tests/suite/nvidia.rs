@@ -129,6 +129,8 @@ fn sizes_past_a_grids_axis_work_in_the_libraries_on_cuda() {
         assert_all(&output, 64.0);
         assert_all(&gradient, 16.0);
 
+        // cuDNN refuses this many heads.
+        let _lenient = crate::support::with_fallbacks()?;
         for shape in [[MANY, 1, 2, 8], [1, MANY, 2, 8]] {
             let zeros = Tensor::zeros(shape, DType::Bf16)?;
             for result in

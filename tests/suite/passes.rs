@@ -2,7 +2,8 @@
 
 use hotloop::models::{Cnn, Gpt, GptConfig, Mlp};
 use hotloop::{
-    AdamW, CrossEntropy, DType, Execution, Params, Pass, Precision, Result, Sgd, Step, Tensor, Worker,
+    AdamW, Attention, CrossEntropy, DType, Execution, Params, Pass, Precision, Result, Sgd, Step, Tensor,
+    Worker,
 };
 
 use crate::support::check::{
@@ -66,6 +67,29 @@ fn repeated_work_and_a_cast_there_and_back_go() {
             Ok(vec![x.matmul(x)?.matmul(&x.matmul(x)?)?.matmul(&again)?])
         };
         assert_eq!(left_of([&[16, 16]], twice)?, "matmul matmul matmul");
+        Ok(())
+    });
+}
+
+#[test]
+fn equal_operations_of_any_family_merge_and_unequal_ones_do_not() {
+    on_cpu(|_| {
+        type Operation = fn(&Tensor, bool) -> Result<Tensor>;
+        let operations: [(&str, Operation); 3] = [
+            ("softmax", |x, other| x.softmax(usize::from(other))),
+            ("cumsum", |x, other| x.cumsum(usize::from(other))),
+            ("attention", |x, other| {
+                let x = x.reshape([1, 1, 16, 16])?;
+                Attention::new().scale(if other { 0.5 } else { 0.25 }).forward(&x, &x, &x)
+            }),
+        ];
+        for (name, operation) in operations {
+            for (differs, expected) in [(false, 1), (true, 2)] {
+                let both = |[x]: [&Tensor; 1]| Ok(vec![operation(x, false)?.add(operation(x, differs)?)?]);
+                let left = left_of([&[16, 16]], both)?;
+                assert_eq!(left.matches(name).count(), expected, "{name}: {left}");
+            }
+        }
         Ok(())
     });
 }
@@ -210,7 +234,7 @@ on_each_device! {
             };
             let expected = second_step(None, Execution::Eager)?;
             // Each new list costs a GPU several compilations.
-            let passes = if device.is_cuda() { &[Pass::Join, Pass::Lanes][..] } else { Pass::ALL };
+            let passes = if device.is_cuda() { &[Pass::FuseReductions, Pass::Streams][..] } else { Pass::ALL };
             for without in passes.iter().copied().map(Some).chain([None]) {
                 assert_close(&second_step(without, Execution::Replay)?, &expected, 1e-4, &format!("without {without:?}"));
             }

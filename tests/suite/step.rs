@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::thread;
 
 use hotloop::hl::{Buffer, HostBuffer};
-use hotloop::{DType, Dropout, Execution, Result, State, Step, Switch, Tensor, Worker, eval_mode};
+use hotloop::{
+    DType, Dropout, Execution, Result, State, Step, Switch, Tensor, VariadicStep, Worker, eval_mode,
+};
 
 use crate::support::check::assert_values;
 use crate::support::{Outcome, assert_fails, delay};
@@ -30,6 +32,17 @@ on_each_device! {
         assert_values(&second, &[3.0, 4.0]);
         assert_values(&state.get()?, &[6.0, 8.0]);
         assert_fails(state.assign(&vector(&[1.0])?), &["cannot assign f32[1]"]);
+    }
+
+    fn a_variadic_step_takes_any_number_of_inputs(_) {
+        let mut step = VariadicStep::new(|inputs| inputs.iter().map(|input| input.mul(2.0)).collect::<Result<Vec<_>>>());
+        for (count, start) in [(1, 0.0), (300, 1.0), (1, 2.0), (300, 3.0)] {
+            let values = Vec::from_iter((0..count).map(|index| start + index as f32));
+            let inputs = values.iter().map(|&value| vector(&[value])).collect::<Result<Vec<_>>>()?;
+            let doubled = Vec::from_iter(values.iter().map(|&value| 2.0 * f64::from(value)));
+            assert_values(&Tensor::concat(&step.run(&inputs)?, 0)?, &doubled);
+        }
+        assert_eq!(step.recordings(), 2);
     }
 
     fn results_of_earlier_replays_are_not_overwritten(_) {

@@ -24,37 +24,37 @@ unsafe impl Send for KernelNode {}
 // SAFETY: a graph may move between threads, and `launch` takes `&mut self`.
 unsafe impl Send for Graph {}
 
-/// The streams of a capture. Work on different lanes may overlap, unless one waits for the other.
-pub struct Lanes(Vec<OwnedStream>);
+/// The streams of a capture. Work on different streams may overlap, unless one waits for the other.
+pub struct CaptureStreams(Vec<OwnedStream>);
 
-/// A point in one lane's work.
-pub struct LaneMark(OwnedEvent);
+/// A point in one stream's work.
+pub struct StreamMark(OwnedEvent);
 
-impl Lanes {
-    /// The stream of `lane`.
+impl CaptureStreams {
+    /// What launches on `stream`.
     ///
     /// # Panics
-    /// If the capture has no such lane; so do the other methods.
-    pub fn stream(&self, lane: usize) -> &Launcher {
-        self.0[lane].launcher()
+    /// If the capture has no such stream; so do the other methods.
+    pub fn launcher(&self, stream: usize) -> &Launcher {
+        self.0[stream].launcher()
     }
 
-    /// The point after all that `lane` has been given so far.
-    pub fn mark(&self, lane: usize) -> Result<LaneMark> {
-        let event = OwnedEvent::new(self.stream(lane).gpu(), false)?;
-        event.record(self.stream(lane))?;
-        Ok(LaneMark(event))
+    /// The point after all that `stream` has been given so far.
+    pub fn mark(&self, stream: usize) -> Result<StreamMark> {
+        let event = OwnedEvent::new(self.launcher(stream).gpu(), false)?;
+        event.record(self.launcher(stream))?;
+        Ok(StreamMark(event))
     }
 
-    /// Makes all lanes wait for all that any has been given so far.
+    /// Makes all streams wait for all that any has been given so far.
     pub fn meet(&self) -> Result<()> {
-        (1..self.0.len()).try_for_each(|lane| self.wait(0, &self.mark(lane)?))?;
-        (1..self.0.len()).try_for_each(|lane| self.wait(lane, &self.mark(0)?))
+        (1..self.0.len()).try_for_each(|stream| self.wait(0, &self.mark(stream)?))?;
+        (1..self.0.len()).try_for_each(|stream| self.wait(stream, &self.mark(0)?))
     }
 
-    /// The kernel that has just been launched on `lane`.
-    pub fn latest_kernel(&self, lane: usize) -> Result<KernelNode> {
-        let (stream, mut status) = (self.stream(lane), MaybeUninit::uninit());
+    /// The kernel that has just been launched on `stream`.
+    pub fn latest_kernel(&self, stream: usize) -> Result<KernelNode> {
+        let (stream, mut status) = (self.launcher(stream), MaybeUninit::uninit());
         let (mut id, mut graph, mut latest, mut count) = (0, std::ptr::null_mut(), std::ptr::null(), 0);
         // SAFETY: the results have valid places, and the driver's list lasts until the stream's next use.
         unsafe {
@@ -67,14 +67,14 @@ impl Lanes {
                 &mut latest,
                 &mut count,
             )?;
-            ensure!(count == 1, "the lane's latest work is not one kernel");
+            ensure!(count == 1, "the stream's latest work is not one kernel");
             Ok(KernelNode(*latest))
         }
     }
 
-    /// Makes the later work of `lane` wait for `mark`.
-    pub fn wait(&self, lane: usize, mark: &LaneMark) -> Result<()> {
-        mark.0.hold_up(self.stream(lane))
+    /// Makes the later work of `stream` wait for `mark`.
+    pub fn wait(&self, stream: usize, mark: &StreamMark) -> Result<()> {
+        mark.0.hold_up(self.launcher(stream))
     }
 }
 
@@ -111,27 +111,28 @@ impl Graph {
     /// The capture has a stream of its own and is local to the thread, so that no other work can
     /// stray into it or ruin it.
     pub fn capture(gpu: &'static Gpu, launches: impl FnOnce(&Launcher) -> Result<()>) -> Result<Graph> {
-        Self::capture_lanes(gpu, 1, |lanes| launches(lanes.stream(0)))
+        Self::capture_streams(gpu, 1, |streams| launches(streams.launcher(0)))
     }
 
-    /// As [`capture`](Self::capture), on `count` lanes that start together. The graph ends when all have.
-    pub fn capture_lanes(
+    /// As [`capture`](Self::capture), on `count` streams that start together. The graph ends when all have.
+    pub fn capture_streams(
         gpu: &'static Gpu,
         count: usize,
-        launches: impl FnOnce(&Lanes) -> Result<()>,
+        launches: impl FnOnce(&CaptureStreams) -> Result<()>,
     ) -> Result<Graph> {
         let _current = gpu.enter()?;
-        let lanes = Lanes((0..count.max(1)).map(|_| OwnedStream::for_capture(gpu)).collect::<Result<_>>()?);
-        let stream = lanes.stream(0);
+        let streams =
+            CaptureStreams((0..count.max(1)).map(|_| OwnedStream::for_capture(gpu)).collect::<Result<_>>()?);
+        let stream = streams.launcher(0);
         let _capturing = gpu.capturing.read_recursive();
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is alive and new.
         unsafe { gpu.driver.cuStreamBeginCapture_v2(stream.raw(), mode) }?;
         let mut capture = Capture { stream, open: true, captured: std::ptr::null_mut() };
-        (1..count).try_for_each(|lane| lanes.wait(lane, &lanes.mark(0)?))?;
-        let launched = launches(&lanes);
-        // Also after an error, since a capture cannot end while a lane is apart.
-        launched.and((1..count).try_for_each(|lane| lanes.wait(0, &lanes.mark(lane)?)))?;
+        (1..count).try_for_each(|stream| streams.wait(stream, &streams.mark(0)?))?;
+        let launched = launches(&streams);
+        // Also after an error, since a capture cannot end while a stream is apart.
+        launched.and((1..count).try_for_each(|stream| streams.wait(0, &streams.mark(stream)?)))?;
         capture.end()?;
         let mut raw = std::ptr::null_mut();
         // SAFETY: the capture succeeded, and the result has a valid place.

@@ -26,7 +26,7 @@ pub(crate) use driver::{driver_sees_no_gpu, is_out_of_memory, supported_driver};
 pub(crate) use event::OwnedEvent;
 pub use fault::{FAULT_SOURCE, FaultCode, FaultRecord};
 pub use gpu::{Current, Gpu, Target};
-pub use graph::{Graph, KernelNode, LaneMark, Lanes};
+pub use graph::{CaptureStreams, Graph, KernelNode, StreamMark};
 pub use kernel::{Args, Grid, Kernel};
 pub use nvrtc::compile;
 pub use stream::Launcher;

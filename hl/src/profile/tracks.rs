@@ -1,6 +1,6 @@
 //! Puts a graph's work on as few tracks as its overlaps need.
 //!
-//! The driver runs a graph with side lanes on inner streams of its own, and may take a new one at every fork.
+//! The driver runs a graph with side streams on inner streams of its own, and may take a new one at every fork.
 
 use std::collections::{BTreeSet, HashMap};
 

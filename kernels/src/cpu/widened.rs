@@ -2,8 +2,8 @@
 
 use hotloop_hl::Result;
 
-use crate::elementwise::{self, Elementwise};
 use crate::op::Scratch;
+use crate::ops::elementwise::{self, Elementwise};
 use crate::{Call, CpuPlan, DType, View};
 
 /// The plan that runs `wide`, which takes every float as f32, on a call whose operands are all packed.

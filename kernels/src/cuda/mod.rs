@@ -79,8 +79,9 @@ impl<'a> Compiler<'a> {
         }
     }
 
-    /// As [`kernel`](Self::kernel), for one that calls `follow()` before it touches memory.
-    pub(crate) fn follower(&self, source: &Source, name: &str) -> Result<Kernel> {
+    /// As [`kernel`](Self::kernel), with programmatic dependent launch (PDL). The kernel calls `pdl_wait()` before it
+    /// touches memory.
+    pub(crate) fn pdl_kernel(&self, source: &Source, name: &str) -> Result<Kernel> {
         self.kernel(source, name).map(Kernel::starting_early)
     }
 

@@ -103,9 +103,10 @@ template <bool IS_PASSING = false, class T, class Wide, int N> INLINE void store
     }
 }
 
-// A kernel that calls this before it touches memory may be launched while the one before it still runs. It must have
-// no `const __restrict__` pointer, since the compiler may move loads through one of those above the wait.
-INLINE void follow() {
+// Programmatic dependent launch (PDL): a kernel that calls this before it touches memory may be launched while the
+// one before it still runs. It must have no `const __restrict__` pointer, since the compiler may move loads through
+// one of those above the wait.
+INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");

@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 use sys::{cudaStream_t, cudnnDataType_t, cudnnHandle_t};
 
 use crate::DType;
-use crate::kept::or_refusal;
+use crate::cache::or_refusal;
 
 entry_points! {
     struct Cudnn for Cudnn like crate::cudnn::sys, describe describe;

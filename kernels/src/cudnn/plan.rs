@@ -11,7 +11,7 @@ use super::backend::Descriptor;
 use super::sys::cudnnBackendAttributeName_t::*;
 use super::sys::cudnnBackendDescriptorType_t::*;
 use super::sys::{cudnnBackendHeurMode_t, cudnnBackendNumericalNote_t as Note};
-use crate::kept::or_refusal;
+use crate::cache::or_refusal;
 
 /// The most suggestions of a heuristic that are looked at.
 const SUGGESTIONS: usize = 64;

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hotloop_hl::collective::Communicator;
-use hotloop_hl::cuda::{Graph, KernelNode, Lanes, Launcher};
+use hotloop_hl::cuda::{CaptureStreams, Graph, KernelNode, Launcher};
 use hotloop_hl::profile::hooks::Label;
 use hotloop_hl::profile::{self, Cause};
 use hotloop_hl::{ALIGNMENT, Buffer, Result, Stream, ensure};
@@ -18,7 +18,7 @@ use order::{Span, Uses};
 use transfer::Transfers;
 
 use crate::call::Plan;
-use crate::collective::Communicate;
+use crate::ops::collective::Communicate;
 use crate::{Call, Cost, Prepared};
 
 /// Where the buffer that a view counts from begins.
@@ -38,8 +38,8 @@ pub struct Instruction {
     pub places: Vec<Place>,
     /// The offset of the workspace in the arena.
     pub workspace: usize,
-    /// On a GPU, calls on different lanes overlap where the memory that they use allows. Lanes count from 0.
-    pub lane: usize,
+    /// On a GPU, calls on different streams overlap where the memory that they use allows. Streams count from 0.
+    pub stream: usize,
 }
 
 /// What is copied into the arena before a run.
@@ -82,7 +82,7 @@ struct Segment {
 pub struct Program {
     stream: Stream,
     instructions: Arc<[Instruction]>,
-    /// For each instruction, and then for the copies of the results, the earlier ones on other lanes that it waits for.
+    /// For each instruction, and then for the copies of the results, the earlier ones on other streams that it waits for.
     waits: Vec<Vec<usize>>,
     /// The runs of instructions around those that the host carries out: one more than there are of those.
     segments: Vec<Range<usize>>,
@@ -95,9 +95,9 @@ pub struct Program {
     transfers: Transfers,
     /// How many feeds each run has.
     feeds: usize,
-    /// The offset and size in the arena of each result, and the lane that copies them out.
+    /// The offset and size in the arena of each result, and the stream that copies them out.
     results: Vec<(usize, usize)>,
-    result_lane: usize,
+    result_stream: usize,
     binding: Option<Binding>,
     labels: Arc<[Label]>,
 }
@@ -134,7 +134,7 @@ impl Instruction {
         }
         let writes = spans.split_off(self.prepared.call.first_updated());
         ensure!(order::are_apart(&spans, &writes), "what a call writes overlaps another of its operands");
-        Ok(Uses { lane: self.lane, keeps_order: self.prepared.keeps_order(), reads: spans, writes })
+        Ok(Uses { stream: self.stream, keeps_order: self.prepared.keeps_order(), reads: spans, writes })
     }
 
     fn bind(&self, arena: usize) -> Bound {
@@ -179,12 +179,21 @@ impl Program {
                 }
             }
         }
-        // Where there are side lanes, the results leave on one more, beside the work that does not touch them.
-        let result_lane =
-            instructions.iter().map(|own| own.lane).max().filter(|&last| last > 0).map_or(0, |last| last + 1);
+        // Where there are side streams, the results leave on one more, beside the work that does not touch them.
+        let result_stream = instructions
+            .iter()
+            .map(|own| own.stream)
+            .max()
+            .filter(|&last| last > 0)
+            .map_or(0, |last| last + 1);
         let spans =
             results.iter().map(|&(start, len)| Span { buffer: 0, start, end: start.saturating_add(len) });
-        uses.push(Uses { lane: result_lane, keeps_order: false, reads: spans.collect(), writes: Vec::new() });
+        uses.push(Uses {
+            stream: result_stream,
+            keeps_order: false,
+            reads: spans.collect(),
+            writes: Vec::new(),
+        });
         for buffers in [&mut reads, &mut writes] {
             buffers.sort_by_key(Arc::as_ptr);
             buffers.dedup_by_key(|buffer| Arc::as_ptr(buffer));
@@ -210,7 +219,7 @@ impl Program {
             transfers,
             feeds,
             results,
-            result_lane,
+            result_stream,
             binding: None,
             labels: Arc::default(),
         })
@@ -243,14 +252,15 @@ impl Program {
         self.binding = None;
         let bound: Arc<[Bound]> =
             self.instructions.iter().map(|instruction| instruction.bind(address)).collect();
-        let count = self.instructions.iter().map(|own| own.lane).fold(self.result_lane, usize::max) + 1;
+        let count = self.instructions.iter().map(|own| own.stream).fold(self.result_stream, usize::max) + 1;
         let mut graphs = Vec::new();
         if let Some(gpu) = self.stream.gpu() {
             for segment in &self.segments {
                 let mut transfers = Default::default();
-                let capture =
-                    |lanes: &Lanes| self.capture(lanes, &bound, segment).map(|nodes| transfers = nodes);
-                graphs.push(Segment { graph: Graph::capture_lanes(gpu, count, capture)?, transfers });
+                let capture = |streams: &CaptureStreams| {
+                    self.capture(streams, &bound, segment).map(|nodes| transfers = nodes)
+                };
+                graphs.push(Segment { graph: Graph::capture_streams(gpu, count, capture)?, transfers });
             }
         }
         self.binding = Some(Binding { arena: address, bound, graphs });
@@ -259,33 +269,38 @@ impl Program {
 
     fn capture(
         &self,
-        lanes: &Lanes,
+        streams: &CaptureStreams,
         bound: &[Bound],
         segment: &Range<usize>,
     ) -> Result<[Vec<KernelNode>; 2]> {
         // Outside the graph, each of these launches would add some microseconds of its own to a run.
-        let transfers = |is_here: bool, lane: usize, count: usize| {
+        let transfers = |is_here: bool, stream: usize, count: usize| {
             let (mut nodes, count) = (Vec::new(), if is_here { count } else { 0 });
-            let capture = || self.transfers.capture(lanes, lane, count).map(|found| nodes = found);
-            label(&self.labels, self.instructions.len()).launch(lanes.stream(lane), capture).map(|()| nodes)
+            let capture = || self.transfers.capture(streams, stream, count).map(|found| nodes = found);
+            label(&self.labels, self.instructions.len())
+                .launch(streams.launcher(stream), capture)
+                .map(|()| nodes)
         };
         let feeds = transfers(segment.start == 0, 0, self.feeds)?;
-        lanes.meet()?;
+        streams.meet()?;
         let mut marks: HashMap<usize, _> = self.waits.iter().flatten().map(|&index| (index, None)).collect();
         // A wait for an earlier segment finds no mark, and needs none.
         for (index, own) in segment.clone().zip(&self.instructions[segment.clone()]) {
             for mark in self.waits[index].iter().flat_map(|earlier| &marks[earlier]) {
-                lanes.wait(own.lane, mark)?;
+                streams.wait(own.stream, mark)?;
             }
             // SAFETY: nothing runs during a capture, and `run` takes care of each replay.
-            unsafe { own.launch(lanes.stream(own.lane), &bound[index], label(&self.labels, index)) }?;
+            unsafe { own.launch(streams.launcher(own.stream), &bound[index], label(&self.labels, index)) }?;
             if let Some(mark) = marks.get_mut(&index) {
-                *mark = Some(lanes.mark(own.lane)?);
+                *mark = Some(streams.mark(own.stream)?);
             }
         }
         for mark in self.waits[self.instructions.len()].iter().flat_map(|earlier| &marks[earlier]) {
-            lanes.wait(self.result_lane, mark)?;
+            streams.wait(self.result_stream, mark)?;
         }
-        Ok([feeds, transfers(segment.end == self.instructions.len(), self.result_lane, self.results.len())?])
+        Ok([
+            feeds,
+            transfers(segment.end == self.instructions.len(), self.result_stream, self.results.len())?,
+        ])
     }
 }

@@ -1,6 +1,6 @@
-//! Which calls must wait for which, so that lanes give the results of one stream.
+//! Which calls must wait for which, so that streams give the results of one stream.
 //!
-//! This follows from the memory that the calls use and from nothing else, so any choice of lanes is right.
+//! This follows from the memory that the calls use and from nothing else, so any choice of streams is right.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +29,7 @@ pub(super) fn are_apart(reads: &[Span], writes: &[Span]) -> bool {
 
 /// What one call uses.
 pub(super) struct Uses {
-    pub lane: usize,
+    pub stream: usize,
     pub keeps_order: bool,
     pub reads: Vec<Span>,
     pub writes: Vec<Span>,
@@ -46,7 +46,7 @@ impl Uses {
     }
 }
 
-/// For memory that has had the same uses throughout: its last writer, and its latest reader on each lane since.
+/// For memory that has had the same uses throughout: its last writer, and its latest reader on each stream since.
 #[derive(Clone, Default)]
 struct Users {
     writer: Option<usize>,
@@ -83,40 +83,40 @@ impl Memory {
         }
         for (_, users) in self.0.range_mut(start..end) {
             users.writer.into_iter().for_each(&mut follow);
-            users.readers.retain(|reader| calls[*reader].lane != calls[index].lane);
+            users.readers.retain(|reader| calls[*reader].stream != calls[index].stream);
             users.readers.push(index);
         }
     }
 }
 
-/// For each call, the earlier ones on other lanes that it waits for; none that another wait implies.
+/// For each call, the earlier ones on other streams that it waits for; none that another wait implies.
 pub(super) fn waits(calls: &[Uses]) -> Vec<Vec<usize>> {
-    let count = calls.iter().map(|call| call.lane + 1).max().unwrap_or(0);
+    let count = calls.iter().map(|call| call.stream + 1).max().unwrap_or(0);
     if count <= 1 {
         return vec![Vec::new(); calls.len()];
     }
     let (mut memory, mut last_ordered, mut last_on) = (Memory::default(), None, vec![None::<usize>; count]);
-    // For each call and lane: all of that lane's calls before this position are done when the call is.
+    // For each call and stream: all of that stream's calls before this position are done when the call is.
     let mut done: Vec<SmallVec<[usize; 5]>> = Vec::new();
     let mut all = Vec::new();
     for (index, call) in calls.iter().enumerate() {
-        let before = last_on[call.lane].replace(index);
+        let before = last_on[call.stream].replace(index);
         let mut known = before.map_or(SmallVec::from_elem(0, count), |before| done[before].clone());
         let mut latest = SmallVec::<[Option<usize>; 5]>::from_elem(None, count);
         let mut follow =
-            |earlier: usize| latest[calls[earlier].lane] = latest[calls[earlier].lane].max(Some(earlier));
+            |earlier: usize| latest[calls[earlier].stream] = latest[calls[earlier].stream].max(Some(earlier));
         call.reads.iter().for_each(|span| memory.touch(span, false, index, calls, &mut follow));
         call.writes.iter().for_each(|span| memory.touch(span, true, index, calls, &mut follow));
         call.keeps_order.then(|| last_ordered.replace(index)).flatten().into_iter().for_each(follow);
-        latest[call.lane] = None;
+        latest[call.stream] = None;
         let mut waits = Vec::from_iter(latest.into_iter().flatten());
         waits.sort_by(|a, b| b.cmp(a));
         waits.retain(|&earlier| {
-            let is_news = known[calls[earlier].lane] <= earlier;
+            let is_news = known[calls[earlier].stream] <= earlier;
             known.iter_mut().zip(&done[earlier]).for_each(|(own, &other)| *own = other.max(*own));
             is_news
         });
-        known[call.lane] = index + 1;
+        known[call.stream] = index + 1;
         done.push(known);
         all.push(waits);
     }
@@ -153,7 +153,7 @@ mod tests {
                     let start = below(24);
                     vec![Span { buffer: below(2), start, end: start + below(4) }]
                 });
-                Uses { lane: below(4), keeps_order: below(8) == 0, reads, writes }
+                Uses { stream: below(4), keeps_order: below(8) == 0, reads, writes }
             };
             let calls: Vec<Uses> = (0..40).map(call).collect();
             for call in &calls {
@@ -163,8 +163,9 @@ mod tests {
             let mut before: Vec<u64> = Vec::new();
             for (index, waits) in waits(&calls).into_iter().enumerate() {
                 assert!(waits.iter().all(|&earlier| calls[earlier].conflicts_with(&calls[index])));
-                let same_lane = (0..index).filter(|&earlier| calls[earlier].lane == calls[index].lane);
-                let set = same_lane.chain(waits).fold(0, |set, earlier| set | before[earlier] | 1 << earlier);
+                let same_stream = (0..index).filter(|&earlier| calls[earlier].stream == calls[index].stream);
+                let set =
+                    same_stream.chain(waits).fold(0, |set, earlier| set | before[earlier] | 1 << earlier);
                 let is_loose = |earlier: &usize| set >> earlier & 1 == 0;
                 assert!(!(0..index).filter(is_loose).any(|loose| calls[loose].conflicts_with(&calls[index])));
                 before.push(set);

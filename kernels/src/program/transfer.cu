@@ -10,7 +10,7 @@ template <class T> INLINE void copy(u64 from, u64 to, u64 len) {
 
 KERNEL(256) transfer(const __grid_constant__ Transfers transfers) {
     const auto [from, to, len] = transfers.each[blockIdx.y];
-    follow();
+    pdl_wait();
     if (len == ~0ull) {
         if (thread_index() == 0) *(u64 *)to = from;
     } else if ((from | len) % 16 == 0) {

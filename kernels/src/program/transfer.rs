@@ -1,6 +1,6 @@
 //! Moves a program's inputs into its arena, and its results out, several in each launch.
 
-use hotloop_hl::cuda::{Args, Graph, Grid, Kernel, KernelNode, Lanes, Launcher};
+use hotloop_hl::cuda::{Args, CaptureStreams, Graph, Grid, Kernel, KernelNode, Launcher};
 use hotloop_hl::{Result, Stream};
 
 use crate::cuda::{self, Compiler, THREADS};
@@ -38,7 +38,7 @@ impl Transfer {
 }
 
 pub(super) fn kernel(compiler: &Compiler) -> Result<Kernel> {
-    compiler.follower(
+    compiler.pdl_kernel(
         &cuda::Source::new().constant("COUNT", PER_LAUNCH).text(include_str!("transfer.cu")),
         "transfer",
     )
@@ -63,13 +63,13 @@ impl Transfers {
             .try_for_each(|(grid, args)| unsafe { stream.launch(self.0, grid, &args) })
     }
 
-    /// Captures launches for `count` transfers on `lane`. They copy nothing yet.
-    pub fn capture(self, lanes: &Lanes, lane: usize, count: usize) -> Result<Vec<KernelNode>> {
+    /// Captures launches for `count` transfers on `stream`. They copy nothing yet.
+    pub fn capture(self, streams: &CaptureStreams, stream: usize, count: usize) -> Result<Vec<KernelNode>> {
         let ((grid, args), mut nodes) = (launch_of(&[]), Vec::new());
         for _ in 0..count.div_ceil(PER_LAUNCH) {
             // SAFETY: the argument matches the kernel, and names no memory.
-            unsafe { lanes.stream(lane).launch(self.0, grid, &args) }?;
-            nodes.push(lanes.latest_kernel(lane)?);
+            unsafe { streams.launcher(stream).launch(self.0, grid, &args) }?;
+            nodes.push(streams.latest_kernel(stream)?);
         }
         Ok(nodes)
     }

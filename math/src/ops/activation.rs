@@ -4,7 +4,7 @@ use std::convert::identity;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use hotloop_hl::Result;
-use hotloop_kernels::elementwise::{Activation, Builder, Term};
+use hotloop_kernels::ops::elementwise::{Activation, Builder, Term};
 
 use super::arithmetic::{float_of, weighted};
 use super::operand::{Scalar, Side, map_sides};

@@ -2,7 +2,7 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::elementwise::Term;
+use hotloop_kernels::ops::elementwise::Term;
 
 use super::operand::{Operand, Side, map_sides};
 use crate::autograd::{Role, no_gradient};

@@ -1,8 +1,8 @@
 //! Scaled dot-product attention: fused where the device can, and else in basic operations.
 
 use hotloop_hl::{Error, Result, Worker};
-use hotloop_kernels::attention::{Attention as Fused, AttentionBackward, ORDER};
-use hotloop_kernels::elementwise::Builder;
+use hotloop_kernels::ops::attention::{Attention as Fused, AttentionBackward, ORDER};
+use hotloop_kernels::ops::elementwise::Builder;
 use hotloop_kernels::{DType, View};
 use parking_lot::Mutex;
 
@@ -60,8 +60,8 @@ impl Attention {
 
     /// Attends with `[batch, heads, positions, size]` tensors of one float type. The result has `q`'s shape.
     ///
-    /// `k` and `v` have one shape. They may have fewer heads than `q`: each then serves a run of
-    /// neighbouring query heads. The result, and the fused gradients, lie in memory as
+    /// `k` and `v` have one shape. With fewer heads than `q`, this is grouped-query attention (GQA): each serves a
+    /// run of neighbouring query heads. The result, and the fused gradients, lie in memory as
     /// `[batch, position, head, size]`.
     #[track_caller]
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {

@@ -1,7 +1,7 @@
 //! Batch normalisation of images, for the layer that owns its parameters.
 
 use hotloop_hl::Result;
-use hotloop_kernels::batch_norm::{GradientSums, Statistics};
+use hotloop_kernels::ops::batch_norm::{GradientSums, Statistics};
 use hotloop_kernels::{DType, View};
 
 use crate::autograd::attach;

@@ -3,8 +3,8 @@
 pub use hotloop_hl::collective::Reduction;
 use hotloop_hl::collective::{Collective, Communicator, Number};
 use hotloop_hl::{Result, ensure};
-use hotloop_kernels::collective::{Communicate, OwnFault, Pack, SharedFault};
-use hotloop_kernels::elementwise::{Builder, Combine};
+use hotloop_kernels::ops::collective::{Communicate, OwnFault, Pack, SharedFault};
+use hotloop_kernels::ops::elementwise::{Builder, Combine};
 use hotloop_kernels::{DType, View};
 
 use crate::autograd::{attach, no_gradient};

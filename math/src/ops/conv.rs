@@ -2,8 +2,8 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::conv::{Convolution, Pass};
-use hotloop_kernels::image::{Window, channels_last};
+use hotloop_kernels::ops::conv::{Convolution, Pass};
+use hotloop_kernels::ops::image::{Window, channels_last};
 
 use crate::dispatch::apply_n;
 use crate::sealed::Sealed;

@@ -1,7 +1,7 @@
 //! Making tensors: constants, ranges and random numbers. They are made on the worker's device.
 
 use hotloop_hl::{Device, Result, Worker, error};
-use hotloop_kernels::elementwise::Builder;
+use hotloop_kernels::ops::elementwise::Builder;
 use hotloop_kernels::{DType, View};
 
 use crate::formula::{Draw, Formula};

@@ -1,7 +1,7 @@
 //! Running an operation of the user's own.
 
 use hotloop_hl::Result;
-use hotloop_kernels::custom::CustomOp;
+use hotloop_kernels::ops::custom::CustomOp;
 
 use crate::Tensor;
 use crate::autograd::attach;

@@ -1,8 +1,8 @@
 //! Picking and adding up by index. An index out of range is an error at the next host read or wait.
 
 use hotloop_hl::Result;
-use hotloop_kernels::elementwise::Builder;
-use hotloop_kernels::gather::{GatherRows, ScatterAddRows, SortIndices};
+use hotloop_kernels::ops::elementwise::Builder;
+use hotloop_kernels::ops::gather::{GatherRows, ScatterAddRows, SortIndices};
 use hotloop_kernels::{DType, View};
 
 use crate::dispatch::apply_n;

@@ -2,7 +2,7 @@
 
 use hotloop_hl::{Result, error};
 use hotloop_kernels::Dims;
-use hotloop_kernels::copy::Concat;
+use hotloop_kernels::ops::copy::Concat;
 
 use crate::autograd::{Role, attach};
 use crate::dispatch::apply_n;

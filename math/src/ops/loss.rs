@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use hotloop_hl::Result;
-use hotloop_kernels::elementwise::{Builder, Combine};
-use hotloop_kernels::{DType, softmax};
+use hotloop_kernels::DType;
+use hotloop_kernels::ops::elementwise::{Builder, Combine};
+use hotloop_kernels::ops::softmax;
 
 use super::arithmetic::weighted;
 use crate::Tensor;

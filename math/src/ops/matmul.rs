@@ -1,7 +1,7 @@
-//! Matrix products.
+//! Matmuls.
 
 use hotloop_hl::Result;
-use hotloop_kernels::matmul::Matmul;
+use hotloop_kernels::ops::matmul::Matmul;
 use hotloop_kernels::{Dims, View};
 
 use crate::dispatch::apply_n;
@@ -10,7 +10,7 @@ use crate::tensor::require;
 use crate::{Modes, Tensor};
 
 impl Tensor {
-    /// The matrix product over the last two axes; the axes before them broadcast. As in NumPy, a vector
+    /// The matmul over the last two axes; the axes before them broadcast. As in NumPy, a vector
     /// on the left is a row, and on the right a column. Sums are f32.
     #[track_caller]
     pub fn matmul(&self, other: &Tensor) -> Result<Tensor> {
@@ -65,7 +65,7 @@ impl Tensor {
         self.times_matrix(&weight.t()?, bias)
     }
 
-    /// All of this tensor's rows by one matrix, as a single product.
+    /// All of this tensor's rows by one matrix, as a single matmul.
     #[track_caller]
     fn times_matrix(&self, matrix: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         let [k, n] = matrix.dims()?;

@@ -2,8 +2,8 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::elementwise::Combine;
-use hotloop_kernels::norm::{RowNorm, RowNormBackward};
+use hotloop_kernels::ops::elementwise::Combine;
+use hotloop_kernels::ops::norm::{RowNorm, RowNormBackward};
 
 use crate::Tensor;
 use crate::dispatch::apply_n;

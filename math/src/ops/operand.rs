@@ -3,7 +3,7 @@
 use std::fmt;
 
 use hotloop_hl::{Result, ensure, error};
-use hotloop_kernels::elementwise::{Builder, Term};
+use hotloop_kernels::ops::elementwise::{Builder, Term};
 use hotloop_kernels::{DType, bf16, f16};
 
 use crate::Tensor;

@@ -2,9 +2,9 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::elementwise::Combine;
-use hotloop_kernels::scan::CumulativeSum;
-use hotloop_kernels::sort::TopK;
+use hotloop_kernels::ops::elementwise::Combine;
+use hotloop_kernels::ops::scan::CumulativeSum;
+use hotloop_kernels::ops::sort::TopK;
 
 use super::reduce::shifted;
 use crate::dispatch::apply_n;

@@ -1,8 +1,8 @@
 //! Making images smaller by pooling, and larger by repeating pixels.
 
 use hotloop_hl::Result;
-use hotloop_kernels::image::Window;
-use hotloop_kernels::pool::Pool;
+use hotloop_kernels::ops::image::Window;
+use hotloop_kernels::ops::pool::Pool;
 
 use crate::dispatch::{apply, apply_n};
 use crate::tensor::require;

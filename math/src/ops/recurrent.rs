@@ -1,8 +1,8 @@
 //! The LSTM: its fused forms with their gradients, its form in basic operations, and lengths on top of each.
 
 use hotloop_hl::{Result, Worker};
-use hotloop_kernels::elementwise::Builder;
-use hotloop_kernels::lstm::{self, LstmGradient, Recurrence, RecurrenceGradient, Sizes};
+use hotloop_kernels::ops::elementwise::Builder;
+use hotloop_kernels::ops::lstm::{self, LstmGradient, Recurrence, RecurrenceGradient, Sizes};
 use hotloop_kernels::{DType, View};
 
 use crate::autograd::attach;

@@ -1,8 +1,8 @@
 //! Reductions. Sums and means of floats are f32 whatever the input is, and sums of integers are i64.
 
 use hotloop_hl::Result;
-use hotloop_kernels::elementwise::{Builder, Combine, Term};
-use hotloop_kernels::verdict::Verdict;
+use hotloop_kernels::ops::elementwise::{Builder, Combine, Term};
+use hotloop_kernels::ops::verdict::Verdict;
 use hotloop_kernels::{DType, View};
 
 use super::arithmetic::weighted;

@@ -1,8 +1,8 @@
-//! Rotary position embeddings.
+//! Rotary position embeddings (RoPE).
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::elementwise::Builder;
+use hotloop_kernels::ops::elementwise::Builder;
 
 use crate::Tensor;
 use crate::formula::{Formula, map};

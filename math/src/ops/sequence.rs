@@ -2,8 +2,8 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::elementwise::{Builder, Combine};
-use hotloop_kernels::lengths::CheckLengths;
+use hotloop_kernels::ops::elementwise::{Builder, Combine};
+use hotloop_kernels::ops::lengths::CheckLengths;
 
 use crate::Tensor;
 use crate::dispatch::apply_n;

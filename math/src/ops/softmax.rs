@@ -2,7 +2,7 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::softmax::Softmax;
+use hotloop_kernels::ops::softmax::Softmax;
 
 use super::reduce::softmax_of;
 use crate::dispatch::apply_n;

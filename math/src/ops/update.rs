@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use hotloop_hl::{Result, Worker, error};
-use hotloop_kernels::update::{BeginUpdate, CheckUpdate, Clip, Update};
-pub use hotloop_kernels::update::{Refusal, Rule};
+use hotloop_kernels::ops::update::{BeginUpdate, CheckUpdate, Clip, Update};
+pub use hotloop_kernels::ops::update::{Refusal, Rule};
 
 use crate::dispatch::{apply_n, apply_to_states};
 use crate::step::recorder;
@@ -75,12 +75,12 @@ impl<'a> Fused<'a> {
     /// With weight `decay`. `stamps` has an i64 for each count, which starts at that count or above.
     #[track_caller]
     pub fn new(rule: Rule, decay: f64, targets: Vec<Target<'a>>, stamps: &'a State) -> Result<Fused<'a>> {
-        let narrow = targets.iter().any(|target| target.states.len() > 1 + rule.moments());
+        let bf16_copy = targets.iter().any(|target| target.states.len() > 1 + rule.moments());
         let positions = targets.iter().map(|target| target.position).collect();
         let gradients = targets.iter().map(|target| target.gradient.as_gradient_of(target.states[0]));
         let gradients = gradients.collect::<Result<_>>()?;
         let states = targets.into_iter().flat_map(|target| target.states).chain([stamps]).collect();
-        Ok(Fused { op: Update { rule, decay, positions, narrow }, gradients, states })
+        Ok(Fused { op: Update { rule, decay, positions, bf16_copy }, gradients, states })
     }
 
     /// Raises the i64 `verdict` if the update would not be finite. `bound` is from [`clip`].

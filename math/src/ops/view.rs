@@ -3,8 +3,8 @@
 use std::ops::{Bound, RangeBounds};
 
 use hotloop_hl::Result;
-use hotloop_kernels::copy::Paste;
-use hotloop_kernels::elementwise::Builder;
+use hotloop_kernels::ops::copy::Paste;
+use hotloop_kernels::ops::elementwise::Builder;
 use hotloop_kernels::{Dims, View};
 
 use crate::autograd::Role;

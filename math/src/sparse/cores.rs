@@ -1,10 +1,10 @@
-//! Products on a GPU's sparse cores: pads the operands to what cuSPARSELt takes, and cuts the result back.
+//! Matmuls on a GPU's sparse cores: pads the operands to what cuSPARSELt takes, and cuts the result back.
 
 use std::sync::Once;
 
 use hotloop_hl::cuda::Gpu;
 use hotloop_hl::{ErrorKind, Result, Worker};
-use hotloop_kernels::sparse::{Activation, Algorithm, Fp8, Packing, Product};
+use hotloop_kernels::ops::sparse::{Activation, Algorithm, Fp8, Packing, Product};
 use hotloop_kernels::{DType, View};
 
 use super::{padded, plain};
@@ -35,7 +35,7 @@ pub(super) struct Epilogue {
     pub activation: Option<Activation>,
 }
 
-/// How a product is asked for.
+/// How a matmul is asked for.
 #[derive(Clone, Copy)]
 pub(super) struct Request {
     pub output: DType,
@@ -124,7 +124,7 @@ impl Packed {
         Ok(Ok(product.slice(1, ..n)?.slice(2, ..self.rows)?))
     }
 
-    /// How many kernels the library has for the bare product.
+    /// How many kernels the library has for the bare matmul.
     #[track_caller]
     pub fn configs(&self, dense: &Tensor, request: Request) -> Result<u32> {
         self.op(&Epilogue::default(), request).configs(self.gpu, &self.operand(dense)?.view)

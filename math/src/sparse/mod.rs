@@ -8,8 +8,8 @@ use std::fmt;
 
 use cores::Packed;
 use hotloop_hl::{Device, Result, Worker};
-use hotloop_kernels::sparse::{Compress, Expand, Mask, Recode};
-pub use hotloop_kernels::sparse::{Fp8, Pruning, SplitK};
+use hotloop_kernels::ops::sparse::{Compress, Expand, Mask, Recode};
+pub use hotloop_kernels::ops::sparse::{Fp8, Pruning, SplitK};
 use hotloop_kernels::{DType, Dims, View};
 pub use product::SparseProduct;
 
@@ -179,8 +179,8 @@ impl SparseMatrix {
 
     /// The transpose. This copies nothing.
     ///
-    /// Sparse cores need the sums of a product to run along the rows that were compressed: `s.matmul(x)`, or `x`
-    /// times `s.t()`. The other two products are dense.
+    /// Sparse cores need the sums of a matmul to run along the rows that were compressed: `s.matmul(x)`, or `x`
+    /// times `s.t()`. The other two matmuls are dense.
     pub fn t(&self) -> SparseMatrix {
         SparseMatrix { transposed: !self.transposed, ..self.clone() }
     }

@@ -1,10 +1,10 @@
-//! Products with a sparse matrix, and what is done to them before they are stored.
+//! Matmuls with a sparse matrix, and what is done to them before they are stored.
 //!
 //! Each becomes `[batch, n, k]` times the transpose of `[batch, m, k]`. cuSPARSELt does as much of that as it can.
 //! The rest is stated here in basic operations, which is also the whole of it on a CPU.
 
 use hotloop_hl::{Result, Worker, error};
-use hotloop_kernels::sparse::{Activation, Algorithm, SplitK};
+use hotloop_kernels::ops::sparse::{Activation, Algorithm, SplitK};
 use hotloop_kernels::{DType, Dims};
 
 use super::SparseMatrix;
@@ -14,7 +14,7 @@ use crate::{Modes, Tensor};
 
 const NAME: &str = "sparse_matmul";
 
-/// A product with a [`SparseMatrix`] on either side: `activation(alpha a b + beta addend + bias)`.
+/// A matmul with a [`SparseMatrix`] on either side: `activation(alpha a b + beta addend + bias)`.
 ///
 /// Vectors have an element for each *feature*: each row of a sparse matrix on the left, or each column of one on
 /// the right. Sums are f32, or i32 for i8. Gradients flow to all but the sparse matrix, except in i8 and fp8.
@@ -24,7 +24,7 @@ const NAME: &str = "sparse_matmul";
 /// # use hotloop_math::{DType, Tensor};
 /// let sparse = SparseMatrix::compress(&Tensor::from_slice(&[3i8, 0, 0, 4, 0, -9, 0, 0], [2, 4])?)?;
 /// let product = SparseProduct::new().alpha(2.0).relu().output(DType::I8);
-/// assert_eq!(product.left(&sparse, &Tensor::ones([4, 1], DType::I8)?)?.to_vec::<i8>()?, [14, 0]);
+/// assert_eq!(matmul.left(&sparse, &Tensor::ones([4, 1], DType::I8)?)?.to_vec::<i8>()?, [14, 0]);
 /// # Ok::<(), hotloop_hl::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
@@ -36,7 +36,7 @@ pub struct SparseProduct {
     blocks: Option<(usize, [Tensor; 2])>,
 }
 
-/// A product in the one form that all take.
+/// A matmul in the one form that all take.
 struct Problem<'a> {
     sparse: &'a SparseMatrix,
     /// Whether the sums run along the compressed rows.
@@ -50,7 +50,7 @@ struct Problem<'a> {
 }
 
 impl SparseProduct {
-    /// The bare product.
+    /// The bare matmul.
     pub fn new() -> Self {
         Self::default()
     }
@@ -112,7 +112,7 @@ impl SparseProduct {
     /// Scales each `block` neighbours along the sums of fp8 operands by a factor of their own. `block` is 32 or 64,
     /// and each tensor of factors has its operand's shape, with that axis divided by it.
     ///
-    /// On a GPU this needs compute capability 10.0. The product is dense.
+    /// On a GPU this needs compute capability 10.0. The matmul is dense.
     pub fn block_scales(self, block: usize, sparse: &Tensor, dense: &Tensor) -> Self {
         SparseProduct { blocks: Some((block, [sparse.clone(), dense.clone()])), ..self }
     }
@@ -130,7 +130,7 @@ impl SparseProduct {
         self
     }
 
-    /// How many kernels cuSPARSELt has for `sparse` times `dense`; 0 if that product is dense.
+    /// How many kernels cuSPARSELt has for `sparse` times `dense`; 0 if that matmul is dense.
     #[track_caller]
     pub fn algorithms(&self, sparse: &SparseMatrix, dense: &Tensor) -> Result<u32> {
         let problem = self.problem(sparse, dense, true)?;
@@ -279,7 +279,7 @@ impl Problem<'_> {
         Ok([dense, if self.is_along_rows { matrix } else { matrix.t()? }])
     }
 
-    /// The product, in the widest type that is at hand.
+    /// The matmul, in the widest type that is at hand.
     #[track_caller]
     fn bare(&self) -> Result<Tensor> {
         let dtype = self.dense.dtype();

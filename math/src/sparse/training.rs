@@ -2,7 +2,7 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::sparse::{Algorithm, Mask, Pruning};
+use hotloop_kernels::ops::sparse::{Algorithm, Mask, Pruning};
 
 use super::cores::{Epilogue, Packed, Request};
 use super::{batched, plain};

@@ -7,7 +7,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use hotloop_hl::{Buffer, Result};
-use hotloop_kernels::elementwise::Elementwise;
+use hotloop_kernels::ops::elementwise::Elementwise;
 use hotloop_kernels::{Call, DType, View, Views};
 use rustc_hash::{FxHashMap, FxHashSet};
 

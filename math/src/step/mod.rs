@@ -4,7 +4,6 @@
 mod arena;
 mod check;
 mod labels;
-mod lanes;
 mod list;
 mod lower;
 mod outputs;
@@ -13,6 +12,7 @@ pub(crate) mod recorder;
 mod recordings;
 mod replay;
 mod rewrite;
+mod streams;
 mod switch;
 mod variadic;
 mod verify;

@@ -10,11 +10,11 @@ use hotloop_kernels::{Prepared, Tuning, View};
 
 use super::arena::{Block, lay_out};
 use super::labels::Labels;
-use super::lanes::{self, Slot};
 use super::list::{Node, Origin};
 use super::lower::{Home, Lowered, lower};
 use super::passes::{Pass, Passes};
 use super::recorder::Recording;
+use super::streams::{self, Slot};
 use crate::dispatch::with_buffers;
 use crate::tensor::Data;
 use crate::{Modes, State, Tensor};
@@ -90,9 +90,9 @@ impl Replay {
             (true, false) => Tuning::Any,
         };
         let mut prepared = prepare_all(&lowered.list.nodes, stream, tuning)?;
-        let side_lanes =
-            if passes.has(Pass::Lanes) && passes.target.is_some() { lanes::SIDE_LANES } else { 0 };
-        let slots = lanes::arrange(&mut lowered, &mut prepared, side_lanes);
+        let side_streams =
+            if passes.has(Pass::Streams) && passes.target.is_some() { streams::SIDE_STREAMS } else { 0 };
+        let slots = streams::arrange(&mut lowered, &mut prepared, side_streams);
         let Lowered { list, homes } = &lowered;
         let blocks = blocks(&lowered, &prepared, &slots);
         let (offsets, arena_len) = lay_out(&blocks)?;
@@ -108,7 +108,7 @@ impl Replay {
                 prepared,
                 places,
                 workspace: offsets[list.values.len() + index],
-                lane: slots[index].lane,
+                stream: slots[index].stream,
             }
         };
         let instructions = list.nodes.iter().zip(prepared).enumerate().map(instruction).collect();

@@ -60,7 +60,7 @@ on_each_device! {
             let reference = |x: &Array| x.normalised(&one, &one, true);
             let step = 1e-6 * f64::max(size.abs(), 1e-3);
             let slope = |at: usize| {
-                let moved = |by: f64| reference(&exact.add(&Array::from_fn(&[4, 1, 1, 1], |index| if index[0] == at { by } else { 0.0 }))?);
+                let moved = |by: f64| reference(&exact.add(Array::from_fn(&[4, 1, 1, 1], |index| if index[0] == at { by } else { 0.0 }))?);
                 Ok(moved(step)?.sub(&moved(-step)?)?.mul(&upstream)?.sum()?.values[0] / (2.0 * step))
             };
             let (slopes, ones) = ((0..4).map(slope).collect::<Result<Vec<_>>>()?, one.tensor(DType::F32)?);

@@ -3,7 +3,7 @@
 //! Fusion turns a cast there and back into such a copy.
 
 use hotloop_hl::Result;
-use hotloop_kernels::elementwise::Elementwise;
+use hotloop_kernels::ops::elementwise::Elementwise;
 
 use crate::step::list::List;
 use crate::step::rewrite::rewrite;

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use hotloop_hl::Result;
-use hotloop_kernels::elementwise::{Activation, Elementwise};
-use hotloop_kernels::matmul::Matmul;
+use hotloop_kernels::ops::elementwise::{Activation, Elementwise};
+use hotloop_kernels::ops::matmul::Matmul;
 use hotloop_kernels::{Call, Views};
 
 use crate::step::list::{List, Node};

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use hotloop_hl::Result;
-use hotloop_kernels::elementwise::{Builder, Elementwise, Term};
+use hotloop_kernels::ops::elementwise::{Builder, Elementwise, Term};
 use hotloop_kernels::{Call, View, Views};
 
 use crate::step::list::{List, Node, ValueId};
@@ -96,7 +96,7 @@ fn cut_like(reader: &Node, writer: &Node) -> Result<Node> {
     Ok(node)
 }
 
-/// The operands of a joined operation. Equal ones are read once.
+/// The operands of a fused reduction. Equal ones are read once.
 struct Operands<'a> {
     builder: &'a Builder,
     inputs: Vec<(ValueId, View)>,

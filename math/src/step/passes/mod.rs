@@ -1,16 +1,16 @@
 //! The passes: each is a function from a list of operations to a list that computes the same.
 
 mod copies;
+mod cse;
 mod dead;
+mod decompose;
 mod epilogue;
-mod expand;
 mod fuse;
-mod head;
-mod join;
+mod fuse_reductions;
+mod lm_head;
 mod loss;
 mod overlap;
 mod recompute;
-mod repeated;
 
 use std::fmt;
 use std::str::FromStr;
@@ -46,22 +46,22 @@ macro_rules! passes {
 passes! {
     /// Drops work whose result nothing uses, at the start and after each other pass.
     Dead "dead",
-    /// Does equal expressions and products once.
-    Repeated "repeated",
+    /// Does equal expressions and matmuls once.
+    Cse "cse",
     /// Finds a cross-entropy and its gradient in one pass over the logits.
     Loss "loss",
-    /// Moves an addition or an activation into the product before it.
+    /// Moves an addition or an activation into the matmul before it.
     Epilogue "epilogue",
     /// Writes norms, pooling and slices as expressions, so that they can be fused. By default only on a GPU.
-    Expand "expand",
+    Decompose "decompose",
     /// Runs a large last layer with its loss and gradients on some rows at a time, so that the full logits never exist.
-    Head "head",
+    LmHead "lm-head",
     /// Computes an elementwise result where it is read, instead of storing it.
     Fuse "fuse",
     /// Drops copies and casts that change nothing.
     Copies "copies",
     /// Makes one kernel of neighbouring expressions, row reductions and column sums. By default only on a GPU.
-    Join "join",
+    FuseReductions "fuse-reductions",
     /// Makes [`checkpoint`](crate::checkpoint) save memory.
     Recompute "recompute",
     /// Starts each collective as soon as its gradients exist.
@@ -69,7 +69,7 @@ passes! {
     /// Chooses among the algorithms of NVIDIA's libraries by timing them.
     Tuning "tuning",
     /// Runs independent work side by side on a GPU.
-    Lanes "lanes",
+    Streams "streams",
 }
 
 impl fmt::Display for Pass {
@@ -100,7 +100,7 @@ pub(super) struct Passes<'a> {
 
 impl Passes<'_> {
     pub fn has(self, pass: Pass) -> bool {
-        let by_default = self.target.is_some() || !matches!(pass, Pass::Expand | Pass::Join);
+        let by_default = self.target.is_some() || !matches!(pass, Pass::Decompose | Pass::FuseReductions);
         self.chosen.iter().rfind(|choice| choice.0 == pass).map_or(by_default, |choice| choice.1)
     }
 
@@ -110,21 +110,21 @@ impl Passes<'_> {
         for &pass in Pass::ALL.iter().filter(|&&pass| self.has(pass)) {
             list = match pass {
                 Pass::Dead => list,
-                Pass::Repeated => repeated::run(list)?,
+                Pass::Cse => cse::run(list)?,
                 Pass::Loss => loss::run(list)?,
                 // Before fusing, which would hide the expressions that it looks for.
                 Pass::Epilogue => epilogue::run(list)?,
-                Pass::Expand => expand::run(list)?,
-                Pass::Head => head::run(list, self.target.is_some())?,
+                Pass::Decompose => decompose::run(list)?,
+                Pass::LmHead => lm_head::run(list, self.target.is_some())?,
                 Pass::Fuse => fuse::run(list, self.target.is_some())?,
                 Pass::Copies => copies::run(list)?,
-                Pass::Join => join::run(list, self.target)?,
+                Pass::FuseReductions => fuse_reductions::run(list, self.target)?,
                 // After all that changes roundings, so that both ways through a checkpoint give the same bits.
                 Pass::Recompute => recompute::run(list)?,
                 // Last, since the others move work to its readers.
                 Pass::Overlap => overlap::run(list),
                 // These two act when the list is prepared.
-                Pass::Tuning | Pass::Lanes => continue,
+                Pass::Tuning | Pass::Streams => continue,
             };
             if self.has(Pass::Dead) {
                 list = dead::run(list);

@@ -18,7 +18,7 @@ pub(super) fn run(mut list: List) -> List {
     // For each node, the one that stays in place before it, or itself, counted from 1.
     let (mut anchors, mut last_effect) = (Vec::new(), 0);
     for (index, node) in list.nodes.iter().enumerate() {
-        // Packing waits for the collective before it, as its lane would make it.
+        // Packing waits for the collective before it, as its stream would make it.
         let keeps_order = node.call.op().has_effects() || node.region.phase == Phase::Collective;
         let operands = node.inputs.iter().filter_map(|&value| writers[value]).map(|writer| anchors[writer]);
         let earliest = operands.chain(keeps_order.then_some(last_effect)).max().unwrap_or(0);

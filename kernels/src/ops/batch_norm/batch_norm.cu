@@ -1,0 +1,136 @@
+// Batch normalisation's sums. Each column is V channels, and each row a pixel. The parts' results are
+// [channels, parts], and one block joins each channel's.
+
+#define EACH UNROLL for (int i = 0; i < V; i++)
+
+constexpr u64 CHANNELS = (u64)COLUMNS * V;
+// Rows whose loads are in flight at once.
+constexpr int DEPTH = 4;
+
+// Reads DEPTH of a thread's rows from `row` on. Past the end it reads that one again.
+INLINE void load_rows(const T *from, const Column &column, u64 row, u64 rows, f32 (&to)[DEPTH][V]) {
+    UNROLL for (int d = 0; d < DEPTH; d++) {
+        const u64 own = row + d * column.row_step;
+        load(from + (own < rows ? own : row) * CHANNELS + column.index * V, to[d]);
+    }
+}
+
+// A part's mean, its sum of squares around that, and its number of rows. Means count from the first
+// row's values, so that a large offset costs them no digits; that origin comes fourth.
+KERNEL(THREADS) statistics_parts(const T *images, float4 *parts, u64 rows) {
+    const Column column;
+    pdl_wait();
+    f32 origins[V], means[V] = {}, squares[V] = {}, count = 0.0f;
+    load(images + column.index * V, origins);
+    for (u64 row = column.first_row; row < rows; row += DEPTH * column.row_step) {
+        f32 values[DEPTH][V];
+        load_rows(images, column, row, rows, values);
+        UNROLL for (int d = 0; d < DEPTH; d++) {
+            if (row + d * column.row_step >= rows) continue;
+            // Welford's update.
+            const f32 share = __frcp_rn(++count);
+            EACH {
+                const f32 value = values[d][i] - origins[i], gap = value - means[i];
+                means[i] += gap * share;
+                squares[i] += gap * (value - means[i]);
+            }
+        }
+    }
+    f32 totals[V + 1];
+    EACH totals[i] = means[i] * count;
+    totals[V] = count;
+    sum_lanes(totals);
+    EACH {
+        totals[i] /= totals[V];
+        squares[i] += count * (means[i] - totals[i]) * (means[i] - totals[i]);
+    }
+    sum_lanes(squares);
+    if (!column.writes) return;
+    EACH parts[(column.index * V + i) * gridDim.y + blockIdx.y] = make_float4(totals[i], squares[i], totals[V], origins[i]);
+}
+
+// A channel's mean and sum of squares by way of f64, in which no square of an f32 overflows. Every thread must call it.
+__noinline__ __device__ double2 in_f64(const T *channel, u64 rows) {
+    double mean = 0, squares = 0;
+    for (u64 row = threadIdx.x; row < rows; row += THREADS) mean += (f32)channel[row * CHANNELS];
+    mean = across<THREADS>(mean, Sum()) / rows;
+    for (u64 row = threadIdx.x; row < rows; row += THREADS) {
+        const double gap = (f32)channel[row * CHANNELS] - mean;
+        squares += gap * gap;
+    }
+    return make_double2(mean, across<THREADS>(squares, Sum()));
+}
+
+KERNEL(THREADS) statistics_join(const T *images, const f32 *weight,
+                                const f32 *running_mean, const f32 *running_variance, f32 *means,
+                                f32 *inverses, f32 *scales, f32 *new_mean, f32 *new_variance,
+                                const float4 *parts, u64 count, u64 rows, f32 epsilon, f32 momentum) {
+    const u64 channel = blockIdx.x;
+    pdl_wait();
+    parts += channel * count;
+    // Read early, so that these loads wait together with those of the parts.
+    const f32 gain = weight[channel], old_mean = running_mean[channel], old_variance = running_variance[channel];
+    const f32 origin = parts[0].w;
+    f32 mean = 0.0f, squares = 0.0f;
+    for (u32 part = threadIdx.x; part < count; part += THREADS) mean += parts[part].x * parts[part].z;
+    mean = across<THREADS>(mean, Sum()) / rows;
+    for (u32 part = threadIdx.x; part < count; part += THREADS) {
+        const float4 own = parts[part];
+        squares += own.y + own.z * (own.x - mean) * (own.x - mean);
+    }
+    squares = across<THREADS>(squares, Sum());
+    f32 inverse = 1.0f / sqrtf(squares / rows + epsilon), unbiased = squares / (rows - 1);
+    mean += origin;
+    if (!(squares < INF)) {
+        const double2 wide = in_f64(images + channel, rows);
+        mean = wide.x, inverse = rsqrt(wide.y / rows + epsilon), unbiased = wide.y / (rows - 1);
+    }
+    if (threadIdx.x != 0) return;
+
+    means[channel] = mean;
+    inverses[channel] = inverse;
+    scales[channel] = inverse * gain;
+    new_mean[channel] = unbiased < INF ? (1.0f - momentum) * old_mean + momentum * mean : old_mean;
+    new_variance[channel] = unbiased < INF ? (1.0f - momentum) * old_variance + momentum * unbiased : old_variance;
+}
+
+// A part's sums of the gradient times the centred input, and of the gradient.
+KERNEL(THREADS) gradient_parts(const T *gradient, const T *images, const f32 *mean,
+                               float2 *parts, u64 rows) {
+    const Column column;
+    pdl_wait();
+    f32 means[V], sums[2 * V] = {};
+    load(mean + column.index * V, means);
+    for (u64 row = column.first_row; row < rows; row += DEPTH * column.row_step) {
+        f32 gradients[DEPTH][V], values[DEPTH][V];
+        load_rows(gradient, column, row, rows, gradients);
+        load_rows(images, column, row, rows, values);
+        UNROLL for (int d = 0; d < DEPTH; d++) EACH {
+            const f32 own = row + d * column.row_step < rows ? gradients[d][i] : 0.0f;
+            sums[i] += own * (values[d][i] - means[i]);
+            sums[V + i] += own;
+        }
+    }
+    sum_lanes(sums);
+    if (!column.writes) return;
+    EACH parts[(column.index * V + i) * gridDim.y + blockIdx.y] = make_float2(sums[i], sums[V + i]);
+}
+
+KERNEL(THREADS) gradient_join(const f32 *inverses, f32 *weights, f32 *biases, f32 *slopes, const float2 *parts, u64 count,
+                              u64 rows) {
+    const u64 channel = blockIdx.x;
+    pdl_wait();
+    const f32 inverse = inverses[channel];
+    f32 product = 0.0f, total = 0.0f;
+    for (u32 part = threadIdx.x; part < count; part += THREADS) {
+        const float2 own = parts[channel * count + part];
+        product += own.x;
+        total += own.y;
+    }
+    product = across<THREADS>(product, Sum()) * inverse;
+    total = across<THREADS>(total, Sum());
+    if (threadIdx.x != 0) return;
+    weights[channel] = product;
+    biases[channel] = total;
+    slopes[channel] = product * inverse / rows;
+}

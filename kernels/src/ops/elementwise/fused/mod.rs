@@ -1,0 +1,200 @@
+//! Several elementwise operations as one: a GPU walks them together, row by row, and keeps what lies
+//! between them in registers.
+//!
+//! All stages are seen as one matrix. A stage covers that matrix or only its rows; it may reduce each row,
+//! for later stages to read, or sum the columns, which [`SumParts`] finishes.
+
+mod cpu;
+mod cuda;
+mod parts;
+mod source;
+mod tiling;
+mod walk;
+
+use hotloop_hl::cuda::Target;
+use hotloop_hl::{Result, ensure};
+pub use parts::SumParts;
+use tiling::{Needs, Tiling};
+use walk::{Kind, Matrix, Walk};
+
+use super::Elementwise;
+use crate::cuda::Compiler;
+use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
+
+/// Limits that keep a kernel's registers and compile time small.
+const MOST_INPUTS: usize = 28;
+const MOST_SUMS: usize = 4;
+const HEAVIEST: usize = 384;
+
+/// An operation that a [`FusedReduction`] takes in. Values are named by numbers of the caller's choice.
+#[derive(Clone, Copy)]
+pub struct Member<'a> {
+    /// A call of an [`Elementwise`].
+    pub call: &'a Call,
+    /// The value behind each input.
+    pub inputs: &'a [usize],
+    /// The value behind each output.
+    pub results: &'a [usize],
+}
+
+/// Where a stage finds an input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Origin {
+    Input(usize),
+    Result(usize),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Stage {
+    op: Elementwise,
+    kind: Kind,
+    inputs: Vec<(Origin, View)>,
+    ramps: Vec<Walk>,
+    /// Its positions among the results of all stages.
+    results: std::ops::Range<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Operand {
+    value: usize,
+    view: View,
+    walk: Walk,
+}
+
+/// The outputs are the [stored](Self::stored) results, and then, if any stage sums columns, the input of
+/// [`sum_parts`](Self::sum_parts).
+#[derive(Clone, Debug, PartialEq)]
+pub struct FusedReduction {
+    name: String,
+    matrix: Matrix,
+    stages: Vec<Stage>,
+    inputs: Vec<Operand>,
+    results: Vec<Operand>,
+    /// Positions among the results.
+    stored: Vec<usize>,
+    sums: Vec<usize>,
+    tiling: Tiling,
+}
+
+impl FusedReduction {
+    /// `members`, in order, as one operation that stores the values for which `is_needed` holds; none if they
+    /// cannot be walked together. Column sums are cut into enough parts for `target`.
+    pub fn new(
+        members: &[Member],
+        is_needed: impl Fn(usize) -> bool,
+        target: Option<Target>,
+    ) -> Option<FusedReduction> {
+        let matrix = Matrix::of(members)?;
+        let (mut stages, mut sums) = (Vec::<Stage>::new(), Vec::new());
+        let (mut inputs, mut results) = (Vec::<Operand>::new(), Vec::<Operand>::new());
+        for member in members {
+            let op = member.call.op_as::<Elementwise>()?;
+            let (kind, order) = matrix.place(op, member.call)?;
+            let walk = |view: &View| matrix.walk(kind, &order, &view.broadcast_to(op.shape()).ok()?);
+            let mut own = Vec::new();
+            for (&value, view) in member.inputs.iter().zip(member.call.inputs()) {
+                let operand = Operand { value, view: view.clone(), walk: walk(view)? };
+                let origin = match results.iter().position(|result| result.value == value) {
+                    Some(at) if results[at].is(&operand) && !sums.contains(&at) => Origin::Result(at),
+                    Some(_) => return None,
+                    None => Origin::Input(inputs.iter().position(|known| known.is(&operand)).unwrap_or_else(
+                        || {
+                            inputs.push(operand);
+                            inputs.len() - 1
+                        },
+                    )),
+                };
+                own.push((origin, view.clone()));
+            }
+            let first = results.len();
+            for (&value, view) in member.results.iter().zip(member.call.outputs()) {
+                results.push(Operand { value, view: view.clone(), walk: walk(view)? });
+            }
+            if kind == Kind::SumColumns {
+                (results[first].walk.columns[..] == [(matrix.width, 1)]).then(|| sums.push(first))?;
+            }
+            let ramps = op.ramps.iter().map(walk).collect::<Option<_>>()?;
+            stages.push(Stage { op: op.clone(), kind, inputs: own, ramps, results: first..results.len() });
+        }
+        let weight: usize = stages.iter().map(|stage| stage.op.weight()).sum();
+        if inputs.len() > MOST_INPUTS || sums.len() > MOST_SUMS || weight > HEAVIEST {
+            return None;
+        }
+
+        let walks = inputs
+            .iter()
+            .chain(&results)
+            .map(|own| &own.walk)
+            .chain(stages.iter().flat_map(|own| &own.ramps));
+        let runs = walks.fold(0, |bits, walk| bits | walk.inner().0);
+        let reduces = stages.iter().any(|stage| stage.kind == Kind::ReduceRows);
+        let varies = |input: &&Operand| !input.walk.is_per_row() && !input.walk.is_per_column();
+        let fetched = inputs.iter().filter(varies).map(|input| input.view.dtype().size()).sum();
+        let tiling = Tiling::new(matrix, Needs { runs, fetched, reduces, sums: sums.len() }, target)?;
+        let stored =
+            (0..results.len()).filter(|at| !sums.contains(at) && is_needed(results[*at].value)).collect();
+        let mut names: Vec<&str> = Vec::new();
+        for stage in &stages {
+            if !names.contains(&stage.op.name) {
+                names.push(stage.op.name);
+            }
+        }
+        Some(FusedReduction { name: names.join("+"), matrix, stages, inputs, results, stored, sums, tiling })
+    }
+
+    /// Whether rows of this width can be reduced and then read again by one operation.
+    pub fn holds_rows_of(width: usize) -> bool {
+        let needs = Needs { runs: width, fetched: 0, reduces: true, sums: 1 };
+        width > 1 && Tiling::new(Matrix { rows: 1, width }, needs, None).is_some()
+    }
+
+    /// The value and the view of each input.
+    pub fn inputs(&self) -> impl Iterator<Item = (usize, &View)> {
+        self.inputs.iter().map(|input| (input.value, &input.view))
+    }
+
+    /// The values of the outputs, but for the parts of the sums.
+    pub fn stored(&self) -> impl Iterator<Item = usize> {
+        self.stored.iter().map(|&at| self.results[at].value)
+    }
+
+    /// The operation that finishes the column sums, the view of its input, and the values of its outputs.
+    pub fn sum_parts(&self) -> Option<(SumParts, View, Vec<usize>)> {
+        let sums = self.sums.iter().map(|&at| &self.results[at]);
+        let (types, values) = sums.map(|sum| (sum.view.dtype(), sum.value)).unzip();
+        let parts = View::dense(DType::F32, &[self.tiling.parts, self.sums.len(), self.matrix.width]).ok()?;
+        (!self.sums.is_empty()).then_some((SumParts { types }, parts, values))
+    }
+}
+
+impl Operand {
+    /// Whether both are the same element at each place of the matrix.
+    fn is(&self, other: &Operand) -> bool {
+        self.value == other.value && self.view.dtype() == other.view.dtype() && self.walk == other.walk
+    }
+}
+
+// SAFETY: the inputs are the views that the walks were made from, and each walk covers just its view.
+unsafe impl Op for FusedReduction {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn outputs(&self, inputs: &[View]) -> Result<Views> {
+        ensure!(self.inputs().map(|(_, view)| view).eq(inputs), "these are not the inputs that were fused");
+        let stored = self.stored.iter().map(|&at| self.results[at].view.clone());
+        Ok(stored.chain(self.sum_parts().map(|(_, parts, _)| parts)).collect())
+    }
+
+    fn flops(&self, _: &Call) -> u64 {
+        self.stages.iter().fold(0, |flops, stage| flops.saturating_add(stage.op.total_weight()))
+    }
+
+    fn prepare_cpu(&self, _: &Call) -> Result<CpuPlan> {
+        cpu::plan(self)
+    }
+
+    fn prepare_cuda(&self, _: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        cuda::plan(self, compiler)
+    }
+}

@@ -1,0 +1,132 @@
+//! The matmul on the CPU. Thin ones go to the `gemm` crate, which has kernels for them. Narrow types are
+//! widened to f32 first.
+
+use gemm::Parallelism;
+use hotloop_hl::Result;
+
+use super::{Matmul, blocked};
+use crate::op::Scratch;
+use crate::ops::elementwise::{self, Elementwise};
+use crate::{Call, CpuPlan, DType, View};
+
+/// An f32 matrix: the address of its first element, and the elements between rows and between columns.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix {
+    pub address: usize,
+    pub down: usize,
+    pub across: usize,
+}
+
+impl Matrix {
+    /// A row-major matrix whose rows lie `down` apart.
+    pub fn rows(address: usize, down: usize) -> Matrix {
+        Matrix { address, down, across: 1 }
+    }
+
+    /// The part from this row and column on.
+    #[inline(always)]
+    pub fn corner(self, row: usize, column: usize) -> Matrix {
+        Matrix { address: self.address + 4 * (row * self.down + column * self.across), ..self }
+    }
+
+    pub fn transposed(self) -> Matrix {
+        Matrix { down: self.across, across: self.down, ..self }
+    }
+}
+
+/// Writes `a b` to `out`, or adds it there. `parallel` may be set only on a thread of the pool.
+///
+/// # Safety
+/// The matrices are valid for `[m, n, k]`, and nothing else uses `out`.
+pub(crate) unsafe fn multiply(
+    [m, n, k]: [usize; 3],
+    out: Matrix,
+    add: bool,
+    a: Matrix,
+    b: Matrix,
+    parallel: bool,
+) {
+    if blocked::suits([m, n, k], out, a, b) {
+        // SAFETY: the caller's promise.
+        return unsafe { blocked::multiply([m, n, k], out, add, a, b, parallel) };
+    }
+    let threads = if parallel { Parallelism::Rayon(0) } else { Parallelism::None };
+    #[rustfmt::skip]
+    // SAFETY: the caller's promise.
+    unsafe {
+        gemm::gemm(
+            m, n, k,
+            out.address as *mut f32, out.across as isize, out.down as isize, add,
+            a.address as *const f32, a.across as isize, a.down as isize,
+            b.address as *const f32, b.across as isize, b.down as isize,
+            1.0, 1.0, false, false, false, threads,
+        );
+    };
+}
+
+/// An operand as f32: where it lies, or widened into the workspace.
+struct Operand {
+    view: View,
+    widen: Option<(usize, CpuPlan)>,
+}
+
+impl Operand {
+    fn new(view: &View, scratch: &mut Scratch) -> Result<Operand> {
+        if view.dtype() == DType::F32 {
+            return Ok(Operand { view: view.clone(), widen: None });
+        }
+        // A matrix that the whole batch shares is widened once.
+        let distinct = if view.strides()[0] == 0 { view.slice(0, 0, 1, 1)? } else { view.clone() };
+        let wide = distinct.packed_as(DType::F32)?;
+        let cast = Elementwise::cast("matmul", wide.shape(), view.dtype(), DType::F32);
+        let plan = elementwise::cpu::plan(&cast, &[distinct], std::slice::from_ref(&wide));
+        Ok(Operand {
+            widen: Some((scratch.take(wide.byte_end()), plan)),
+            view: wide.broadcast_to(view.shape())?,
+        })
+    }
+
+    fn matrix(&self, address: usize, item: usize) -> Matrix {
+        let strides = self.view.strides();
+        Matrix { address: address + 4 * item * strides[0], down: strides[1], across: strides[2] }
+    }
+}
+
+pub(super) fn plan(op: &Matmul, call: &Call) -> Result<CpuPlan> {
+    let output = &call.outputs()[0];
+    let ([batch, m, n], k) = (output.dims()?, call.inputs()[0].shape()[2]);
+    let mut scratch = Scratch::default();
+    let operands =
+        [Operand::new(&call.inputs()[0], &mut scratch)?, Operand::new(&call.inputs()[1], &mut scratch)?];
+    let wide_product = (output.dtype() != DType::F32).then(|| scratch.take(4 * output.len()));
+    let (epilogue, inputs) = op.epilogue(call.inputs(), DType::F32)?;
+    let epilogue = (!op.is_bare() || wide_product.is_some())
+        .then(|| elementwise::cpu::plan(&epilogue, &inputs, call.outputs()));
+
+    Ok(CpuPlan::new(scratch.len, move |frame| {
+        let mut addresses = frame.inputs.to_vec();
+        for (operand, address) in operands.iter().zip(&mut addresses) {
+            if let Some((offset, widen)) = &operand.widen {
+                let narrow = std::mem::replace(address, frame.workspace + offset);
+                // SAFETY: from the operand to its own part of the workspace.
+                unsafe { widen.run(&frame.part(&[narrow], &[*address], 0)) }?;
+            }
+        }
+        let product = wide_product.map_or(frame.outputs[0], |offset| frame.workspace + offset);
+        let within_item = frame.in_pool && batch < 2 * hotloop_hl::cpu::threads();
+        frame.for_ranges(batch, (1 << 18) / (m * n * k), |items| {
+            for item in items {
+                let [a, b] = [0, 1].map(|side| operands[side].matrix(addresses[side], item));
+                // SAFETY: each item has its own matrix of the product.
+                unsafe {
+                    multiply([m, n, k], Matrix::rows(product + 4 * item * m * n, n), false, a, b, within_item)
+                };
+            }
+        });
+        addresses[1] = product;
+        // SAFETY: the epilogue reads each element of the product before it writes the same one.
+        epilogue
+            .iter()
+            .try_for_each(|plan| unsafe { plan.run(&frame.part(&addresses[1..], frame.outputs, 0)) })
+    }))
+}

@@ -1,0 +1,22 @@
+//! The families of operations. Each has a folder, with its shape rule, its CPU form and its CUDA form side by side.
+
+pub mod attention;
+pub mod batch_norm;
+pub mod collective;
+pub mod conv;
+pub mod copy;
+pub mod custom;
+pub mod elementwise;
+pub mod gather;
+pub mod image;
+pub mod lengths;
+pub mod lstm;
+pub mod matmul;
+pub mod norm;
+pub mod pool;
+pub mod scan;
+pub mod softmax;
+pub mod sort;
+pub mod sparse;
+pub mod update;
+pub mod verdict;

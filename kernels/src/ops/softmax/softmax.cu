@@ -1,0 +1,102 @@
+// Softmax and cross-entropy over dense rows of T, read V elements at a time.
+
+INLINE f32 finite_or_zero(f32 max) { return max == -INF ? 0.0f : max; }
+
+// As __expf, but a result below 2^-126 is zero, which saves the instructions that would scale it.
+INLINE f32 exponential(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+    return x;
+}
+
+// One pass over a row: each thread keeps a running maximum, and rescales its sum when that grows.
+struct Statistics {
+    // `total` is the sum of exp(shifted(x)), or 1 for a row that is all -inf.
+    f32 shift, total;
+
+    INLINE Statistics(const T *row, u64 width, u32 lane) {
+        f32 max = -INF;
+        total = 0;
+#pragma unroll 2
+        for (u64 column = lane * V; column < width; column += LANES * V) {
+            f32 x[V], grown = max;
+            load(row + column, x);
+            UNROLL for (int i = 0; i < V; i++) grown = fmaxf(grown, x[i]);
+            total *= exponential(max - finite_or_zero(grown));
+            max = grown;
+            UNROLL for (int i = 0; i < V; i++) total += exponential(x[i] - finite_or_zero(max));
+        }
+        shift = finite_or_zero(across<LANES>(max, Max()));
+        total *= __expf(max - shift);
+        if (shift == INF) {
+            total = 0;
+#pragma unroll 1
+            for (u64 column = lane; column < width; column += LANES) total += exponential(shifted(row[column]));
+        }
+        total = across<LANES>(total, Sum());
+        if (total == 0.0f) total = 1;
+    }
+
+    // x - shift, but 0 where both are +inf, so that such elements share all the weight.
+    INLINE f32 shifted(f32 x) const { return x == shift ? 0.0f : x - shift; }
+};
+
+KERNEL(THREADS) softmax(const T *in, T *out, u64 rows, u64 width, u32 log) {
+    const Row row(rows);
+    in += row.index * width, out += row.index * width;
+    const Statistics statistics(in, width, row.lane);
+    if (!row.is_real) return;
+    const f32 log_total = logf(statistics.total), scale = 1.0f / statistics.total;
+    for (u64 column = row.lane * V; column < width; column += LANES * V) {
+        f32 x[V];
+        load(in + column, x);
+        UNROLL for (int i = 0; i < V; i++) x[i] = log ? statistics.shifted(x[i]) - log_total : __expf(statistics.shifted(x[i])) * scale;
+        store(out + column, x);
+    }
+}
+
+// `shares` and `gradient` are null where only the losses are wanted.
+extern "C" __global__ void __launch_bounds__(THREADS, THREADS < 1024 ? 1 : 2)
+cross_entropy(const T *logits, const i64 *targets, const f32 *shares, f32 *losses, T *gradient, u64 rows, u64 classes, u64 share_stride,
+              f32 smoothing) {
+    const Row row(rows);
+    pdl_wait();
+    logits += row.index * classes;
+    const u64 target = targets[row.index];
+    const Statistics statistics(logits, classes, row.lane);
+    const f32 other = smoothing / classes;
+    f32 spread = 0;
+    if (smoothing != 0.0f) {
+        for (u64 column = row.lane; column < classes; column += LANES) spread += other * statistics.shifted(logits[column]);
+        spread = across<LANES>(spread, Sum());
+    }
+    if (!row.is_real) return;
+    const bool counts = target != (u64)IGNORED;
+    if (row.lane == 0) {
+        // A share of 0 counts for nothing, even against an infinite distance.
+        const f32 own = target >= classes ? NOT_A_NUMBER : smoothing == 1.0f ? 0.0f : statistics.shifted(logits[target]);
+        losses[row.index] = counts ? logf(statistics.total) - ((1.0f - smoothing) * own + spread) : 0.0f;
+    }
+    if (gradient == nullptr) return;
+    gradient += row.index * classes;
+    const f32 share = shares[row.index * share_stride], scale = share / statistics.total;
+    // This rare case has its own loop, which saves the usual one a comparison for each logit.
+    if (counts && statistics.shift == INF) {
+#pragma unroll 1
+        for (u64 column = row.lane; column < classes; column += LANES) {
+            const f32 wanted = column == target ? other + (1.0f - smoothing) : other;
+            gradient[column] = (T)(exponential(statistics.shifted(logits[column])) * scale - wanted * share);
+        }
+        return;
+    }
+    // Backwards, since the end of the row is likeliest to be still in the cache.
+    for (i64 column = classes - V - row.lane * V; column >= 0; column -= LANES * V) {
+        f32 x[V] = {};
+        if (counts) {
+            load<PASSING>(logits + column, x);
+            UNROLL for (int i = 0; i < V; i++) x[i] = exponential(x[i] - statistics.shift) * scale - other * share;
+            const u64 own = target - column;
+            if (own < V) UNROLL for (int i = 0; i < V; i++) x[i] -= (u32)own == i ? (1.0f - smoothing) * share : 0.0f;
+        }
+        store<PASSING>(gradient + column, x);
+    }
+}

@@ -1,0 +1,143 @@
+//! Puts independent work on side streams, which a GPU runs beside the longest chain of the step.
+//!
+//! The choices rest on rough times, and decide only the speed: a program finds its own waits.
+
+use std::sync::Arc;
+
+use hotloop_kernels::Prepared;
+use rustc_hash::FxHashMap;
+
+use super::list::reorder;
+use super::lower::{Home, Lowered};
+use crate::region::Phase;
+
+/// More gain nothing, and each makes a graph slower to launch.
+pub(super) const SIDE_STREAMS: usize = 2;
+/// What a recent GPU does in a microsecond, and what the smallest kernel takes. Only the ratios matter.
+const FLOPS: f64 = 5e8;
+const BYTES: f64 = 2.5e6;
+const LAUNCH: f64 = 2.0;
+/// Longer work fills the GPU by itself, and on a side stream would only hold its memory longer.
+const LONGEST_ASIDE: f64 = 45.0;
+/// A result this small may as well be made early and kept.
+const SMALL: usize = 1 << 20;
+
+/// Where and when a node runs.
+pub(super) struct Slot {
+    pub stream: usize,
+    /// The first and the last node in the list that it may overlap with.
+    since: usize,
+    pub until: usize,
+}
+
+impl Slot {
+    /// From which node on the one at `index` needs a block of `len` bytes to itself. A large block is not
+    /// worth holding early: the node waits for it instead.
+    pub fn needs_from(&self, index: usize, len: usize) -> usize {
+        if len <= SMALL { self.since } else { index }
+    }
+}
+
+/// For each node, the earlier ones that it must follow.
+fn dependencies(Lowered { list, homes }: &Lowered, prepared: &[Prepared]) -> Vec<Vec<usize>> {
+    // For each home, its last writer and its readers since. The calls that keep their order share one.
+    let mut uses: FxHashMap<_, (Option<usize>, Vec<usize>)> = FxHashMap::default();
+    let home = |&value: &usize| match &homes[value] {
+        Home::Arena(owner) => Some((false, *owner)),
+        Home::Fixed(buffer) => Some((true, Arc::as_ptr(buffer).addr())),
+    };
+    let mut all = Vec::new();
+    for (index, node) in list.nodes.iter().enumerate() {
+        let mut earlier = Vec::new();
+        for read in node.inputs[..node.call.first_updated()].iter().map(home) {
+            let (writer, readers) = uses.entry(read).or_default();
+            earlier.extend(*writer);
+            readers.push(index);
+        }
+        for written in node.results.iter().map(home).chain(prepared[index].keeps_order().then_some(None)) {
+            let (writer, readers) = uses.entry(written).or_default();
+            earlier.extend(writer.replace(index).into_iter().chain(readers.drain(..)));
+        }
+        earlier.sort_unstable();
+        earlier.dedup();
+        earlier.retain(|&other| other != index);
+        all.push(earlier);
+    }
+    all
+}
+
+fn durations(prepared: &[Prepared]) -> Vec<f64> {
+    let costs = prepared.iter().map(|own| own.call().cost());
+    costs.map(|cost| LAUNCH + (cost.flops as f64 / FLOPS).max(cost.bytes as f64 / BYTES)).collect()
+}
+
+/// Moves each node that needs little new memory up to the last one that it follows, since a stream runs in order.
+fn hoist(lowered: &mut Lowered, prepared: &mut Vec<Prepared>) {
+    // The node that stays in place before this one, counted from 1, and the steps from there.
+    let mut places: Vec<(usize, usize)> = Vec::new();
+    for (index, (earlier, own)) in dependencies(lowered, prepared).iter().zip(&*prepared).enumerate() {
+        let is_small = own.call().outputs().iter().map(|view| view.byte_end()).sum::<usize>() <= SMALL;
+        let (anchor, steps) = earlier.iter().map(|&other| places[other]).max().unwrap_or((0, 0));
+        let region = lowered.list.nodes[index].region;
+        let is_light = own.call().cost().bytes <= SMALL as u64 && region.checkpoint.is_none();
+        let moves = is_small && (region.phase == Phase::Optimizer || is_light);
+        places.push(if moves { (anchor, steps + 1) } else { (index + 1, 0) });
+    }
+    reorder(&mut lowered.list.nodes, &places);
+    reorder(prepared, &places);
+}
+
+/// Whether each node is on the chain that takes longest.
+fn longest_chain(dependencies: &[Vec<usize>], durations: &[f64]) -> Vec<bool> {
+    let mut ends: Vec<f64> = Vec::new();
+    for (earlier, duration) in dependencies.iter().zip(durations) {
+        ends.push(earlier.iter().map(|&other| ends[other]).fold(0.0, f64::max) + duration);
+    }
+    let by_end = |a: &usize, b: &usize| ends[*a].total_cmp(&ends[*b]);
+    let mut on_chain = vec![false; ends.len()];
+    let last = (0..ends.len()).max_by(by_end);
+    std::iter::successors(last, |&index| dependencies[index].iter().copied().max_by(by_end))
+        .for_each(|index| on_chain[index] = true);
+    on_chain
+}
+
+/// Reorders the nodes, and gives each a slot: on stream 0, on one of `side_streams`, or on the collectives' stream.
+pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut Vec<Prepared>, side_streams: usize) -> Vec<Slot> {
+    if side_streams > 0 {
+        hoist(lowered, prepared);
+    }
+    let (dependencies, durations) = (dependencies(lowered, prepared), durations(prepared));
+    let on_chain = longest_chain(&dependencies, &durations);
+    // When each stream is free, and each node's stream, start and end.
+    let (mut free, mut runs) = (vec![0.0f64; side_streams + 2], Vec::<(usize, f64, f64)>::new());
+    for (index, node) in lowered.list.nodes.iter().enumerate() {
+        let ready = dependencies[index].iter().map(|&other| runs[other].2).fold(0.0, f64::max);
+        let stream = if node.region.phase == Phase::Collective {
+            side_streams + 1
+        } else if on_chain[index] || durations[index] > LONGEST_ASIDE {
+            0
+        } else {
+            // Of the streams that are free in time, the one that idles least; so a chain stays on its stream.
+            let delay = |stream: &usize| ((free[*stream] - ready).max(0.0), ready - free[*stream]);
+            let by_delay = |a: &usize, b: &usize| delay(a).partial_cmp(&delay(b)).unwrap_or(a.cmp(b));
+            (1..=side_streams).min_by(by_delay).unwrap_or(0)
+        };
+        let start = ready.max(free[stream]);
+        free[stream] = start + durations[index];
+        runs.push((stream, start, free[stream]));
+    }
+
+    let main: Vec<usize> = (0..runs.len()).filter(|&index| runs[index].0 == 0).collect();
+    let slot = |(index, &(stream, start, end)): (usize, &(usize, f64, f64))| {
+        if stream == 0 {
+            return Slot { stream, since: index, until: index };
+        }
+        let first_beside = main.partition_point(|&other| runs[other].2 <= start);
+        let since = first_beside.checked_sub(1).map_or(0, |before| main[before] + 1);
+        // A collective's time depends on the links, so it holds its memory to the end.
+        let first_after = main.get(main.partition_point(|&other| runs[other].1 < end));
+        let until = first_after.filter(|_| stream <= side_streams).map_or(runs.len(), |&other| other);
+        Slot { stream, since: since.min(index), until: until.max(index) }
+    };
+    runs.iter().enumerate().map(slot).collect()
+}
