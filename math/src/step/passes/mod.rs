@@ -46,7 +46,7 @@ macro_rules! passes {
 passes! {
     /// Drops work whose result nothing uses, at the start and after each other pass.
     Dead "dead",
-    /// Does equal expressions and matmuls once.
+    /// Common subexpression elimination: runs equal operations once.
     Cse "cse",
     /// Finds a cross-entropy and its gradient in one pass over the logits.
     Loss "loss",
