@@ -56,18 +56,13 @@ impl Linear {
     /// zeros. Call it before a [`Run`](crate::Run) starts, so that checkpoints hold the mask.
     #[track_caller]
     pub fn sparsify(&self, sparsity: &Sparsity) -> Result<()> {
-        crate::check("sparsify", || self.weight.sparsify(sparsity, &self.params))
+        crate::check("sparsify", || sparsity.apply(&self.weight, &self.params))
     }
 
     /// Applies the layer to `[..., inputs]`.
     #[track_caller]
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let _scope = self.params.scope();
-        let (weight, bias) = (self.weight.unpruned()?, self.bias.as_ref().map(Param::value).transpose()?);
-        let input = input.cast(weight.dtype())?;
-        match self.weight.pruner() {
-            Some(pruner) => pruner.linear(&input, &weight, bias.as_ref()),
-            None => input.linear(&weight, bias.as_ref()),
-        }
+        self.weight.linear(input, self.bias.as_ref())
     }
 }

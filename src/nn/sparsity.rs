@@ -3,12 +3,15 @@
 use hotloop_hl::ensure;
 use hotloop_math::sparse::training;
 
-use crate::{DType, Modes, Params, Result, State, Switch, Tensor};
+use crate::params::form::Form;
+use crate::{DType, Modes, Param, Params, Result, State, Switch, Tensor};
 
 /// Sparse products repay their pruning and packing from this many rows of input, and this width of each side of
 /// the weight. `docs/sparse.md` has the measurements. A timing would choose differently from run to run.
 const LEAST_ROWS: usize = 24576;
 const LEAST_WIDTH: usize = 2048;
+
+const SPARSE: &str = "sparse";
 
 /// How layers train with 2:4 sparse weights. [`Linear::sparsify`](crate::Linear::sparsify) applies it.
 ///
@@ -65,6 +68,14 @@ impl Sparsity {
     pub fn set_dense(&self, dense: bool) {
         self.dense.set(dense);
     }
+
+    /// Gives `weight` its sparse form. The mask's states go into `params`.
+    pub(super) fn apply(&self, weight: &Param, params: &Params) -> Result<()> {
+        ensure!(weight.shape().len() == 2, "{weight:?} is not a matrix");
+        ensure!(!weight.has_form(SPARSE), "{weight:?} is sparse already");
+        weight.add_form(Pruner::new(self, params, weight.master_state())?);
+        Ok(())
+    }
 }
 
 impl Default for Sparsity {
@@ -73,15 +84,15 @@ impl Default for Sparsity {
     }
 }
 
-/// One parameter's sparsity.
-pub(crate) struct Pruner {
+/// A parameter's 2:4 form.
+struct Pruner {
     settings: Sparsity,
     /// The mask, and the passes since it was renewed. At 0 it is due. None if it always is.
     kept: Option<[State; 2]>,
 }
 
 impl Pruner {
-    pub fn new(settings: &Sparsity, params: &Params, weight: &State) -> Result<Pruner> {
+    fn new(settings: &Sparsity, params: &Params, weight: &State) -> Result<Pruner> {
         let Sparsity { every, decay, .. } = *settings;
         ensure!(every != Some(0), "a mask cannot be renewed every 0 passes");
         ensure!(
@@ -98,18 +109,9 @@ impl Pruner {
         Ok(Pruner { settings: settings.clone(), kept })
     }
 
-    pub fn is_on(&self) -> bool {
-        !self.settings.dense.is_on()
-    }
-
-    /// The age of a mask that is kept for some passes. Setting it to 0 makes the next pass renew the mask.
-    pub fn renewed_age(&self) -> Option<&State> {
-        self.settings.every.and(self.kept.as_ref()).map(|[_, age]| age)
-    }
-
     /// The mask that the next pass uses.
     #[track_caller]
-    pub fn mask(&self, weight: &Tensor) -> Result<Tensor> {
+    fn mask(&self, weight: &Tensor) -> Result<Tensor> {
         match &self.kept {
             Some([mask, age]) => training::mask(weight, Some([&mask.get()?, &age.get()?.eq(0)?])),
             None => training::mask(weight, None),
@@ -118,7 +120,7 @@ impl Pruner {
 
     /// `weight`, with zeros outside `mask`.
     #[track_caller]
-    pub fn masked(&self, weight: &Tensor, mask: &Tensor) -> Result<Tensor> {
+    fn masked(&self, weight: &Tensor, mask: &Tensor) -> Result<Tensor> {
         let (masked, decay, mask) = (mask.select(weight, 0)?, self.settings.decay, mask.clone());
         if self.settings.every.is_none() {
             return Ok(masked);
@@ -133,10 +135,33 @@ impl Pruner {
             })
         }))
     }
+}
 
-    /// One pass of a linear layer with the dense `weight`.
+impl Form for Pruner {
+    fn name(&self) -> &'static str {
+        SPARSE
+    }
+
+    fn is_on(&self) -> bool {
+        !self.settings.dense.is_on()
+    }
+
     #[track_caller]
-    pub fn linear(&self, input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    fn derive(&self, weight: &Tensor) -> Result<Tensor> {
+        self.masked(weight, &self.mask(weight)?)
+    }
+
+    fn export(&self, weights: Tensor, source: &Tensor) -> Result<Tensor> {
+        self.mask(source)?.select(&weights, 0)
+    }
+
+    /// The mask's age. A mask that was chosen for the old weights would zero some of the new ones.
+    fn reset_by_load(&self) -> Option<&State> {
+        self.settings.every.and(self.kept.as_ref()).map(|[_, age]| age)
+    }
+
+    #[track_caller]
+    fn linear(&self, input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         let (mask, modes, [outputs, inputs]) = (self.mask(weight)?, Modes::current(), weight.dims()?);
         let masked = self.masked(weight, &mask)?;
         let pays = outputs.min(inputs) >= LEAST_WIDTH && input.len() / inputs >= LEAST_ROWS;

@@ -11,7 +11,7 @@ use hotloop_hl::collective::Communicator;
 use hotloop_math::{DType, Gradients, State, Switch, Tensor, update};
 
 use super::buckets::over_ranks;
-use super::tally::{MARKS_LEN, Tally, WEIGHTS_LEN};
+use super::tally::{MARKS_LEN, Tally, Total, WEIGHTS_LEN};
 use crate::{Device, Param};
 
 pub(super) struct Pending {
@@ -21,18 +21,6 @@ pub(super) struct Pending {
     count: Switch,
     /// The parts of the [`Tally`].
     pub totals: Option<[State; 4]>,
-}
-
-/// What an update works from.
-pub(super) struct Total {
-    /// For each parameter, up to the factor `scale`.
-    pub gradients: Vec<Option<Tensor>>,
-    pub used: Tensor,
-    /// Finite if every part's loss was.
-    pub loss: Tensor,
-    pub scale: Tensor,
-    /// The i64 verdict on the parts' weights, if there are parts.
-    pub verdict: Option<Tensor>,
 }
 
 fn each(params: &[Param], gradients: &Gradients) -> Vec<Option<Tensor>> {

@@ -7,7 +7,7 @@ use hotloop_hl::Result;
 use hotloop_hl::collective::Communicator;
 use hotloop_math::{DType, Tensor, collective};
 
-use super::accumulate::Total;
+use super::tally::Total;
 use crate::Param;
 
 /// The elements at which the first bucket closes. Each later one holds twice as many, up to the largest: the

@@ -6,8 +6,9 @@ use hotloop_hl::{Error, Result, ensure, error};
 use hotloop_math::update::{Fused, Shared, Target};
 use hotloop_math::{DType, Gradients, State, Tensor, update};
 
-use super::accumulate::{Pending, Total};
+use super::accumulate::Pending;
 use super::rule::{Slot, States};
+use super::tally::Total;
 use super::{Rule, Settings, check_setting};
 use crate::Param;
 
@@ -142,7 +143,7 @@ impl Live {
             let targets = targets.iter().map(|(position, gradient, moments)| {
                 let param = &self.params[*position];
                 let states =
-                    [param.master_state()].into_iter().chain(moments).chain(param.bf16_state()).collect();
+                    [param.master_state()].into_iter().chain(moments).chain(param.stored_forms()).collect();
                 Target { position: *position, gradient: Tensor::clone(gradient), states }
             });
             let (pass, rate) =

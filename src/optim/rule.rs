@@ -227,8 +227,7 @@ impl Slot<'_> {
     /// Runs `rule`, and stores nothing yet.
     pub(super) fn propose(self, rule: &dyn Rule) -> Result<Proposal> {
         let (weights, position) = (rule.step(&self)?, self.position);
-        let copies = [self.param.master_state()].into_iter().chain(self.param.bf16_state());
-        copies.into_iter().try_for_each(|state| self.stage(state, &weights))?;
+        self.param.states().try_for_each(|state| self.stage(state, &weights))?;
         let (writes, mut verdicts) =
             (self.staged.into_inner(), vec![self.shared.counts.index(0, position)?.full_like(0)?]);
         let mut judge = |refusal: Refusal, is_fine: Tensor| -> Result<()> {

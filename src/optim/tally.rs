@@ -4,6 +4,18 @@ use hotloop_hl::Result;
 use hotloop_math::update::Refusal;
 use hotloop_math::{DType, Gradients, MARKS, MOST_WEIGHTS, Phase, State, Tensor, collective};
 
+/// What an update works from.
+pub(super) struct Total {
+    /// For each parameter, up to the factor `scale`.
+    pub gradients: Vec<Option<Tensor>>,
+    pub used: Tensor,
+    /// Finite if every part's loss was.
+    pub loss: Tensor,
+    pub scale: Tensor,
+    /// The i64 verdict on the parts' weights, if there are parts.
+    pub verdict: Option<Tensor>,
+}
+
 /// The lengths of a tally's vectors.
 pub(super) const WEIGHTS_LEN: usize = 2 * MOST_WEIGHTS;
 pub(super) const MARKS_LEN: usize = 2 * MARKS + 1;

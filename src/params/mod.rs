@@ -1,5 +1,6 @@
 //! A model's parameters and buffers, by name.
 
+pub(crate) mod form;
 mod param;
 
 use std::collections::HashSet;

@@ -1,44 +1,38 @@
-//! One parameter: its master weights, their bf16 copy, and where its gradient goes.
+//! One parameter: its master weights, the forms derived from them, and where its gradient goes.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use hotloop_hl::{Result, ensure};
+use hotloop_hl::Result;
 use hotloop_math::{Gradients, Leaf, Modes, State, Switch, Tensor};
 
-use super::{Params, Precision};
-use crate::nn::sparsity::{Pruner, Sparsity};
+use super::Precision;
+use super::form::{Form, Forms, Rounded};
 
-/// One trainable tensor: f32 master weights and, in bf16, a bf16 copy. Clones refer to the same one.
+/// One trainable tensor: f32 master weights and, in mixed precision, a bf16 copy. Clones refer to the same one.
 #[derive(Clone)]
 pub struct Param(Arc<Inner>);
 
 struct Inner {
     name: String,
     master: State,
-    bf16_copy: Option<State>,
     leaf: Leaf,
     frozen: Switch,
-    pruner: OnceLock<Pruner>,
-    /// Has steps recorded again when the pruner comes.
-    has_pruner: Switch,
+    forms: Forms,
+    /// Has steps recorded again when a form is added.
+    form_count: Switch,
 }
 
 impl Param {
     #[track_caller]
     pub(super) fn new(name: String, master: State, precision: Precision) -> Result<Param> {
-        let bf16_copy = || State::init(|| master.get()?.cast(precision.dtype()));
-        let bf16_copy = (precision != Precision::F32).then(bf16_copy).transpose()?;
-        let (frozen, has_pruner) = (Switch::new(false), Switch::new(false));
-        Ok(Param(Arc::new(Inner {
-            name,
-            master,
-            bf16_copy,
-            leaf: Leaf::new(),
-            frozen,
-            pruner: OnceLock::new(),
-            has_pruner,
-        })))
+        let (frozen, forms, form_count) = (Switch::new(false), Forms::default(), Switch::new(0u8));
+        let param = Param(Arc::new(Inner { name, master, leaf: Leaf::new(), frozen, forms, form_count }));
+        if precision != Precision::F32 {
+            let copy = State::init(|| param.master_state().get()?.cast(precision.dtype()))?;
+            param.add_form(Rounded(copy));
+        }
+        Ok(param)
     }
 
     /// The same for clones, and for no other parameter that is alive.
@@ -60,16 +54,38 @@ impl Param {
     /// parameter is frozen.
     #[track_caller]
     pub fn value(&self) -> Result<Tensor> {
-        let value = self.unpruned()?;
-        match self.pruner() {
-            Some(pruner) => pruner.masked(&value, &pruner.mask(&value)?),
-            None => Ok(value),
+        match self.last_form()? {
+            (source, Some(form)) => form.derive(&source),
+            (value, None) => Ok(value),
         }
     }
 
+    /// One pass of a linear layer with this weight.
     #[track_caller]
-    pub(crate) fn unpruned(&self) -> Result<Tensor> {
-        Ok(self.tracked(self.bf16_state().unwrap_or(self.master_state()).get()?))
+    pub(crate) fn linear(&self, input: &Tensor, bias: Option<&Param>) -> Result<Tensor> {
+        let ((source, form), bias) = (self.last_form()?, bias.map(Param::value).transpose()?);
+        let input = input.cast(source.dtype())?;
+        match form {
+            Some(form) => form.linear(&input, &source, bias.as_ref()),
+            None => input.linear(&source, bias.as_ref()),
+        }
+    }
+
+    /// The last form that a pass derives, if any, after its source.
+    #[track_caller]
+    fn last_form(&self) -> Result<(Tensor, Option<&dyn Form>)> {
+        let (mut source, mut last) = (self.last_stored()?, None);
+        for form in self.derived_forms() {
+            if let Some(earlier) = last.replace(form) {
+                source = earlier.derive(&source)?;
+            }
+        }
+        Ok((source, last))
+    }
+
+    #[track_caller]
+    fn last_stored(&self) -> Result<Tensor> {
+        Ok(self.tracked(self.stored_forms().last().unwrap_or(self.master_state()).get()?))
     }
 
     /// The f32 value. It is tracked unless the parameter is frozen.
@@ -81,11 +97,10 @@ impl Param {
     /// Replaces the value, and refreshes the bf16 copy.
     #[track_caller]
     pub fn assign(&self, value: &Tensor) -> Result<()> {
-        self.master_state().assign(value)?;
-        match self.bf16_state() {
-            Some(bf16_copy) => bf16_copy.assign(value),
-            None => Ok(()),
+        for state in self.states() {
+            state.assign(value)?;
         }
+        Ok(())
     }
 
     /// This parameter's gradient, if the loss depends on it and it is not frozen.
@@ -103,28 +118,30 @@ impl Param {
         self.0.frozen.is_on()
     }
 
-    /// The mask's states go into `params`.
-    pub(crate) fn sparsify(&self, sparsity: &Sparsity, params: &Params) -> Result<()> {
-        ensure!(self.shape().len() == 2, "{self:?} is not a matrix");
-        ensure!(self.0.pruner.get().is_none(), "{self:?} is sparse already");
-        let pruner = Pruner::new(sparsity, params, self.master_state())?;
-        self.0.pruner.get_or_init(|| pruner);
-        self.0.has_pruner.set(true);
-        Ok(())
+    pub(crate) fn has_form(&self, name: &str) -> bool {
+        self.0.forms.iter().any(|form| form.name() == name)
     }
 
-    /// None while the parameter is dense.
-    pub(crate) fn pruner(&self) -> Option<&Pruner> {
-        self.0.has_pruner.is_on().then(|| self.0.pruner.get()).flatten().filter(|pruner| pruner.is_on())
+    /// Forms that are stored come before those that are not.
+    pub(crate) fn add_form(&self, form: impl Form + 'static) {
+        self.0.forms.push(Box::new(form));
+        self.0.form_count.set(self.0.forms.iter().count() as u64);
     }
 
-    /// What a file of weights holds: the f32 value, pruned as the next pass would.
-    pub(crate) fn saved(&self) -> Result<Tensor> {
-        let master = self.master_state().get()?;
-        match self.pruner() {
-            Some(pruner) => pruner.mask(&self.unpruned()?)?.select(&master, 0),
-            None => Ok(master),
+    /// The forms that each pass derives, in order.
+    pub(crate) fn derived_forms(&self) -> impl Iterator<Item = &dyn Form> {
+        let forms = self.0.forms.iter().take(self.0.form_count.get() as usize);
+        forms.filter(|form| form.stored().is_none() && form.is_on())
+    }
+
+    /// What a file of weights holds for the f32 value `master`, as the next pass would use it.
+    pub(crate) fn export(&self, mut master: Tensor) -> Result<Tensor> {
+        let mut source = None;
+        for form in self.derived_forms() {
+            let own = source.map_or_else(|| self.last_stored(), Ok)?;
+            (master, source) = (form.export(master, &own)?, Some(form.derive(&own)?));
         }
+        Ok(master)
     }
 
     fn tracked(&self, value: Tensor) -> Tensor {
@@ -135,8 +152,13 @@ impl Param {
         &self.0.master
     }
 
-    pub(crate) fn bf16_state(&self) -> Option<&State> {
-        self.0.bf16_copy.as_ref()
+    pub(crate) fn stored_forms(&self) -> impl Iterator<Item = &State> {
+        self.0.forms.iter().filter_map(Form::stored)
+    }
+
+    /// All that a new value is written to.
+    pub(crate) fn states(&self) -> impl Iterator<Item = &State> {
+        std::iter::once(self.master_state()).chain(self.stored_forms())
     }
 }
 

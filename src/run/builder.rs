@@ -8,10 +8,11 @@ use std::time::Instant;
 
 use hotloop_hl::{ensure, error};
 
-use super::checkpoint::{self, Found, Parts};
+use super::checkpoint::{self, Parts};
 use super::folder::{self, Folder};
 use super::logs::Logs;
 use super::metrics::MetricBuffer;
+use super::ranks::Found;
 use super::ranks::{self, Votes};
 use super::record::{Settings, differences};
 use super::throttle::Throttle;

@@ -1,12 +1,12 @@
 //! A checkpoint: one safetensors file with all of a run's state, and its record in the metadata.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use hotloop_hl::error;
 
 use super::folder::Folder;
-use super::ranks::{differing, rank_prefix, to_rank_0};
+use super::ranks::{Found, differing, rank_prefix, to_rank_0};
 use super::record::Record;
 use super::snapshot::{Downloader, Snapshot};
 use crate::optim::{Saved, Share};
@@ -170,15 +170,6 @@ impl Checkpoint {
             })
         })
     }
-}
-
-/// The newest checkpoint that is whole.
-pub(super) struct Found {
-    pub path: PathBuf,
-    pub record: Record,
-    pub tensors: BTreeMap<String, Tensor>,
-    /// The newer ones that are not.
-    pub damaged: Vec<PathBuf>,
 }
 
 fn read(path: &Path) -> Result<(Record, BTreeMap<String, Tensor>)> {

@@ -9,7 +9,6 @@ use hotloop_hl::{Buffer, HostBuffer, ensure, error};
 use hotloop_math::collective::checksum;
 use serde_json::{from_slice, json};
 
-use super::checkpoint::Found;
 use super::record::{Record, Settings, differences};
 use crate::parallel::{all_gather, broadcast, rank, ranks};
 use crate::{DType, Device, Error, Generator, Result, State, Tensor, Worker};
@@ -150,6 +149,15 @@ pub(super) fn to_rank_0(own: Vec<(String, Tensor)>) -> Result<Vec<(String, Tenso
         all.extend(sent.into_iter().map(|(name, tensor)| (rank_prefix(root) + &name, tensor)));
     }
     Ok(all)
+}
+
+/// The newest checkpoint that is whole.
+pub(super) struct Found {
+    pub path: PathBuf,
+    pub record: Record,
+    pub tensors: BTreeMap<String, Tensor>,
+    /// The newer ones that are not.
+    pub damaged: Vec<PathBuf>,
 }
 
 /// The checkpoint that rank 0 has `found`, on every rank.

@@ -84,11 +84,10 @@ impl LoadPlan {
     pub fn apply_at_once(self) -> Result<()> {
         let mut writes = Vec::new();
         for (tensor, target) in &self.writes {
-            let states = match target {
-                Target::Param(param) => [Some(param.master_state()), param.bf16_state()],
-                Target::State(state) => [Some(state), None],
-            };
-            writes.extend(states.into_iter().flatten().map(|state| (state, tensor)));
+            match target {
+                Target::Param(param) => writes.extend(param.states().map(|state| (state, tensor))),
+                Target::State(state) => writes.push((state, tensor)),
+            }
         }
         let is_upload = writes.iter().any(|(state, tensor)| state.device() != tensor.device());
         match State::assign_all(&writes) {

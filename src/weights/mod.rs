@@ -159,7 +159,7 @@ impl Params {
         let states = Vec::from_iter(masters.chain(buffers.iter().map(|(_, state)| state)));
         let mut values = State::get_all(&states)?.into_iter();
         for ((names, param), master) in params.iter().zip(values.by_ref()) {
-            let stored = Stored::new(keep(if param.pruner().is_some() { param.saved()? } else { master })?);
+            let stored = Stored::new(keep(param.export(master)?)?);
             tensors.extend(names[1..].iter().map(|name| (name.clone(), stored.alias())));
             tensors.insert(names[0].clone(), stored);
         }
@@ -200,9 +200,8 @@ impl Params {
                     }
                 }
                 plan.param(&distinct, &param)?;
-                // A mask that was chosen for the old weights would zero some of the new ones.
-                if let Some(age) = param.pruner().and_then(|pruner| pruner.renewed_age()) {
-                    plan.write(Tensor::zeros([], age.dtype())?, age);
+                for state in param.derived_forms().filter_map(|form| form.reset_by_load()) {
+                    plan.write(Tensor::zeros(state.shape(), state.dtype())?, state);
                 }
             }
             for (name, state) in self.buffers() {

@@ -5,11 +5,8 @@
 
 pub(crate) mod convert;
 pub(crate) mod math;
-mod widened;
 
 use std::ops::Range;
-
-pub(crate) use widened::in_f32;
 
 /// The elements that one task of a memory-bound kernel takes.
 pub(crate) const TASK: usize = 1 << 15;

@@ -20,3 +20,4 @@ pub mod sort;
 pub mod sparse;
 pub mod update;
 pub mod verdict;
+mod widened;

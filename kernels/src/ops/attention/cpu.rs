@@ -7,7 +7,8 @@ use hotloop_hl::Result;
 use super::{Attention, AttentionBackward, SAVED, Sizes, UNATTENDED};
 use crate::cpu::convert::Wide;
 use crate::cpu::{fold, math, pieces, simd, slice, slice_mut, sum};
-use crate::ops::matmul::cpu::{Matrix, multiply};
+use crate::ops::matmul::Matrix;
+use crate::ops::matmul::cpu::multiply;
 use crate::{Call, CpuPlan, DType, View};
 
 /// The queries, and the keys, of a tile.

@@ -7,10 +7,10 @@ mod cuda;
 
 use hotloop_hl::{Result, ensure};
 
-use crate::cpu::in_f32;
 use crate::cuda::Compiler;
 use crate::op::exactly;
 use crate::ops::image;
+use crate::ops::widened::in_f32;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// From images, a weight, a running mean and a running unbiased variance: each channel's mean, one over its

@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::{Convolution, Pass};
 use crate::cpu::{TASK, add, pieces, simd, slice, slice_mut};
 use crate::ops::image::cpu::Band;
-use crate::ops::matmul::cpu::{Matrix, multiply};
+use crate::ops::matmul::Matrix;
+use crate::ops::matmul::cpu::multiply;
 use crate::{CpuFrame, CpuPlan};
 
 /// The fewest channels that are worth copying as a run.

@@ -6,7 +6,7 @@ use super::{Convolution, Pass};
 use crate::CpuPlan;
 use crate::cpu::slice;
 use crate::ops::image::{Sweep, Window};
-use crate::ops::matmul::cpu::Matrix;
+use crate::ops::matmul::Matrix;
 use crate::ops::matmul::panels::{Panels, ROWS, Rows};
 
 /// With fewer channels than this in a group, on either side, a tap is too little work or the vectors are half empty.

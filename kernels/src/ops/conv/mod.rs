@@ -7,10 +7,10 @@ mod in_place;
 
 use hotloop_hl::{Result, ensure};
 
-use crate::cpu::in_f32;
 use crate::cuda::Compiler;
 use crate::op::exactly;
 use crate::ops::image::{self, Sweep, Window};
+use crate::ops::widened::in_f32;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// The three tensors of a convolution. Each pass finds one, or its gradient, from the other two in this order.

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 
 use rayon::prelude::*;
 
-use super::cpu::Matrix;
+use super::Matrix;
 use super::panels::{Panels, ROWS, Rows, WIDEST};
 use crate::cpu::{LINE, prefetch, slice, slice_mut};
 

@@ -4,35 +4,10 @@
 use gemm::Parallelism;
 use hotloop_hl::Result;
 
-use super::{Matmul, blocked};
+use super::{Matmul, Matrix, blocked};
 use crate::op::Scratch;
 use crate::ops::elementwise::{self, Elementwise};
 use crate::{Call, CpuPlan, DType, View};
-
-/// An f32 matrix: the address of its first element, and the elements between rows and between columns.
-#[derive(Clone, Copy)]
-pub(crate) struct Matrix {
-    pub address: usize,
-    pub down: usize,
-    pub across: usize,
-}
-
-impl Matrix {
-    /// A row-major matrix whose rows lie `down` apart.
-    pub fn rows(address: usize, down: usize) -> Matrix {
-        Matrix { address, down, across: 1 }
-    }
-
-    /// The part from this row and column on.
-    #[inline(always)]
-    pub fn corner(self, row: usize, column: usize) -> Matrix {
-        Matrix { address: self.address + 4 * (row * self.down + column * self.across), ..self }
-    }
-
-    pub fn transposed(self) -> Matrix {
-        Matrix { down: self.across, across: self.down, ..self }
-    }
-}
 
 /// Writes `a b` to `out`, or adds it there. `parallel` may be set only on a thread of the pool.
 ///

@@ -4,10 +4,12 @@ mod blocked;
 pub(crate) mod cpu;
 mod cublas;
 mod cuda;
+mod matrix;
 pub(crate) mod panels;
 mod thin;
 
 use hotloop_hl::{Result, ensure};
+pub(crate) use matrix::Matrix;
 
 use crate::cuda::Compiler;
 use crate::ops::elementwise::{Builder, Elementwise, Term};

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::cpu::Matrix;
+use super::Matrix;
 use crate::CpuFrame;
 use crate::cpu::{LINE, prefetch, slice, slice_mut};
 

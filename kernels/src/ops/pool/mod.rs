@@ -5,9 +5,9 @@ mod cuda;
 
 use hotloop_hl::{Result, ensure};
 
-use crate::cpu::in_f32;
 use crate::cuda::Compiler;
 use crate::ops::image::{self, Sweep, Window};
+use crate::ops::widened::in_f32;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// The largest value or the mean under each place of a window.

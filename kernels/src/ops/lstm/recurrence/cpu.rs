@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Recurrence;
 use crate::cpu::{add, math, simd, slice, slice_mut};
 use crate::op::Scratch;
-use crate::ops::matmul::cpu::Matrix;
+use crate::ops::matmul::Matrix;
 use crate::ops::matmul::panels::{Panels, Rows};
 use crate::{CpuFrame, CpuPlan};
 

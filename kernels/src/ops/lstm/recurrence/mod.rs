@@ -8,8 +8,8 @@ mod cuda;
 use hotloop_hl::{Result, Stream, ensure};
 
 use super::{Sizes, check};
-use crate::cpu::in_f32;
 use crate::cuda::Compiler;
+use crate::ops::widened::in_f32;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// From the input's `[steps, batch, 4 hidden]` projection, the recurrent matrix, two biases, and the first
