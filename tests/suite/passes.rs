@@ -193,7 +193,8 @@ fn an_explanation_shows_the_list_after_each_pass_that_is_on() {
     on_cpu(|_| {
         let text = with_step(mlp, |step, batch| step.pass("fuse".parse()?, false).explain(batch.each_ref()))?;
         let titles = text.lines().filter_map(|line| line.strip_prefix("## ")?.split(':').next());
-        let expected = ["recorded", "after loss", "after epilogue", "after expand", "after join"];
+        let expected =
+            ["recorded", "after loss", "after epilogue", "after decompose", "after fuse-reductions"];
         assert_eq!(Vec::from_iter(titles), expected);
         assert_fails("fuze".parse::<Pass>(), &["no pass called \"fuze\"", "fuse, copies"]);
         Ok(())

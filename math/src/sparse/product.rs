@@ -24,7 +24,7 @@ const NAME: &str = "sparse_matmul";
 /// # use hotloop_math::{DType, Tensor};
 /// let sparse = SparseMatrix::compress(&Tensor::from_slice(&[3i8, 0, 0, 4, 0, -9, 0, 0], [2, 4])?)?;
 /// let product = SparseProduct::new().alpha(2.0).relu().output(DType::I8);
-/// assert_eq!(matmul.left(&sparse, &Tensor::ones([4, 1], DType::I8)?)?.to_vec::<i8>()?, [14, 0]);
+/// assert_eq!(product.left(&sparse, &Tensor::ones([4, 1], DType::I8)?)?.to_vec::<i8>()?, [14, 0]);
 /// # Ok::<(), hotloop_hl::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
