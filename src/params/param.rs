@@ -136,10 +136,11 @@ impl Param {
 
     /// What a file of weights holds for the f32 value `master`, as the next pass would use it.
     pub(crate) fn export(&self, mut master: Tensor) -> Result<Tensor> {
-        let mut source = None;
+        let mut earlier: Option<(Tensor, &dyn Form)> = None;
         for form in self.derived_forms() {
-            let own = source.map_or_else(|| self.last_stored(), Ok)?;
-            (master, source) = (form.export(master, &own)?, Some(form.derive(&own)?));
+            let source = earlier.map_or_else(|| self.last_stored(), |(source, form)| form.derive(&source))?;
+            master = form.export(master, &source)?;
+            earlier = Some((source, form));
         }
         Ok(master)
     }

@@ -95,6 +95,21 @@ fn equal_operations_of_any_family_merge_and_unequal_ones_do_not() {
 }
 
 #[test]
+fn a_loss_is_fused_when_its_labels_are_shifted_in_the_step() {
+    on_cpu(|_| {
+        let shifted = |[logits, tokens]: [&Tensor; 2]| {
+            let labels = tokens.cast(DType::I64)?.slice(0, 1..)?.pad(0, [0, 1], -100)?;
+            let logits = logits.tracked()?;
+            let loss = CrossEntropy::new().ignore(-100).mean(&logits, &labels)?;
+            Ok(vec![loss.backward()?.of(&logits)?.clone(), loss])
+        };
+        let left = left_of([&[6, 5], &[6]], shifted)?;
+        assert_eq!(left.matches("cross_entropy").count(), 1, "{left}");
+        Ok(())
+    });
+}
+
+#[test]
 fn a_norm_in_basic_operations_is_one_kernel_with_its_residual() {
     on_cpu(|_| {
         let norm = |[x, branch, weight]: [&Tensor; 3]| {

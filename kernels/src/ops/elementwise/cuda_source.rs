@@ -46,7 +46,7 @@ impl Variant {
             .constant("OPERANDS", self.access.len())
             .constant("CONSTANTS", constants)
             .constant("RANK", rank)
-            .constant("PLANS", kept)
+            .constant("KEPT", kept)
             .constant("V", vector)
             .constant("REDUCES", self.reduce.is_some())
             .constant("KEPT_IS_INNER", kept_is_inner)

@@ -2,7 +2,7 @@
 
 #define EACH UNROLL for (int i = 0; i < V; i++)
 
-constexpr int INNER = KEPT_IS_INNER ? PLANS - 1 : RANK - 1;
+constexpr int INNER = KEPT_IS_INNER ? KEPT - 1 : RANK - 1;
 
 // Sizes and strides along the inner axis count whole vectors.
 struct Params {

@@ -16,12 +16,12 @@ KERNEL(THREADS) elementwise(const __grid_constant__ Params p) {
     Value totals[V];
     EACH totals[i] = START;
     if (is_real) {
-        first.advance<0, PLANS>(p, row);
+        first.advance<0, KEPT>(p, row);
         const Index end = Min()(reduced, (Index)((blockIdx.y + 1) * part_len));
 #pragma unroll 4
         for (Index position = blockIdx.y * part_len + lane; position < end; position += lanes) {
             Offsets at = first;
-            at.advance<PLANS, RANK>(p, position);
+            at.advance<KEPT, RANK>(p, position);
             Value values[V];
             evaluate(p, at, values);
             if constexpr (IS_MEAN) EACH values[i] *= shrink;

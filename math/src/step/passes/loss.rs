@@ -19,18 +19,21 @@ fn is_gradient_of(backward: &Node, forward: &Node) -> bool {
 
 pub(super) fn run(list: List) -> Result<List> {
     let is_forward = |node: &Node| node.call.op_as::<CrossEntropy>().is_some_and(|op| !op.gradient);
-    // What depends on a loss, or on a node that may not be moved, cannot be computed early.
-    let mut is_late = vec![false; list.values.len()];
-    for node in &list.nodes {
-        let late = is_forward(node) || !node.is_pure() || node.inputs.iter().any(|&value| is_late[value]);
-        node.results.iter().for_each(|&value| is_late[value] = late);
+    // For each value, the last loss or impure node that it depends on. It cannot be computed before that.
+    let mut barrier = vec![None; list.values.len()];
+    for (index, node) in list.nodes.iter().enumerate() {
+        let own = (is_forward(node) || !node.is_pure()).then_some(index);
+        let last = own.or_else(|| node.inputs.iter().filter_map(|&value| barrier[value]).max());
+        node.results.iter().for_each(|&value| barrier[value] = last);
     }
     rewrite(list, |graph, forward| {
         // Inside a checkpoint, the gradient would be kept from the forward pass on, which that is there to avoid.
         if !is_forward(&forward) || forward.region.checkpoint.is_some() {
             return graph.keep(forward);
         }
-        let fits = |(_, node): &(usize, &Node)| is_gradient_of(node, &forward) && !is_late[node.inputs[2]];
+        let fits = |(_, node): &(usize, &Node)| {
+            is_gradient_of(node, &forward) && barrier[node.inputs[2]] < barrier[forward.results[0]]
+        };
         let Some((last, backward)) = graph.pending_uses(forward.inputs[0]).find(fits) else {
             return graph.keep(forward);
         };

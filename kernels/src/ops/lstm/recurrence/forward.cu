@@ -7,7 +7,7 @@ struct Shared {
     Weights::Overflow weights;
 };
 
-// Independent sums for each gate, so that a matmul need not wait for the one before.
+// Independent sums for each gate, so that an mma need not wait for the one before.
 constexpr int CHAINS = 2;
 
 // `kept` is null where no gradient is wanted.

@@ -53,7 +53,7 @@ impl Product {
         let [a, b] =
             [a, b].map(|operand| aligned(operand.alignment, operand.storage.leading, operand.batch_stride));
         let result = aligned(hotloop_hl::ALIGNMENT, n, m * n);
-        // Split-K's partial sums are reduced in f32 and in a fixed order; the other schemes round or race.
+        // The partial sums of split-K are reduced in f32 and in a fixed order; the other schemes round or race.
         let schemes = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         let library = self.library;
 
