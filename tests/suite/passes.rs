@@ -98,13 +98,14 @@ fn equal_operations_of_any_family_merge_and_unequal_ones_do_not() {
 fn a_loss_is_fused_when_its_labels_are_shifted_in_the_step() {
     on_cpu(|_| {
         let shifted = |[logits, tokens]: [&Tensor; 2]| {
-            let labels = tokens.cast(DType::I64)?.slice(0, 1..)?.pad(0, [0, 1], -100)?;
+            let labels = tokens.slice(0, 1..)?.pad(0, [0, 1], -100)?;
             let logits = logits.tracked()?;
             let loss = CrossEntropy::new().ignore(-100).mean(&logits, &labels)?;
             Ok(vec![loss.backward()?.of(&logits)?.clone(), loss])
         };
-        let left = left_of([&[6, 5], &[6]], shifted)?;
-        assert_eq!(left.matches("cross_entropy").count(), 1, "{left}");
+        let inputs = [Tensor::ones([6, 5], DType::F32)?, Tensor::ones([6], DType::I64)?];
+        let explained = Step::new(shifted).explain(inputs)?;
+        assert!(explained.contains("after loss"), "{explained}");
         Ok(())
     });
 }
