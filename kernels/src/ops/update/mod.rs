@@ -3,8 +3,8 @@
 //!
 //! An update in place cannot be taken back, so it is checked first, and that must not cost a second pass over the
 //! weights and moments. It need not: a change of under half a unit in the last place of the largest float leaves
-//! any finite weight finite. That holds while the gradient and the first moment are not [`LARGE`], and the rate is
-//! [tame](Update::tame_rate). Only where one of those fails is the update worked out twice.
+//! any finite weight finite. That holds while the gradient and the first moment are not `LARGE`, and the rate is
+//! tame (see `tame_rate`). Only where one of those fails is the update worked out twice.
 
 mod begin;
 mod clip;
