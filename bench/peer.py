@@ -240,6 +240,8 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     for name in arguments.workloads:
         for mode in arguments.modes:
+            # Otherwise later workloads are compiled for changing shapes, which is slower.
+            torch.compiler.reset()
             figures = measure(make_step(WORKLOADS[name](), mode, on_gpu), on_gpu)
             print(json.dumps({"workload": name, "peer": f"PyTorch {torch.__version__}", "mode": mode, **figures}), flush=True)
 
