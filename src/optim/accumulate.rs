@@ -12,6 +12,7 @@ use hotloop_math::{DType, Gradients, State, Switch, Tensor, update};
 
 use super::buckets::over_ranks;
 use super::tally::{MARKS_LEN, Tally, Total, WEIGHTS_LEN};
+use super::zeros::zero_state;
 use crate::{Device, Param};
 
 pub(super) struct Pending {
@@ -76,16 +77,15 @@ impl Pending {
 
     /// The states of the tally for so many `params`, made if there are none yet.
     pub fn totals(&mut self, params: usize, device: Device) -> Result<&[State; 4]> {
-        let zeros = |dtype: DType, shape: &[usize]| {
-            let bytes = vec![0; dtype.size() * shape.iter().product::<usize>()];
-            State::init_anew(|| Tensor::from_bytes(&bytes, dtype, shape, device))
-        };
-        let float = |shape: &[usize]| zeros(DType::F32, shape);
+        let float = |shape: &[usize]| zero_state(DType::F32, shape, device);
         let totals = match self.totals.take() {
             Some(totals) => totals,
-            None => {
-                [float(&[WEIGHTS_LEN])?, float(&[MARKS_LEN])?, float(&[])?, zeros(DType::Bool, &[params])?]
-            }
+            None => [
+                float(&[WEIGHTS_LEN])?,
+                float(&[MARKS_LEN])?,
+                float(&[])?,
+                zero_state(DType::Bool, &[params], device)?,
+            ],
         };
         Ok(self.totals.insert(totals))
     }

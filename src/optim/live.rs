@@ -9,6 +9,7 @@ use hotloop_math::{DType, Gradients, State, Tensor, update};
 use super::accumulate::Pending;
 use super::rule::{Slot, States};
 use super::tally::Total;
+use super::zeros::zero_state;
 use super::{Rule, Settings, check_setting};
 use crate::Param;
 
@@ -41,16 +42,14 @@ impl Live {
         ensure!(settings.clip.is_none_or(|norm| norm > 0.0), "the norm to clip at must be above 0");
 
         let device = first.master_state().device();
-        let state = |bytes: &[u8], dtype, shape: &[usize]| {
-            State::init_anew(|| Tensor::from_bytes(bytes, dtype, shape, device))
-        };
-        let counts = || state(&vec![0; 8 * params.len()], DType::I64, &[params.len()]);
+        let lr = || Tensor::from_bytes(&(settings.lr as f32).to_le_bytes(), DType::F32, [], device);
+        let counts = || zero_state(DType::I64, &[params.len()], device);
         Ok(Live {
-            lr: state(&(settings.lr as f32).to_le_bytes(), DType::F32, &[])?,
-            step: state(&[0; 8], DType::I64, &[])?,
+            lr: State::init_anew(lr)?,
+            step: zero_state(DType::I64, &[], device)?,
             counts: counts()?,
             stamps: (0..=settings.groups.len()).map(|_| counts()).collect::<Result<_>>()?,
-            verdict: state(&[0; 8], DType::I64, &[])?,
+            verdict: zero_state(DType::I64, &[], device)?,
             names: Error::name_list(params.iter().map(Param::name)).into(),
             groups: params
                 .iter()

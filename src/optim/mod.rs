@@ -10,6 +10,7 @@ mod saved;
 mod schedule;
 mod share;
 mod tally;
+mod zeros;
 
 use std::fmt;
 use std::sync::Arc;

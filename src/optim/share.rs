@@ -7,6 +7,7 @@ use hotloop_math::{DType, MOST_WEIGHTS, Tensor};
 
 use super::saved::Saved;
 use super::tally::{MARKS_LEN, Tally, WEIGHTS_LEN};
+use super::zeros::zeros;
 use crate::Device;
 use crate::weights::load_plan::LoadPlan;
 
@@ -25,8 +26,12 @@ fn kind(group: usize) -> String {
     if group == 0 { "sum".to_owned() } else { format!("sum.{group}") }
 }
 
-fn zeros(len: usize) -> Result<Tensor> {
-    Tensor::from_bytes(&vec![0; 4 * len], DType::F32, [len], Device::CPU)
+/// Both, combined by `join`; or the one that there is.
+fn merged<T>(own: Option<T>, other: Option<T>, join: impl FnOnce(&T, &T) -> Result<T>) -> Result<Option<T>> {
+    match (own, other) {
+        (Some(own), Some(other)) => join(&own, &other).map(Some),
+        (own, other) => Ok(own.or(other)),
+    }
 }
 
 impl Share {
@@ -34,16 +39,9 @@ impl Share {
     pub fn add(&mut self, other: Share) -> Result<()> {
         for (key, sum) in other.sums {
             let own = self.sums.entry(key).or_default();
-            *own = own
-                .as_ref()
-                .zip(sum.as_ref())
-                .map(|(own, sum)| own.add(sum))
-                .transpose()?
-                .or(sum)
-                .or(own.take());
+            *own = merged(own.take(), sum, |own, sum| own.add(sum))?;
         }
-        let joined = self.tally.as_ref().zip(other.tally.as_ref()).map(|(own, other)| own.join(other));
-        self.tally = joined.transpose()?.or(other.tally).or(self.tally.take());
+        self.tally = merged(self.tally.take(), other.tally, Tally::join)?;
         Ok(())
     }
 }
@@ -58,7 +56,7 @@ impl Saved {
         let waiting = totals[3].get()?.to_vec::<bool>()?;
         for (&(group, position), sum) in &live.pending.sums {
             // That a sum exists changes how an update rounds. Between updates it is zero, and takes no room.
-            let value = if waiting[position] { sum.get()? } else { zeros(0)? };
+            let value = if waiting[position] { sum.get()? } else { zeros(DType::F32, &[0], Device::CPU)? };
             tensors.push((self.key(&kind(group), &live.params[position]), value));
         }
         for (name, total) in TALLY.iter().zip(totals) {
@@ -88,7 +86,7 @@ impl Saved {
             if let Some(weight) = plan.unused.get_mut(&weights).filter(|weight| weight.rank() == 0) {
                 *weight = weight.cast(DType::F32)?.reshape([1, 1])?.pad(1, [0, MOST_WEIGHTS - 1], 0)?;
                 *weight = weight.broadcast_to([2, MOST_WEIGHTS])?.reshape([WEIGHTS_LEN])?;
-                plan.unused.insert(marks.clone(), zeros(MARKS_LEN)?);
+                plan.unused.insert(marks.clone(), zeros(DType::F32, &[MARKS_LEN], Device::CPU)?);
             }
             let used = Tensor::from_bytes(&used, DType::Bool, [used.len()], Device::CPU)?;
             let found =
