@@ -30,8 +30,8 @@ impl<K: Clone + Eq + Hash, V: Clone> Cache<K, V> {
         Cache { what, most, state: Mutex::new(State { tick: 0, evictions: 0, entries }) }
     }
 
-    /// The value for `key`. Of several threads that ask for it, one makes it. An error is not cache, since its cause
-    /// may pass, so a lasting refusal belongs in the value: see [`or_refusal`].
+    /// The value for `key`. Of several threads that ask for it, one makes it. An error is not cached, since its
+    /// cause may pass, so a lasting refusal belongs in the value: see [`or_refusal`].
     pub fn get(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
         let mut state = self.state.lock();
         let State { tick, evictions, entries } = &mut *state;
