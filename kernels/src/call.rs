@@ -20,8 +20,9 @@ const SMALL_WORK: u64 = 1 << 17;
 #[derive(Clone, Debug)]
 pub struct Call {
     op: Arc<dyn Op>,
-    inputs: Views,
-    outputs: Views,
+    /// The inputs' and then the outputs'. They are shared, so that the step compiler moves and clones little.
+    views: Arc<[View]>,
+    inputs: usize,
     caller: &'static Location<'static>,
 }
 
@@ -55,7 +56,7 @@ impl Call {
             Ok(outputs)
         };
         let outputs = checked().map_err(|error: Error| error.during(op.name()).at(caller))?;
-        Ok(Call { op, inputs, outputs, caller })
+        Ok(Call { op, views: inputs.iter().chain(&outputs).cloned().collect(), inputs: inputs.len(), caller })
     }
 
     /// The operation.
@@ -70,17 +71,17 @@ impl Call {
 
     /// The views of the inputs.
     pub fn inputs(&self) -> &[View] {
-        &self.inputs
+        &self.views[..self.inputs]
     }
 
     /// The views of the outputs.
     pub fn outputs(&self) -> &[View] {
-        &self.outputs
+        &self.views[self.inputs..]
     }
 
     /// The position of the first input that is changed in place; the number of inputs if none is.
     pub fn first_updated(&self) -> usize {
-        self.inputs.len() - self.op.updates()
+        self.inputs - self.op.updates()
     }
 
     /// The line of user code behind the call.
@@ -99,7 +100,7 @@ impl Call {
     }
 
     fn writes_nothing(&self) -> bool {
-        self.outputs.iter().chain(&self.inputs[self.first_updated()..]).all(View::is_empty)
+        self.views[self.first_updated()..].iter().all(View::is_empty)
     }
 
     fn plan(&self, stream: &Stream, tuning: Tuning) -> Result<Plan> {
@@ -139,24 +140,19 @@ impl Call {
 
     #[inline]
     fn launch_plan(&self, plan: &Plan, stream: &Stream, inputs: &[&Buffer]) -> Result<SmallVec<[Buffer; 1]>> {
-        ensure!(
-            inputs.len() == self.inputs.len(),
-            "{} buffers for {} inputs",
-            inputs.len(),
-            self.inputs.len()
-        );
+        ensure!(inputs.len() == self.inputs, "{} buffers for {} inputs", inputs.len(), self.inputs);
         let (kept, updated) = inputs.split_at(self.first_updated());
         for buffer in updated {
             let uses = inputs.iter().filter(|other| std::ptr::eq(**other, *buffer)).count();
             ensure!(uses == 1, "what is changed in place cannot be another operand too");
         }
         let mut addresses = SmallVec::<[usize; 8]>::new();
-        for (view, buffer) in self.inputs.iter().zip(inputs) {
+        for (view, buffer) in self.inputs().iter().zip(inputs) {
             ensure!(buffer.device() == stream.device(), "an operand is on {}", buffer.device());
             addresses.push(buffer.address_of(0, view.byte_end())? + view.byte_offset());
         }
         let mut outputs = SmallVec::<[Buffer; 1]>::new();
-        for view in &self.outputs {
+        for view in self.outputs() {
             // SAFETY: a plan writes every element of its outputs, which have no gaps.
             outputs.push(unsafe { Buffer::uninit(stream, view.byte_end()) }?);
         }
@@ -200,7 +196,7 @@ impl Call {
 
     /// `addresses` holds the inputs' and then the outputs'.
     pub(crate) fn frame<'a>(&self, addresses: &'a [usize], workspace: usize) -> Frame<'a> {
-        let (inputs, outputs) = addresses.split_at(self.inputs.len());
+        let (inputs, outputs) = addresses.split_at(self.inputs);
         Frame { inputs, outputs, workspace }
     }
 

@@ -59,11 +59,8 @@ impl<'a> Formula<'a> {
     #[inline]
     pub fn input(&mut self, tensor: &'a Tensor) -> Result<Term<'a>> {
         let view = tensor.view.broadcast_to(self.shape).map_err(blame(self.name, self.device))?;
-        if self.order.is_none()
-            && view.shape().iter().zip(view.strides()).all(|(&size, &stride)| size == 1 || stride > 0)
-        {
-            // No order stands for the usual, row-major one.
-            self.order = Some(if view.is_dense() { Dims::new() } else { view.order() });
+        if self.order.is_none() {
+            self.order = order_to_follow(&view);
         }
         self.views.push(view);
         self.data.push(&tensor.data);
@@ -154,22 +151,29 @@ impl<'a> Formula<'a> {
     }
 }
 
-/// The shape that all of `tensors` broadcast to.
+/// The order of `view`'s axes in memory, unless it repeats an element. An empty one stands for row-major.
 #[inline]
-pub(crate) fn common_shape(tensors: &[&Tensor]) -> Result<Dims> {
+pub(crate) fn order_to_follow(view: &View) -> Option<Dims> {
+    let repeats = view.shape().iter().zip(view.strides()).any(|(&size, &stride)| size != 1 && stride == 0);
+    (!repeats).then(|| if view.is_dense() { Dims::new() } else { view.order() })
+}
+
+/// The shape that all of `views` broadcast to.
+#[inline]
+pub(crate) fn common_shape<'a>(views: impl IntoIterator<Item = &'a View>) -> Result<Dims> {
     let mut shape = Dims::new();
-    for tensor in tensors {
-        if shape.is_empty() || shape[..] == *tensor.shape() {
-            shape = Dims::from_slice(tensor.shape());
+    for view in views {
+        if shape.is_empty() || shape[..] == *view.shape() {
+            shape = Dims::from_slice(view.shape());
             continue;
         }
         let so_far = shape.clone();
-        shape.insert_many(0, std::iter::repeat_n(1, tensor.rank().saturating_sub(so_far.len())));
-        for (size, &own) in shape.iter_mut().rev().zip(tensor.shape().iter().rev()) {
+        shape.insert_many(0, std::iter::repeat_n(1, view.rank().saturating_sub(so_far.len())));
+        for (size, &own) in shape.iter_mut().rev().zip(view.shape().iter().rev()) {
             if *size == 1 {
                 *size = own;
             } else if own != 1 && own != *size {
-                return Err(error!(Invalid, "cannot broadcast {:?} with {:?}", &so_far[..], tensor.shape()));
+                return Err(error!(Invalid, "cannot broadcast {:?} with {:?}", &so_far[..], view.shape()));
             }
         }
     }
@@ -185,7 +189,7 @@ pub(crate) fn map<const N: usize>(
     dtype: DType,
     expression: impl for<'a> FnOnce([Term<'a>; N]) -> Term<'a>,
 ) -> Result<Tensor> {
-    let shape = common_shape(&inputs).map_err(inputs[0].blame(name))?;
+    let shape = common_shape(inputs.map(|input| &input.view)).map_err(inputs[0].blame(name))?;
     let builder = Builder::new();
     let mut formula = Formula::new(name, &builder, &shape, inputs[0].device());
     let terms = formula.inputs(inputs)?;
@@ -201,7 +205,8 @@ pub(crate) fn reduce<const N: usize>(
     (combine, axes): (Combine, &[usize]),
     expression: impl for<'a> FnOnce([Term<'a>; N]) -> Term<'a>,
 ) -> Result<Tensor> {
-    let (builder, shape) = (Builder::new(), common_shape(&inputs).map_err(inputs[0].blame(name))?);
+    let (builder, shape) =
+        (Builder::new(), common_shape(inputs.map(|input| &input.view)).map_err(inputs[0].blame(name))?);
     let mut formula = Formula::new(name, &builder, &shape, inputs[0].device());
     let terms = formula.inputs(inputs)?;
     formula.reduce(expression(terms), dtype, combine, axes)

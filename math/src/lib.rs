@@ -23,6 +23,7 @@ mod sharing;
 mod site;
 pub mod sparse;
 mod split;
+mod stages;
 mod state;
 mod step;
 mod tensor;

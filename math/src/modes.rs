@@ -1,4 +1,4 @@
-//! The thread's modes: training or evaluating, tracking gradients, and the precision of products.
+//! The thread's modes: training or evaluating, tracking gradients, and the precision of matmuls.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -17,7 +17,7 @@ pub struct Modes {
     pub training: bool,
     /// Whether operations remember how to find their gradients. On at first.
     pub gradients: bool,
-    /// Whether a GPU may round the operands of f32 products to TF32's 10 bits. Off at first.
+    /// Whether a GPU may round the operands of f32 matmuls to TF32's 10 bits. Off at first.
     pub tf32: bool,
     /// Whether libraries keep to algorithms whose results repeat bit for bit. On at first.
     pub deterministic: bool,

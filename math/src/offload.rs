@@ -1,4 +1,4 @@
-//! Sending products of host matrices to a GPU when that pays.
+//! Sending matmuls of host matrices to a GPU when that pays.
 
 use hotloop_hl::library::Library;
 use hotloop_hl::{Device, Result};
@@ -44,7 +44,7 @@ impl Offload {
         Ok(fits && dtype.is_float() && (!self.device.is_cuda() || (has_type && has_libraries())))
     }
 
-    /// Whether all of `[m, k, n]` are 32 or more, and the device [can run](Offload::can_run) the product.
+    /// Whether all of `[m, k, n]` are 32 or more, and the device [can run](Offload::can_run) the matmul.
     pub fn is_worthwhile(self, sizes: [usize; 3], dtype: DType) -> Result<bool> {
         Ok(sizes.iter().all(|&size| size >= SMALLEST_WORTHWHILE) && self.can_run(sizes, dtype)?)
     }
@@ -63,7 +63,7 @@ impl Offload {
             let there =
                 left.to_device(self.device).and_then(|left| left.matmul(&right.to_device(self.device)?));
             match there {
-                // Batches need more memory than the one product that was asked about.
+                // Batches need more memory than the one matmul that was asked about.
                 Err(error) if error.kind() == hotloop_hl::ErrorKind::OutOfMemory => {
                     log::debug!("not offloading: {error}")
                 }

@@ -1,4 +1,4 @@
-//! What the profiler is told of an operation, and the products that measure a device's arithmetic.
+//! What the profiler is told of an operation, and the matmuls that measure a device's arithmetic.
 
 use hotloop_hl::profile::hooks::{self, Arithmetic, Operation};
 use hotloop_hl::{Event, Result, Worker};
@@ -28,9 +28,9 @@ pub(crate) fn describe(call: &Call, phase: Phase, label: &Label) -> Operation {
     shapes.extend((operands.len() > OPERANDS_SHOWN).then(|| format!("+{}", operands.len() - OPERANDS_SHOWN)));
     let (cost, dtype) = (call.cost(), operands.iter().map(View::dtype).find(|dtype| dtype.is_float()));
     let measure: Option<fn() -> Result<f64>> = match dtype {
-        Some(DType::F32) => Some(|| fastest_product(DType::F32)),
-        Some(DType::Bf16) => Some(|| fastest_product(DType::Bf16)),
-        Some(DType::F16) => Some(|| fastest_product(DType::F16)),
+        Some(DType::F32) => Some(|| fastest_matmul(DType::F32)),
+        Some(DType::Bf16) => Some(|| fastest_matmul(DType::Bf16)),
+        Some(DType::F16) => Some(|| fastest_matmul(DType::F16)),
         _ => None,
     };
     Operation {
@@ -61,8 +61,8 @@ pub(crate) fn eager(call: &Call) -> Option<hooks::Scope> {
     hooks::is_on().then(|| enter(call))
 }
 
-/// The best rate of square products of random numbers, which grow until one takes long enough to fill the device.
-fn fastest_product(dtype: DType) -> Result<f64> {
+/// The best rate of square matmuls of random numbers, which grow until one takes long enough to fill the device.
+fn fastest_matmul(dtype: DType) -> Result<f64> {
     let (device, stream, mut best) = (Worker::device(), Worker::stream()?, 0.0f64);
     let (first, enough_ms) = if device.is_cuda() { (2048usize, 1.0) } else { (256, 5.0) };
     let (start, end) = (Event::new(device)?, Event::new(device)?);
@@ -72,7 +72,7 @@ fn fastest_product(dtype: DType) -> Result<f64> {
         }
         let (square, mut least_ms) = (Tensor::uniform([size, size], -1.0, 1.0)?.cast(dtype)?, f64::INFINITY);
         for _ in 0..3 {
-            // The first product keeps the device busy while the host prepares the second.
+            // The first matmul keeps the device busy while the host prepares the second.
             square.matmul(&square)?;
             stream.record(&start)?;
             square.matmul(&square)?;

@@ -7,10 +7,10 @@ use hotloop_hl::{Device, Result, Worker, ensure};
 use crate::Tensor;
 use crate::tensor::require;
 
-/// A matrix whose rows are spread over devices by weight. All of them work on a product at once, and its result
+/// A matrix whose rows are spread over devices by weight. All of them work on a matmul at once, and its result
 /// is gathered on the other operand's device. Gradients flow back the same way.
 ///
-/// A recorded step runs on one device, so products with a split matrix are eager.
+/// A recorded step runs on one device, so matmuls with a split matrix are eager.
 ///
 /// ```
 /// # use hotloop_hl::Device;
@@ -109,7 +109,7 @@ impl SplitMatrix {
     pub fn matmul(&self, right: &Tensor) -> Result<Tensor> {
         let fits = matches!(right.shape(), [.., inner, _] if *inner == self.shape[1]);
         require!(right, "matmul", fits, "cannot multiply {:?} by {:?}", self.shape, right.shape());
-        self.product(right, right.rank() - 2, |part, right| part.matmul(right))
+        self.each_matmul(right, right.rank() - 2, |part, right| part.matmul(right))
     }
 
     /// `input`, of shape `[.., n, columns]`, times this matrix transposed, as in a linear layer. The result is
@@ -125,18 +125,18 @@ impl SplitMatrix {
             input.shape(),
             self.shape
         );
-        self.product(input, input.rank() - 1, |part, input| input.matmul(&part.t()?))
+        self.each_matmul(input, input.rank() - 1, |part, input| input.matmul(&part.t()?))
     }
 
     #[track_caller]
-    fn product(
+    fn each_matmul(
         &self,
         other: &Tensor,
         axis: usize,
         multiply: fn(&Tensor, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let blame = other.blame("matmul");
-        // Every product is queued before any is waited for.
+        // Every matmul is queued before any is waited for.
         let scope = Worker::sync_flag().then(Worker::defer_sync);
         let copies = self.parts.iter().map(|(_, part)| other.to_device(part.device()));
         let copies = copies.collect::<Result<Vec<_>>>().map_err(blame)?;

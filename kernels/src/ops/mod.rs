@@ -12,7 +12,6 @@ pub mod image;
 pub mod lengths;
 pub mod lstm;
 pub mod matmul;
-pub mod norm;
 pub mod pool;
 pub mod scan;
 pub mod softmax;

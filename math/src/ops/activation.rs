@@ -102,7 +102,7 @@ functions! {
         g * gated_slope(Activation::gelu_gate(x), x * steepness)
     };
     /// max(x, 0).
-    // From the output, so that the input need not be kept and a product can apply it as its epilogue.
+    // From the output, so that the input need not be kept and a matmul can apply it as its epilogue.
     relu -> identity: |x| Activation::Relu.of(x), from output |g, y| y.gt(0.0).select(g, 0.0);
 }
 

@@ -35,11 +35,11 @@ impl Tensor {
                 .map(|view| side.with_view(view))
         });
         let [left_batch, right_batch] = batches;
-        let batch = common_shape(&[&left_batch?, &right_batch?]).map_err(self.blame("matmul"))?;
+        let batch = common_shape([&left_batch?.view, &right_batch?.view]).map_err(self.blame("matmul"))?;
         let (m, n, count) = (left[left.len() - 2], right[right.len() - 1], batch.iter().product());
         let a = self.broadcast_to([&batch[..], &[m, k]].concat())?.reshape([count, m, k])?;
         let b = other.broadcast_to([&batch[..], &[k, n]].concat())?.reshape([count, k, n])?;
-        product(&a, &b, None)?.reshape([&batch[..], &[m, n]].concat())
+        batched_matmul(&a, &b, None)?.reshape([&batch[..], &[m, n]].concat())
     }
 
     /// `self` times the transpose of an `[outputs, inputs]` weight, plus an `[outputs]` bias: a linear layer.
@@ -72,13 +72,13 @@ impl Tensor {
         let mut shape = Dims::from_slice(&self.shape()[..self.rank() - 1]);
         let rows = self.reshape([1, shape.iter().product(), k])?;
         shape.push(n);
-        product(&rows, &matrix.unsqueeze(0)?, bias)?.reshape(shape)
+        batched_matmul(&rows, &matrix.unsqueeze(0)?, bias)?.reshape(shape)
     }
 }
 
 /// `[batch, m, k]` by `[batch, k, n]`.
 #[track_caller]
-fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+fn batched_matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let dtype = a.dtype().promote(b.dtype());
     require!(a, "matmul", dtype.is_float(), "needs floats, not {dtype}");
     let mut inputs = Vec::new();
@@ -105,10 +105,10 @@ fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         // Each gradient is laid out as its operand is, so that a weight's needs no transposing.
         let is_transposed = |operand: &Tensor| operand.strides()[1] == 1 && operand.strides()[2] != 1;
         match index {
-            0 if is_transposed(a) => product(b, &gradient.t()?, None)?.t(),
-            0 => product(gradient, &b.t()?, None),
-            1 if is_transposed(b) => product(&gradient.t()?, a, None)?.t(),
-            1 => product(&a.t()?, gradient, None),
+            0 if is_transposed(a) => batched_matmul(b, &gradient.t()?, None)?.t(),
+            0 => batched_matmul(gradient, &b.t()?, None),
+            1 if is_transposed(b) => batched_matmul(&gradient.t()?, a, None)?.t(),
+            1 => batched_matmul(&a.t()?, gradient, None),
             _ => Ok(gradient.clone()),
         }
     }))

@@ -1,28 +1,29 @@
-//! Layer norm and RMS norm, over the last axis, and group norm, over channels.
+//! Layer norm and RMS norm, over the last axis, and group norm, over channels. All are one set of expressions.
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::ops::elementwise::Combine;
-use hotloop_kernels::ops::norm::{RowNorm, RowNormBackward};
+use hotloop_kernels::ops::elementwise::{Combine, Term};
 
 use crate::Tensor;
-use crate::dispatch::apply_n;
-use crate::formula::{map, reduce};
+use crate::stages::{Reader, Stages, Value};
 use crate::tensor::require;
+
+/// While the squared mean is at most this many times the variance, what rounding left out of it is negligible.
+const LARGEST_MEAN: f64 = 4096.0;
 
 impl Tensor {
     /// Gives the last axis mean 0 and variance 1, then multiplies by `weight` and adds `bias`, which are
     /// vectors of its size. `epsilon` is added to the variance. The result keeps this tensor's type.
     #[track_caller]
     pub fn layer_norm(&self, weight: Option<&Tensor>, bias: Option<&Tensor>, epsilon: f64) -> Result<Tensor> {
-        self.row_norm("layer_norm", RowNorm { centred: true, epsilon: epsilon as f32 }, [weight, bias])
+        self.row_norm(Norm { name: "layer_norm", centred: true, epsilon: epsilon as f32 }, [weight, bias])
     }
 
     /// Divides the last axis by its root mean square, then multiplies by `weight`, a vector of its size.
     /// `epsilon` is added to the mean square. The result keeps this tensor's type.
     #[track_caller]
     pub fn rms_norm(&self, weight: Option<&Tensor>, epsilon: f64) -> Result<Tensor> {
-        self.row_norm("rms_norm", RowNorm { centred: false, epsilon: epsilon as f32 }, [weight, None])
+        self.row_norm(Norm { name: "rms_norm", centred: false, epsilon: epsilon as f32 }, [weight, None])
     }
 
     /// Cuts the channels of `[batch, channels, ...]` into `groups`, and gives each group of each sample mean 0 and
@@ -36,124 +37,170 @@ impl Tensor {
         bias: Option<&Tensor>,
         epsilon: f64,
     ) -> Result<Tensor> {
-        const NAME: &str = "group_norm";
-        let shape = self.shape();
-        require!(self, NAME, self.dtype().is_float(), "needs floats, not {}", self.dtype());
-        self.check_epsilon(NAME, epsilon as f32)?;
-        let fits = self.rank() >= 2 && groups > 0 && shape[1].is_multiple_of(groups);
+        let (norm, shape) =
+            (Norm { name: "group_norm", centred: true, epsilon: epsilon as f32 }, self.shape());
         require!(
             self,
-            NAME,
-            fits,
+            norm.name,
+            self.rank() >= 2 && groups > 0 && shape[1].is_multiple_of(groups),
             "expected [batch, channels, ...] in {groups} groups, found shape {shape:?}"
         );
-        for found in weight.into_iter().chain(bias).map(Tensor::shape) {
-            let fits = found == &shape[1..2];
-            require!(self, NAME, fits, "shape {shape:?} does not fit a weight or bias of shape {found:?}");
-        }
         let grouped = self.unflatten(1, [groups, shape[1] / groups])?;
-        let mut normed =
-            grouped.standardised(NAME, Vec::from_iter(2..grouped.rank()), epsilon)?.reshape(shape)?;
-        let per_channel = [&shape[1..2], &vec![1; self.rank() - 2]].concat();
-        if let Some(weight) = weight {
-            normed = normed.mul(weight.reshape(&per_channel)?)?;
-        }
-        if let Some(bias) = bias {
-            normed = normed.add(bias.reshape(&per_channel)?)?;
-        }
-        normed.cast(self.dtype())
-    }
-
-    /// The f32 values with mean 0 and variance 1 over `axes`, whatever the layout.
-    #[track_caller]
-    fn standardised(&self, name: &'static str, axes: Vec<usize>, epsilon: f64) -> Result<Tensor> {
-        if self.is_empty() {
-            return self.cast(DType::F32);
-        }
-        let (pivot, means) = (self.pivot(&axes)?, (Combine::Mean, &axes[..]));
-        // The mean is the pivot plus this offset: more digits than one f32 has.
-        let offset = reduce(name, [self, &pivot], DType::F32, means, |[x, pivot]| x - pivot)?;
-        let shrink = match RowNorm::shrink(epsilon as f32, self.len() / pivot.len()) {
-            Some(shrink) => Tensor::full_on(self.device(), &[], shrink.into(), DType::F32)?,
-            None => reduce(name, [self, &pivot], DType::F32, (Combine::Min, &axes), |[x, pivot]| {
-                1.0 / (x - pivot).abs().max(epsilon.sqrt().max(f32::MIN_POSITIVE.into()))
-            })?,
-        };
-        let variance = reduce(
-            name,
-            [self, &pivot, &offset, &shrink],
-            DType::F32,
-            means,
-            |[x, pivot, offset, shrink]| {
-                let shrunk = (x - pivot - offset) * shrink;
-                shrunk * shrunk
-            },
-        )?;
-        let scale = map(name, [&variance, &shrink], DType::F32, |[variance, shrink]| {
-            RowNorm::scale(variance, shrink, epsilon as f32)
-        })?;
-        let normed = map(name, [self, &pivot, &offset, &scale], DType::F32, |[x, pivot, offset, scale]| {
-            (x - pivot - offset) * scale
-        })?;
-        Ok(normed.with_gradient(&[self], move |back, _| {
-            let (g, y, means) = (back.gradient, back.output, (Combine::Mean, &axes[..]));
-            let slope = reduce(name, [g], DType::F32, means, |[g]| g)?;
-            let product = reduce(name, [g, y], DType::F32, means, |[g, y]| g * y)?;
-            map(
-                name,
-                [g, y, &slope, &product, &scale],
-                back.inputs[0].dtype(),
-                |[g, y, slope, product, scale]| (g - slope - y * product) * scale,
-            )
-        }))
+        let per_channel = [&grouped.shape()[1..3], &vec![1; self.rank() - 2]].concat();
+        let vectors = norm.vectors(self, [weight, bias], shape[1], &per_channel)?;
+        norm.forward(&grouped, 2, vectors)?.reshape(shape)
     }
 
     #[track_caller]
-    fn check_epsilon(&self, name: &str, epsilon: f32) -> Result<()> {
+    fn row_norm(&self, norm: Norm, vectors: [Option<&Tensor>; 2]) -> Result<Tensor> {
+        require!(self, norm.name, self.rank() > 0, "a scalar has no axis to normalise");
+        let width = self.size(-1)?;
+        let vectors = norm.vectors(self, vectors, width, &[width])?;
+        norm.forward(&self.as_rows()?, 1, vectors)?.reshape(self.shape())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Norm {
+    name: &'static str,
+    /// Whether the mean is subtracted.
+    centred: bool,
+    epsilon: f32,
+}
+
+/// `x` less each of `centre` in turn.
+fn deviation<'a>(at: &'a Reader, x: Value, centre: &[Value]) -> Term<'a> {
+    centre.iter().fold(at.get(x), |x, &part| x - at.get(part))
+}
+
+fn shrunk_square<'a>(at: &'a Reader, value: Term<'a>, shrink: Value) -> Term<'a> {
+    (value * at.get(shrink)) * (value * at.get(shrink))
+}
+
+fn times<'a>(at: &'a Reader, value: Term<'a>, weight: Option<Value>) -> Term<'a> {
+    weight.map_or(value, |weight| value * at.get(weight))
+}
+
+impl Norm {
+    /// Checks the arguments, and gives the weight and the bias, which have `len` elements, as f32 of `shape`.
+    #[track_caller]
+    fn vectors(
+        self,
+        x: &Tensor,
+        given: [Option<&Tensor>; 2],
+        len: usize,
+        shape: &[usize],
+    ) -> Result<[Option<Tensor>; 2]> {
+        let Norm { name, epsilon, .. } = self;
+        require!(x, name, x.dtype().is_float(), "needs floats, not {}", x.dtype());
         let fits = (0.0..f32::INFINITY).contains(&epsilon);
-        require!(self, name, fits, "epsilon is {epsilon}; it must be finite and not negative");
-        Ok(())
+        require!(x, name, fits, "epsilon is {epsilon}; it must be finite and not negative");
+        let mut vectors = [None, None];
+        for (vector, given) in vectors.iter_mut().zip(given) {
+            let Some(given) = given else { continue };
+            let (own, found) = (x.shape(), given.shape());
+            require!(
+                x,
+                name,
+                found == [len],
+                "shape {own:?} does not fit a weight or bias of shape {found:?}"
+            );
+            *vector = Some(given.cast(DType::F32)?.reshape(shape)?);
+        }
+        Ok(vectors)
     }
 
+    /// Adds the stages that measure `x`, with `count` elements along their axes. Returns what is to be subtracted in
+    /// turn, and the factor after that.
     #[track_caller]
-    fn row_norm(&self, name: &'static str, op: RowNorm, vectors: [Option<&Tensor>; 2]) -> Result<Tensor> {
-        require!(self, name, self.rank() > 0, "a scalar has no axis to normalise");
-        self.check_epsilon(name, op.epsilon)?;
-        let (mut inputs, width) = (vec![self.as_rows()?], &self.shape()[self.rank() - 1..]);
-        for (vector, absent) in vectors.into_iter().zip([1, 0]) {
-            let found = vector.map_or(width, Tensor::shape);
-            require!(
-                self,
-                name,
-                found == width,
-                "shape {:?} does not fit a weight or bias of shape {found:?}",
-                self.shape()
-            );
-            inputs.push(match vector {
-                Some(vector) => vector.cast(DType::F32)?.contiguous()?,
-                None => Tensor::full_on(self.device(), width, absent.into(), DType::F32)?,
-            });
+    fn statistics(
+        self,
+        stages: &mut Stages,
+        x: Value,
+        dtype: DType,
+        count: usize,
+    ) -> Result<(Vec<Value>, Value)> {
+        // Centre first: E[x^2] - E[x]^2 cancels to noise once the mean is large.
+        let mut centre = Vec::new();
+        if self.centred {
+            centre.push(stages.reduce(Combine::Mean, |at| at.get(x))?);
         }
-        let inputs = Vec::from_iter(&inputs);
-        let [normed, means, residues, scales] = apply_n(op, &inputs)?;
-        let normed = normed.with_gradient(&inputs, move |back, index| match index {
-            0 => {
-                let gradient = back.gradient.contiguous()?;
-                let operands = [&back.inputs[0], &back.inputs[1], &means, &residues, &scales, &gradient];
-                apply_n(RowNormBackward { centred: op.centred }, &operands).map(|[gradient]| gradient)
+        // Deviations are multiplied by this, so that their squares overflow as late as possible. A power of two
+        // serves if what then underflows is negligible beside epsilon, and it leaves room for deviations of 1e25.
+        let (epsilon, tiny) = (f64::from(self.epsilon), f64::from(f32::MIN_POSITIVE));
+        let least = (count as f64 * tiny / epsilon).sqrt();
+        let shrink = if least < 1e-7 || count == 0 {
+            Value::Number(least.max(1e-20).log2().ceil().exp2())
+        } else {
+            let floor = epsilon.sqrt().max(tiny);
+            stages.reduce(Combine::Min, |at| 1.0 / deviation(at, x, &centre).abs().max(floor))?
+        };
+        let variance =
+            stages.reduce(Combine::Mean, |at| shrunk_square(at, deviation(at, x, &centre), shrink))?;
+        // Only f32 values can vary by so little that the mean needs more digits than it has.
+        if self.centred && dtype == DType::F32 {
+            let offset = stages.reduce(Combine::Mean, |at| deviation(at, x, &centre))?;
+            centre.push(stages.map(DType::F32, |at| {
+                let is_negligible =
+                    shrunk_square(at, at.get(centre[0]), shrink).lt(at.get(variance) * LARGEST_MEAN);
+                is_negligible.select(0.0, at.get(offset))
+            })?);
+        }
+        let scale = stages.map(DType::F32, |at| {
+            let variance = centre.get(1).map_or(at.get(variance), |&residue| {
+                (at.get(variance) - shrunk_square(at, at.get(residue), shrink)).max(0.0)
+            });
+            // Squares that overflow even so give NaN. A factor of 0 would give zeros, and nothing would show it.
+            let shrink = variance.lt(f64::INFINITY).select(at.get(shrink), f64::NAN);
+            shrink / (variance + shrink * epsilon * shrink).sqrt()
+        })?;
+        Ok((centre, scale))
+    }
+
+    /// Normalises over the axes from `first` on. The weight and the bias broadcast to `input`.
+    #[track_caller]
+    fn forward(self, input: &Tensor, first: usize, vectors: [Option<Tensor>; 2]) -> Result<Tensor> {
+        let (dtype, count) = (input.dtype(), input.shape()[first..].iter().product());
+        let mut stages = Stages::new(self.name, input, first);
+        let x = stages.input(input);
+        let (centre, scale) = self.statistics(&mut stages, x, dtype, count)?;
+        let [weight, bias] = vectors.each_ref().map(|vector| vector.as_ref().map(|own| stages.input(own)));
+        let normed = stages.map(dtype, |at| {
+            let weighted = times(at, deviation(at, x, &centre) * at.get(scale), weight);
+            bias.map_or(weighted, |bias| weighted + at.get(bias))
+        })?;
+        let mut statistics = stages.run(&[&[normed, scale], &centre[..]].concat())?;
+
+        let inputs = Vec::from_iter([input].into_iter().chain(vectors.iter().flatten()));
+        Ok(statistics.remove(0).with_gradient(&inputs, move |back, index| {
+            if index > usize::from(weight.is_some()) {
+                return Ok(back.gradient.clone());
             }
-            1 if RowNorm::needs_residue(op.centred, back.output.dtype()) => {
-                let operands = [back.gradient, &back.inputs[0], &means, &residues, &scales];
-                map(name, operands, DType::F32, |[g, x, mean, residue, scale]| {
-                    g * ((x - mean - residue) * scale)
-                })
-            }
-            1 => {
-                let operands = [back.gradient, &back.inputs[0], &means, &scales];
-                map(name, operands, DType::F32, |[g, x, mean, scale]| g * ((x - mean) * scale))
-            }
-            _ => Ok(back.gradient.clone()),
-        });
-        normed.reshape(self.shape())
+            let mut stages = Stages::new(self.name, back.output, first);
+            let g = stages.input(&if index == 0 {
+                back.gradient.laid_out_as(&back.output.view)?
+            } else {
+                back.gradient.clone()
+            });
+            let (x, scale) = (stages.input(&back.inputs[0]), stages.input(&statistics[0]));
+            let centre = Vec::from_iter(statistics[1..].iter().map(|part| stages.input(part)));
+            let gradient = if index == 1 {
+                stages.map(DType::F32, |at| at.get(g) * (deviation(at, x, &centre) * at.get(scale)))?
+            } else {
+                let weight = weight.map(|_| stages.input(&back.inputs[1]));
+                let along = stages.reduce(Combine::Mean, |at| {
+                    times(at, at.get(g), weight) * (deviation(at, x, &centre) * at.get(scale))
+                })?;
+                let mean =
+                    self.centred.then(|| stages.reduce(Combine::Mean, |at| times(at, at.get(g), weight)));
+                let mean = mean.transpose()?;
+                stages.map(dtype, |at| {
+                    let slope = times(at, at.get(g), weight);
+                    let slope = mean.map_or(slope, |mean| slope - at.get(mean));
+                    (slope - deviation(at, x, &centre) * at.get(scale) * at.get(along)) * at.get(scale)
+                })?
+            };
+            Ok(stages.run(&[gradient])?.remove(0))
+        }))
     }
 }

@@ -218,7 +218,7 @@ pub(crate) fn map_sides<const N: usize>(
 ) -> Result<Tensor> {
     let mut tensors = smallvec::SmallVec::<[&Tensor; 3]>::from_slice(&[first]);
     others.iter().filter_map(|side| side.tensor()).for_each(|tensor| tensors.push(tensor));
-    let shape = common_shape(&tensors).map_err(first.blame(name))?;
+    let shape = common_shape(tensors.iter().map(|tensor| &tensor.view)).map_err(first.blame(name))?;
     let builder = Builder::new();
     let mut formula = Formula::new(name, &builder, &shape, first.device());
     let own = formula.input(first)?;

@@ -4,7 +4,7 @@ use std::sync::Once;
 
 use hotloop_hl::cuda::Gpu;
 use hotloop_hl::{ErrorKind, Result, Worker};
-use hotloop_kernels::ops::sparse::{Activation, Algorithm, Fp8, Packing, Product};
+use hotloop_kernels::ops::sparse::{Activation, Algorithm, Fp8, Packing, SparseMatmul};
 use hotloop_kernels::{DType, View};
 
 use super::{padded, plain};
@@ -71,13 +71,13 @@ impl Packed {
         let ([batch, _, k], dtype) = (self.packing.shape(), dense.dtype());
         let dense = padded(
             &dense.detach(),
-            &[batch, dense.shape()[1].next_multiple_of(Product::multiple(dtype)), k],
+            &[batch, dense.shape()[1].next_multiple_of(SparseMatmul::multiple(dtype)), k],
         )?;
-        if Product::accepts(&dense.view) { Ok(dense) } else { plain(&dense, dtype) }
+        if SparseMatmul::accepts(&dense.view) { Ok(dense) } else { plain(&dense, dtype) }
     }
 
-    fn op(&self, epilogue: &Epilogue, request: Request) -> Product {
-        let mut op = Product::new(self.packing, request.output, request.transposed);
+    fn op(&self, epilogue: &Epilogue, request: Request) -> SparseMatmul {
+        let mut op = SparseMatmul::new(self.packing, request.output, request.transposed);
         let beta = epilogue.addend.as_ref().map_or(0.0, |(_, beta)| *beta);
         let are_scalars = epilogue.alpha_vector.is_none() && epilogue.beta_vector.is_none();
         op.scalars = are_scalars.then_some([epilogue.alpha.unwrap_or(1.0) as f32, beta as f32]);
@@ -88,7 +88,7 @@ impl Packed {
 
     /// `[batch, n, k]` times this matrix's transpose, with no gradient; or inside, why the library refuses.
     #[track_caller]
-    pub fn product(&self, dense: &Tensor, epilogue: &Epilogue, request: Request) -> Result<Result<Tensor>> {
+    pub fn matmul(&self, dense: &Tensor, epilogue: &Epilogue, request: Request) -> Result<Result<Tensor>> {
         let (op, operand) = (self.op(epilogue, request), self.operand(dense)?);
         if let Err(refusal) = op.configs(self.gpu, &operand.view) {
             Worker::stream_on(dense.device())?

@@ -1,7 +1,7 @@
 //! Matrices with two nonzero elements in each four of a row: pruning, checking and compressing them.
 
 mod cores;
-mod product;
+mod matmul;
 pub mod training;
 
 use std::fmt;
@@ -11,7 +11,7 @@ use hotloop_hl::{Device, Result, Worker};
 use hotloop_kernels::ops::sparse::{Compress, Expand, Mask, Recode};
 pub use hotloop_kernels::ops::sparse::{Fp8, Pruning, SplitK};
 use hotloop_kernels::{DType, Dims, View};
-pub use product::SparseProduct;
+pub use matmul::SparseProduct;
 
 use crate::dispatch::apply_n;
 use crate::step::recorder;

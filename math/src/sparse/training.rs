@@ -24,16 +24,11 @@ pub fn mask(weight: &Tensor, older: Option<[&Tensor; 2]>) -> Result<Tensor> {
 
 /// `[n, k]` times the transpose of `weight`, or with `transposed` times `weight`; none if no sparse cores can.
 #[track_caller]
-fn product(
-    rows: &Tensor,
-    weight: &Tensor,
-    transposed: bool,
-    bias: Option<&Tensor>,
-) -> Result<Option<Tensor>> {
+fn matmul(rows: &Tensor, weight: &Tensor, transposed: bool, bias: Option<&Tensor>) -> Result<Option<Tensor>> {
     let Some(packed) = Packed::new(&weight.unsqueeze(0)?, None, transposed)? else { return Ok(None) };
     let request = Request { output: weight.dtype(), transposed: false, algorithm: Algorithm::default() };
     let epilogue = Epilogue { bias: bias.cloned(), ..Epilogue::default() };
-    let result = packed.product(&rows.cast(weight.dtype())?.unsqueeze(0)?, &epilogue, request)?;
+    let result = packed.matmul(&rows.cast(weight.dtype())?.unsqueeze(0)?, &epilogue, request)?;
     result.ok().map(|result| result.squeeze(0)).transpose()
 }
 
@@ -51,10 +46,10 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
     }
     let ([m, k], outer) = (weight.dims()?, &input.shape()[..input.rank() - 1]);
     let rows = input.reshape([input.len() / k, k])?;
-    let Some(output) = product(&rows, weight, false, bias)? else { return input.linear(weight, bias) };
+    let Some(output) = matmul(&rows, weight, false, bias)? else { return input.linear(weight, bias) };
     let inputs = Vec::from_iter([&rows, weight].into_iter().chain(bias));
     let output = output.with_gradient(&inputs, |back, index| match index {
-        0 => match product(back.gradient, &back.inputs[1], true, None)? {
+        0 => match matmul(back.gradient, &back.inputs[1], true, None)? {
             Some(gradient) => Ok(gradient),
             None => back.gradient.matmul(&back.inputs[1]),
         },

@@ -14,6 +14,8 @@ use crate::site::Label;
 /// The position of a value in its list.
 pub(crate) type ValueId = usize;
 
+pub(crate) type ValueIds = SmallVec<[ValueId; 4]>;
+
 /// Where a value comes from.
 #[derive(Clone)]
 pub(crate) enum Origin {
@@ -39,9 +41,9 @@ pub(crate) struct Value {
 pub(crate) struct Node {
     pub call: Call,
     /// The value behind each of the call's inputs.
-    pub inputs: Vec<ValueId>,
+    pub inputs: ValueIds,
     /// The new values of the inputs that the call updates, and then its outputs.
-    pub results: Vec<ValueId>,
+    pub results: ValueIds,
     pub region: Region,
     pub label: Label,
 }
@@ -128,7 +130,8 @@ impl Emitter<'_> {
 
     fn append(&mut self, op: Arc<dyn Op>, inputs: Vec<Operand>, results: &[ValueId]) -> Result<Vec<Operand>> {
         let (inputs, views) = inputs.into_iter().map(|input| (input.value, input.view)).unzip();
-        let (call, mut results) = (Call::new(op, views, self.like.call.caller())?, results.to_vec());
+        let (call, mut results) =
+            (Call::new(op, views, self.like.call.caller())?, ValueIds::from_slice(results));
         if results.is_empty() {
             results = call.outputs().iter().map(|view| self.fresh(view).value).collect();
         }

@@ -10,6 +10,7 @@ use hotloop_hl::{Buffer, Result};
 use hotloop_kernels::ops::elementwise::Elementwise;
 use hotloop_kernels::{Call, DType, View, Views};
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::smallvec;
 
 use super::list::{List, Node, Origin, ValueId};
 
@@ -50,7 +51,13 @@ impl Lowered {
         let value = self.list.add_value(Origin::Node, len);
         self.homes.push(to.map_or(Home::Arena(value), |buffer| Home::Fixed(buffer.clone())));
         let (region, label) = like.map(|node| (node.region, node.label.clone())).unwrap_or_default();
-        self.list.nodes.push(Node { call, inputs: vec![from], results: vec![value], region, label });
+        self.list.nodes.push(Node {
+            call,
+            inputs: smallvec![from],
+            results: smallvec![value],
+            region,
+            label,
+        });
         Ok(value)
     }
 }

@@ -11,7 +11,7 @@ use hotloop_kernels::{Call, DType, View};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Switch;
-use super::list::{List, Node, Origin, ValueId};
+use super::list::{List, Node, Origin, ValueId, ValueIds};
 use crate::dispatch::{Tensors, copy_of};
 use crate::formula::Draw;
 use crate::region::Region;
@@ -164,7 +164,7 @@ pub(super) fn record_body(
 pub(crate) fn record(call: &Call, data: &[&Data], states: &[&State], device: Device) -> Result<Tensors> {
     with_recorder(|recorder| {
         recorder.check(device)?;
-        let mut inputs = data.iter().map(|data| recorder.value_of(data)).collect::<Result<Vec<_>>>()?;
+        let mut inputs = data.iter().map(|data| recorder.value_of(data)).collect::<Result<ValueIds>>()?;
         inputs.extend(states.iter().map(|state| recorder.value_in(state)));
         let views = call.inputs()[call.first_updated()..].iter().chain(call.outputs());
         let first = recorder.recording.list.values.len();

@@ -8,9 +8,9 @@ use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::cuda_source::{Access, Variant};
 use super::expr::Class;
 use super::nest::Nest;
+use super::variant::{Access, Variant};
 use super::{Builder, Combine, Elementwise};
 use crate::cuda::{Compiler, THREADS};
 use crate::{CudaPlan, DType, Frame, View};

@@ -5,11 +5,12 @@ mod activation;
 pub(crate) mod cpu;
 mod cpu_reduce;
 pub(crate) mod cuda;
-mod cuda_source;
 mod expr;
 pub mod fused;
 mod machine;
 mod nest;
+mod printer;
+mod variant;
 
 pub use activation::Activation;
 pub use expr::{Builder, IntoTerm, Term};

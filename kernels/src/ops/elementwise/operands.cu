@@ -1,6 +1,4 @@
-// What an expression's generated code calls. Each thread takes V neighbours along the inner axis.
-
-#define EACH UNROLL for (int i = 0; i < V; i++)
+// Where one elementwise operation finds its operands. Each thread takes V neighbours along the inner axis.
 
 constexpr int INNER = KEPT_IS_INNER ? KEPT - 1 : RANK - 1;
 
@@ -13,12 +11,15 @@ struct Params {
     INLINE Index kept() const { return constant(CONSTANTS); }
     INLINE Index size(int axis) const { return constant(CONSTANTS + 1 + axis); }
     INLINE Index stride(int operand, int axis) const { return constant(CONSTANTS + 1 + RANK + operand * RANK + axis); }
+    INLINE Index step(int operand) const { return stride(operand, INNER) / V; }
     INLINE u64 tail(int index) const { return constant(CONSTANTS + 1 + RANK + OPERANDS * RANK + index); }
 };
 
 // An offset in elements for each operand.
 struct Offsets {
     Index of[OPERANDS] = {};
+
+    template <class T> INLINE T *address(const Params &p, int operand) const { return (T *)p.base(operand) + of[operand]; }
 
     // Moves to a position that counts through the axes from FIRST up to END.
     template <int FIRST, int END> INLINE void advance(const Params &p, Index position) {
@@ -30,21 +31,3 @@ struct Offsets {
         }
     }
 };
-
-enum Access { Same, Packed, Strided };
-
-template <class T, Access ACCESS, int OPERAND, class Wide> INLINE void read(const Params &p, const Offsets &at, Wide (&to)[V]) {
-    const T *from = (const T *)p.base(OPERAND) + at.of[OPERAND];
-    if constexpr (ACCESS == Packed) load(from, to);
-    else EACH to[i] = (Wide)from[ACCESS == Same ? 0 : i * (p.stride(OPERAND, INNER) / V)];
-}
-
-template <class T, Access ACCESS, int OPERAND, class Wide> INLINE void write(const Params &p, const Offsets &at, const Wide (&from)[V]) {
-    T *to = (T *)p.base(OPERAND) + at.of[OPERAND];
-    if constexpr (ACCESS == Packed) store(to, from);
-    else EACH to[i * (p.stride(OPERAND, INNER) / V)] = (T)from[i];
-}
-
-template <int OPERAND> INLINE void ramp(const Params &p, const Offsets &at, i64 (&to)[V]) {
-    EACH to[i] = p.base(OPERAND) + (at.of[OPERAND] + i * (p.stride(OPERAND, INNER) / V));
-}

@@ -42,6 +42,6 @@ KERNEL(THREADS) elementwise(const __grid_constant__ Params p) {
     Output *to = (Output *)p.base(OUTPUT) + blockIdx.y * p.tail(2) + first.of[OUTPUT];
     UNROLL for (int i = 0; i < TOTALS; i++) {
         if constexpr (IS_MEAN) totals[i] /= __uint_as_float(p.tail(3)) * shrink;
-        to[i * (p.stride(OUTPUT, INNER) / V)] = (Output)totals[i];
+        to[i * p.step(OUTPUT)] = (Output)totals[i];
     }
 }

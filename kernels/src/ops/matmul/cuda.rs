@@ -3,7 +3,7 @@
 use hotloop_hl::cuda::Gpu;
 use hotloop_hl::{Access, Buffer, Result, Stream, ensure, error};
 
-use super::cublas::{self, Form, Operand, Problem, Product};
+use super::cublas::{self, Form, Operand, Plan, Problem};
 use super::{Matmul, Storage};
 use crate::cuda::Compiler;
 use crate::ops::elementwise;
@@ -25,8 +25,8 @@ fn operand(view: &View) -> Result<Operand> {
 
 /// Whether the matmul's activation passes NaN on. Some of cuBLASLt's kernels make a ReLU of NaN zero, which
 /// would let a diverged run go on with a finite loss, so each is tried once.
-fn keeps_nan(gpu: &Gpu, product: &Product, problem: &Problem) -> Result<bool> {
-    if let Some(&known) = product.keeps_nan.get() {
+fn keeps_nan(gpu: &Gpu, plan: &Plan, problem: &Problem) -> Result<bool> {
+    if let Some(&known) = plan.keeps_nan.get() {
         return Ok(known);
     }
     let (op, dtype, [a, b, len]) = (problem.op, problem.result_type(), problem.bytes());
@@ -35,18 +35,18 @@ fn keeps_nan(gpu: &Gpu, product: &Product, problem: &Problem) -> Result<bool> {
     let nans = Buffer::zeroed(&stream, len.max(a).max(b))?;
     stream.fill_bytes(&nans, 0..nans.len(), 0xFF)?;
     let out = Buffer::zeroed(&stream, op.results() * len)?;
-    let workspace = Buffer::zeroed(&stream, product.workspace())?;
+    let workspace = Buffer::zeroed(&stream, plan.workspace())?;
     stream.launch_cuda(Access { reads: &[&nans], writes: &[&out, &workspace] }, |launcher| {
         let input = nans.address();
         let (bias, addend) = (op.bias.then_some(input), op.addend.then_some(input));
         let outputs = [out.address(), out.address() + len];
         // SAFETY: one buffer that is as large as the largest input stands for them all.
-        unsafe { product.run(launcher, [input; 2], [bias, addend], outputs, workspace.address()) }
+        unsafe { plan.run(launcher, [input; 2], [bias, addend], outputs, workspace.address()) }
     })?;
     let mut first = [0; 4];
     stream.read(&out, 0, &mut first[..dtype.size()])?;
     // The result is NaN or zero, and even -0 has no bit but its sign.
-    Ok(*product.keeps_nan.get_or_init(|| u32::from_le_bytes(first).count_ones() > 1))
+    Ok(*plan.keeps_nan.get_or_init(|| u32::from_le_bytes(first).count_ones() > 1))
 }
 
 /// An epilogue that stores the pre-activation, in two launches: that, and then its activation.
@@ -92,12 +92,12 @@ pub(super) fn plan(op: &Matmul, form: Option<Form>, call: &Call, compiler: &Comp
             let problem = Problem { op, dtype, sizes: [LARGEST_BATCH.min(batch - first), m, n, k], a, b };
             // The library's first choice decides whether the activation is fused, so that timing never does.
             let right = |tuner| -> Result<_> {
-                let Some(product) = Product::find(gpu, problem, tuner)? else { return Ok(None) };
-                Ok((op.activation.is_none() || keeps_nan(gpu, &product, &problem)?).then_some(product))
+                let Some(plan) = Plan::find(gpu, problem, tuner)? else { return Ok(None) };
+                Ok((op.activation.is_none() || keeps_nan(gpu, &plan, &problem)?).then_some(plan))
             };
-            let Some(product) = right(None)? else {
+            let Some(plan) = right(None)? else {
                 // A ReLU that drops NaN is passed over by design. Only a missing algorithm is a fallback.
-                if let (None, Some(stream)) = (Product::find(gpu, problem, None)?, compiler.stream()) {
+                if let (None, Some(stream)) = (Plan::find(gpu, problem, None)?, compiler.stream()) {
                     stream
                         .allow_fallback(&error!(Unavailable, "cuBLASLt has no algorithm for {problem:?}"))?;
                 }
@@ -108,7 +108,7 @@ pub(super) fn plan(op: &Matmul, form: Option<Form>, call: &Call, compiler: &Comp
             } else {
                 autotuner::if_memory_allows(right(Some(compiler)))?.flatten()
             };
-            Ok(Some((first, timed.unwrap_or(product))))
+            Ok(Some((first, timed.unwrap_or(plan))))
         };
         (0..batch).step_by(LARGEST_BATCH).map(piece).collect()
     };
@@ -128,9 +128,9 @@ pub(super) fn plan(op: &Matmul, form: Option<Form>, call: &Call, compiler: &Comp
         }
     };
 
-    let workspace = pieces.iter().map(|(_, product)| product.workspace()).max().unwrap_or(0);
+    let workspace = pieces.iter().map(|(_, plan)| plan.workspace()).max().unwrap_or(0);
     Ok(CudaPlan::new(workspace, move |stream, frame| {
-        for (first, product) in &pieces {
+        for (first, plan) in &pieces {
             let operands = [(0, a), (1, b)]
                 .map(|(input, own)| frame.inputs[input] + first * own.batch_stride * dtype.size());
             let from_item = |address: usize| address + first * m * n * result_size;
@@ -138,7 +138,7 @@ pub(super) fn plan(op: &Matmul, form: Option<Form>, call: &Call, compiler: &Comp
             let addend = fused.addend.then(|| from_item(frame.inputs[frame.inputs.len() - 1]));
             let outputs = [0, fused.results() - 1].map(|output| from_item(frame.outputs[output]));
             // SAFETY: these are the matrices of the piece's problem.
-            unsafe { product.run(stream, operands, [bias, addend], outputs, frame.workspace) }?;
+            unsafe { plan.run(stream, operands, [bias, addend], outputs, frame.workspace) }?;
         }
         let Some(epilogue) = &epilogue else { return Ok(()) };
         let inputs = [&frame.outputs[..1], &frame.inputs[2..]].concat();

@@ -10,6 +10,7 @@ mod thin;
 
 use hotloop_hl::{Result, ensure};
 pub(crate) use matrix::Matrix;
+pub use thin::Thin;
 
 use crate::cuda::Compiler;
 use crate::ops::elementwise::{Builder, Elementwise, Term};
@@ -145,9 +146,9 @@ unsafe impl Op for Matmul {
     }
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        let form = cublas::Form::of(self, call);
-        let is_sum = form.is_some_and(|form| form.activation.is_none());
-        let thin = if is_sum { thin::plan(call, compiler)? } else { None };
-        thin.map_or_else(|| cuda::plan(self, form, call, compiler), Ok)
+        match Thin::of(call)? {
+            Some(thin) => thin.plan(call, compiler),
+            None => cuda::plan(self, cublas::Form::of(self, call), call, compiler),
+        }
     }
 }

@@ -72,7 +72,7 @@ impl Panels {
     /// The panels are intact, the rows are as long as they are deep, and nothing else uses `out`, whose rows have no
     /// gaps.
     pub unsafe fn multiply(self, rows: Rows, count: usize, out: Matrix, add: bool) {
-        Arch::new().dispatch(Product { panels: self, rows, count, out, add });
+        Arch::new().dispatch(Gemm { panels: self, rows, count, out, add });
     }
 }
 
@@ -156,7 +156,7 @@ fn transposed(square: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
 }
 
 #[derive(Clone, Copy)]
-struct Product<'a> {
+struct Gemm<'a> {
     panels: Panels,
     rows: Rows<'a>,
     count: usize,
@@ -164,7 +164,7 @@ struct Product<'a> {
     add: bool,
 }
 
-impl WithSimd for Product<'_> {
+impl WithSimd for Gemm<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -199,7 +199,7 @@ impl WithSimd for Product<'_> {
     }
 }
 
-impl Product<'_> {
+impl Gemm<'_> {
     /// Up to `N` rows from `top` on, times the panel whose first column is `first`.
     ///
     /// # Safety

@@ -25,13 +25,13 @@ entry_points! {
     fn cusparseLtDenseDescriptorInit(handle: Raw, matrix: Raw, rows: i64, columns: i64, leading: i64, alignment: u32, element: i32, order: i32);
     fn cusparseLtStructuredDescriptorInit(handle: Raw, matrix: Raw, rows: i64, columns: i64, leading: i64, alignment: u32, element: i32, order: i32, sparsity: i32);
     fn cusparseLtMatDescriptorDestroy(matrix: Raw);
-    fn cusparseLtMatmulDescriptorInit(handle: Raw, product: Raw, transpose_a: i32, transpose_b: i32, a: Raw, b: Raw, c: Raw, d: Raw, compute: i32);
-    fn cusparseLtMatmulDescSetAttribute(handle: Raw, product: Raw, which: i32, value: *const c_void, size: usize);
-    fn cusparseLtMatmulAlgSelectionInit(handle: Raw, selection: Raw, product: Raw, family: i32);
+    fn cusparseLtMatmulDescriptorInit(handle: Raw, matmul: Raw, transpose_a: i32, transpose_b: i32, a: Raw, b: Raw, c: Raw, d: Raw, compute: i32);
+    fn cusparseLtMatmulDescSetAttribute(handle: Raw, matmul: Raw, which: i32, value: *const c_void, size: usize);
+    fn cusparseLtMatmulAlgSelectionInit(handle: Raw, selection: Raw, matmul: Raw, family: i32);
     fn cusparseLtMatmulAlgSelectionDestroy(selection: Raw);
     fn cusparseLtMatmulAlgSetAttribute(handle: Raw, selection: Raw, which: i32, value: *const c_void, size: usize);
     fn cusparseLtMatmulAlgGetAttribute(handle: Raw, selection: Raw, which: i32, value: *mut i32, size: usize);
-    fn cusparseLtMatmulPlanInit(handle: Raw, plan: Raw, product: Raw, selection: Raw);
+    fn cusparseLtMatmulPlanInit(handle: Raw, plan: Raw, matmul: Raw, selection: Raw);
     fn cusparseLtMatmulPlanDestroy(plan: Raw);
     fn cusparseLtMatmulGetWorkspace(handle: Raw, plan: Raw, bytes: *mut usize);
     fn cusparseLtMatmul(

@@ -6,9 +6,9 @@
 mod compress;
 mod fp8;
 mod library;
+mod matmul;
 mod packing;
 mod plan;
-mod product;
 mod prune;
 mod search;
 mod shortcut;
@@ -16,8 +16,8 @@ mod shortcut;
 pub use compress::{Compress, Expand};
 pub use fp8::{Fp8, Recode};
 use hotloop_hl::{Result, ensure};
+pub use matmul::{Activation, Algorithm, SparseMatmul, SplitK};
 pub use packing::Packing;
-pub use product::{Activation, Algorithm, Product, SplitK};
 pub use prune::{Mask, Pruning};
 
 use crate::View;

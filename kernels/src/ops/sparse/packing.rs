@@ -63,7 +63,7 @@ impl Packing {
         if found < needed {
             return Err(error!(
                 Unavailable,
-                "these sparse products need compute capability {}.{} (an {card} or later), and {} has {}.{}",
+                "these sparse matmuls need compute capability {}.{} (an {card} or later), and {} has {}.{}",
                 needed / 10,
                 needed % 10,
                 gpu.device(),

@@ -10,7 +10,7 @@ use hotloop_hl::library::Version;
 use hotloop_hl::{ALIGNMENT, Result, ensure, error};
 
 use super::library::{CusparseLt, Handle, Layout, Object, element};
-use super::{Activation, Algorithm, Product, SplitK};
+use super::{Activation, Algorithm, SparseMatmul, SplitK};
 use crate::cache::{Cache, or_refusal};
 use crate::cuda::attribute;
 use crate::{DType, Frame, View};
@@ -45,7 +45,7 @@ pub(super) struct Plan {
     description: Object,
     _matrices: [Object; 3],
     handle: &'static Handle,
-    op: Product,
+    op: SparseMatmul,
     /// The rows of the dense operand, and the bytes between its matrices.
     dense: [usize; 2],
     pub workspace: usize,
@@ -57,23 +57,23 @@ impl Plan {
     /// What `make` gave for this problem and `purpose`, a refusal included, but not a lack of memory.
     pub fn kept(
         gpu: &Gpu,
-        op: &Product,
+        op: &SparseMatmul,
         dense: &View,
         purpose: &str,
         make: impl FnOnce() -> Result<Plan>,
     ) -> Result<Arc<Plan>> {
-        static PLANS: Cache<String, Result<Arc<Plan>>> = Cache::new("plans for sparse products", 1024);
+        static PLANS: Cache<String, Result<Arc<Plan>>> = Cache::new("plans for sparse matmuls", 1024);
         PLANS.get(format!("{} {purpose} {}", gpu.device(), Self::name(op, dense)), || {
             or_refusal(gpu.device(), make().map(Arc::new))
         })?
     }
 
     /// All that a plan depends on.
-    pub fn name(op: &Product, dense: &View) -> String {
+    pub fn name(op: &SparseMatmul, dense: &View) -> String {
         format!("{op:?} {:?} {:?}", dense.shape(), dense.strides())
     }
 
-    pub fn new(gpu: &'static Gpu, op: &Product, dense: &View) -> Result<Plan> {
+    pub fn new(gpu: &'static Gpu, op: &SparseMatmul, dense: &View) -> Result<Plan> {
         let handle = Handle::of(gpu)?;
         let (_current, _turn) = (gpu.enter()?, handle.turn.lock());
         let (library, raw, packing) = (handle.library, handle.raw(), op.packing);
@@ -123,7 +123,7 @@ impl Plan {
         if let Some(config) = config {
             ensure!(
                 config < configs,
-                "there is no algorithm {config}: cuSPARSELt has {configs} for this product"
+                "there is no algorithm {config}: cuSPARSELt has {configs} for this matmul"
             );
         }
         let [parts, joining] = split.map_or(Ok([None; 2]), |split| split_attributes(gpu, split))?;
@@ -197,7 +197,7 @@ impl Plan {
 ///
 /// With long sums the kernels' results differ in their last bits, so a search cannot leave the first one's group.
 /// On an H100, 0.8.0's default takes twice as long as its widest kernels on large 16-bit matmuls.
-fn first_choice(handle: &Handle, op: &Product, n: usize, configs: u32) -> Option<u32> {
+fn first_choice(handle: &Handle, op: &SparseMatmul, n: usize, configs: u32) -> Option<u32> {
     let (packing, [_, m, k]) = (op.packing, op.packing.shape);
     let is_known = handle.version() == Some(Version::new(0, 8, 0)) && handle.gpu.target().architecture == 90;
     if !is_known || packing.dtype.size() != 2 || m.min(n).min(k) < 2048 {
@@ -244,7 +244,7 @@ fn set<T>(handle: &Handle, description: &Object, which: Setting, value: T) -> Re
     }?)
 }
 
-fn describe_epilogue(handle: &Handle, description: &Object, op: &Product) -> Result<()> {
+fn describe_epilogue(handle: &Handle, description: &Object, op: &SparseMatmul) -> Result<()> {
     let turn_on = |which| set(handle, description, which, 1i32);
     match op.activation {
         Some(Activation::Relu { threshold, bound }) => {

@@ -7,7 +7,7 @@ use hotloop_hl::{Access, Buffer, Result, Stream};
 
 use super::library::Handle;
 use super::plan::Plan;
-use super::{Algorithm, Packing, Product};
+use super::{Algorithm, Packing, SparseMatmul};
 use crate::autotuner::{self, Autotuner};
 use crate::cache::or_refusal;
 use crate::cuda::{Compiler, THREADS};
@@ -16,7 +16,12 @@ use crate::{Call, DType, Frame, Tuning, View};
 /// A smaller matmul takes little more than its launch, whatever the kernel.
 const LEAST_FLOPS: u64 = 1 << 28;
 
-pub(super) fn best(gpu: &'static Gpu, op: &Product, call: &Call, compiler: &Compiler) -> Result<Arc<Plan>> {
+pub(super) fn best(
+    gpu: &'static Gpu,
+    op: &SparseMatmul,
+    call: &Call,
+    compiler: &Compiler,
+) -> Result<Arc<Plan>> {
     let (dense, tuning) = (&call.inputs()[1], compiler.tuning());
     let first = Plan::kept(gpu, op, dense, "", || Plan::new(gpu, op, dense))?;
     // Random bytes are partly NaN in fp8, so a trial would find all kernels' results equal.
@@ -26,7 +31,7 @@ pub(super) fn best(gpu: &'static Gpu, op: &Product, call: &Call, compiler: &Comp
         return Ok(first);
     }
     let tuned = Plan::kept(gpu, op, dense, &format!("{tuning:?}"), || {
-        let with = |config: usize| Product {
+        let with = |config: usize| SparseMatmul {
             algorithm: Algorithm { config: Some(config as u32), ..op.algorithm },
             ..*op
         };

@@ -6,38 +6,36 @@ use hotloop_kernels::ops::batch_norm::GradientSums;
 use hotloop_kernels::ops::copy::{Concat, Paste};
 use hotloop_kernels::ops::elementwise::fused::FusedReduction;
 use hotloop_kernels::ops::elementwise::{Builder, Combine, Elementwise, Term};
-use hotloop_kernels::ops::matmul::Matmul;
-use hotloop_kernels::ops::norm::{RowNorm, RowNormBackward};
+use hotloop_kernels::ops::matmul::Thin;
 use hotloop_kernels::ops::pool::Pool;
 use hotloop_kernels::{DType, Dims, View};
+use rustc_hash::FxHashMap;
 
 use crate::step::list::{Emitter, List, Operand};
 use crate::step::rewrite::rewrite;
 
 /// An expression reads all its choices at each position, so it stands for no more parts or taps than this.
 const MOST_CHOICES: usize = 4;
-/// Past these terms and outputs, a library's matmul is faster than an expression.
-const MOST_TERMS: usize = 12;
-const LARGEST_PRODUCT: usize = 1 << 19;
 
 pub(super) fn run(list: List) -> Result<List> {
     rewrite(list, |graph, node| {
+        if node.call.op_as::<Elementwise>().is_some() {
+            return graph.keep(node);
+        }
         let (call, inputs, outputs) = (&node.call, node.operands(), node.outputs());
-        let name = ["layer_norm", "rms_norm"][usize::from(call.op().name().starts_with("rms"))];
         let mut to = graph.emit(&node);
-        let is_held = || FusedReduction::holds_rows_of(inputs[0].view.shape()[1]);
         let done = if inputs.iter().any(|input| input.view.is_empty()) {
             false
-        } else if let Some(&op) = call.op_as::<RowNorm>().filter(|_| is_held()) {
-            norm(&mut to, name, op, &inputs, &outputs)?
-        } else if let Some(op) = call.op_as::<RowNormBackward>().filter(|_| is_held()) {
-            norm_gradient(&mut to, name, op.centred, &inputs, &outputs[0])?
+        } else if let Some(op) = call.op_as::<FusedReduction>() {
+            stages(&mut to, op, &inputs, &outputs)?
         } else if call.op_as::<GradientSums>().is_some() {
             gradient_sums(&mut to, &inputs, &outputs)?
         } else if let Some(size) = call.op_as::<Pool>().and_then(Pool::max_of_tiles) {
             size[0] * size[1] <= MOST_CHOICES && pool(&mut to, size, &inputs, &outputs)?
-        } else if call.op_as::<Matmul>().is_some_and(Matmul::is_bare) {
-            short_product(&mut to, &inputs, &outputs[0])?
+        } else if let Some(thin) = Thin::of(call)?.filter(|thin| !thin.op.reduces()) {
+            let operand = |(position, view): (usize, View)| Operand { value: node.inputs[position], view };
+            to.push_into(thin.op, thin.inputs.into_iter().map(operand).collect(), &node.results)?;
+            true
         } else if let Some(op) = call.op_as::<Concat>() {
             concat(&mut to, op.axis, &inputs, &outputs[0])?
         } else if let Some(op) = call.op_as::<Paste>() {
@@ -49,130 +47,47 @@ pub(super) fn run(list: List) -> Result<List> {
     })
 }
 
-/// Appends `expression` of `inputs`, broadcast to the first, as `output`; reduced over the axes where that is smaller.
+/// A fused reduction that was recorded as one, such as a norm.
+fn stages(to: &mut Emitter, op: &FusedReduction, inputs: &[Operand], outputs: &[Operand]) -> Result<bool> {
+    let known = op.inputs().map(|(value, _)| value).zip(inputs).chain(op.stored().zip(outputs));
+    let mut values = FxHashMap::from_iter(known.map(|(inner, outer)| (inner, outer.value)));
+    for (op, views) in op.stages() {
+        let mut operand = |(inner, view): (usize, &View)| Operand {
+            value: *values.entry(inner).or_insert_with(|| to.fresh(view).value),
+            view: view.clone(),
+        };
+        let [inputs, outputs] = views.map(|views| Vec::from_iter(views.into_iter().map(&mut operand)));
+        to.push_into(op.clone(), inputs, &Vec::from_iter(outputs.iter().map(|output| output.value)))?;
+    }
+    Ok(true)
+}
+
+/// Appends a stage of batch norm's gradient: `expression` of `inputs`, broadcast to the first, and summed over the
+/// axes where `output` is smaller.
 fn write<const N: usize>(
     to: &mut Emitter,
-    (name, combine): (&'static str, Combine),
     inputs: [&Operand; N],
     output: &Operand,
     expression: impl for<'a> FnOnce([Term<'a>; N]) -> Term<'a>,
 ) -> Result<()> {
     let (builder, shape) = (Builder::new(), inputs[0].view.shape());
     let result = expression(std::array::from_fn(|index| builder.input(index, inputs[index].view.dtype())));
-    let op = Elementwise::new(name, shape, &builder, &[(result, output.view.dtype())]);
+    let op = Elementwise::new("batch_norm_gradient", shape, &builder, &[(result, output.view.dtype())]);
     let kept = output.view.broadcast_to(shape)?;
     let axes: Dims = (0..shape.len()).filter(|&axis| kept.strides()[axis] == 0).collect();
-    let op = if output.view.len() < kept.len() { op.reduced(combine, &axes) } else { op };
+    let op = if output.view.len() < kept.len() { op.reduced(Combine::Sum, &axes) } else { op };
     let inputs = inputs.iter().map(|input| input.seen(|view| view.broadcast_to(shape)));
     to.push_into(op, inputs.collect::<Result<_>>()?, &[output.value])
-}
-
-fn norm(
-    to: &mut Emitter,
-    name: &'static str,
-    op: RowNorm,
-    inputs: &[Operand],
-    outputs: &[Operand],
-) -> Result<bool> {
-    let ([x, weight, bias], [normed, mean, residue, scale]) = (inputs, outputs) else { return Ok(false) };
-    // An expression cannot measure an extreme row again, as the operation's own kernel does.
-    let Some(shrink) = RowNorm::shrink(op.epsilon, x.view.shape()[1]) else { return Ok(false) };
-    let (kind, variance) = ((name, Combine::Mean), to.fresh(&mean.view));
-    let has_residue = RowNorm::needs_residue(op.centred, x.view.dtype());
-    if op.centred {
-        write(to, kind, [x], mean, |[x]| x)?;
-    } else {
-        zeros(to, name, mean)?;
-    }
-    write(to, kind, [x, mean], &variance, |[x, mean]| ((x - mean) * shrink) * ((x - mean) * shrink))?;
-    if has_residue {
-        let offset = to.fresh(&mean.view);
-        write(to, kind, [x, mean], &offset, |[x, mean]| x - mean)?;
-        write(to, kind, [mean, &variance, &offset], residue, |[mean, variance, offset]| {
-            let is_negligible =
-                ((mean * shrink) * (mean * shrink)).lt(variance * f64::from(RowNorm::LARGEST_MEAN));
-            is_negligible.select(0.0, offset)
-        })?;
-        write(to, kind, [&variance, residue], scale, |[variance, residue]| {
-            let own = variance - (residue * shrink) * (residue * shrink);
-            RowNorm::scale(own.max(0.0), shrink, op.epsilon)
-        })?;
-    } else {
-        zeros(to, name, residue)?;
-        write(to, kind, [&variance], scale, |[variance]| RowNorm::scale(variance, shrink, op.epsilon))?;
-    }
-    let residue = if has_residue { residue } else { mean };
-    let operands = [x, mean, residue, scale, weight, bias];
-    write(to, kind, operands, normed, |[x, mean, residue, scale, weight, bias]| {
-        deviation([x, mean, residue], has_residue) * scale * weight + bias
-    })?;
-    Ok(true)
-}
-
-/// Where a norm has no residue, its stages are given the mean again in that place, and so read nothing more.
-fn deviation([x, mean, residue]: [Term<'_>; 3], has_residue: bool) -> Term<'_> {
-    if has_residue { x - mean - residue } else { x - mean }
-}
-
-fn zeros(to: &mut Emitter, name: &'static str, output: &Operand) -> Result<()> {
-    let builder = Builder::new();
-    let op = Elementwise::new(name, output.view.shape(), &builder, &[(builder.number(0.0), DType::F32)]);
-    to.push_into(op, Vec::new(), &[output.value])
-}
-
-fn norm_gradient(
-    to: &mut Emitter,
-    name: &'static str,
-    centred: bool,
-    inputs: &[Operand],
-    output: &Operand,
-) -> Result<bool> {
-    let [x, weight, mean, residue, scale, g] = inputs else { return Ok(false) };
-    let (kind, slope, product) = ((name, Combine::Mean), to.fresh(&mean.view), to.fresh(&mean.view));
-    let has_residue = RowNorm::needs_residue(centred, x.view.dtype());
-    let residue = if has_residue { residue } else { mean };
-    let operands = [g, weight, x, mean, residue, scale];
-    write(to, kind, operands, &product, |[g, weight, x, mean, residue, scale]| {
-        g * weight * (deviation([x, mean, residue], has_residue) * scale)
-    })?;
-    if centred {
-        write(to, kind, [g, weight], &slope, |[g, weight]| g * weight)?;
-    }
-    // An RMS norm's means are zeros.
-    let operands = [g, weight, x, mean, residue, scale, if centred { &slope } else { mean }, &product];
-    write(to, kind, operands, output, |[g, weight, x, mean, residue, scale, slope, product]| {
-        (g * weight - slope - deviation([x, mean, residue], has_residue) * scale * product) * scale
-    })?;
-    Ok(true)
 }
 
 fn gradient_sums(to: &mut Emitter, inputs: &[Operand], outputs: &[Operand]) -> Result<bool> {
     let per_channel = |vector: &Operand| vector.seen(|view| View::dense(view.dtype(), &[view.len(), 1, 1]));
     let vectors = inputs[2..].iter().chain(outputs).map(per_channel).collect::<Result<Vec<_>>>()?;
     let ([g, x, ..], [mean, inverse, weight, bias, slope]) = (inputs, &vectors[..]) else { return Ok(false) };
-    let (kind, share) = (("batch_norm_gradient", Combine::Sum), mean.view.len() as f64 / x.view.len() as f64);
-    write(to, kind, [g, x, mean, inverse], weight, |[g, x, mean, inverse]| g * (x - mean) * inverse)?;
-    write(to, kind, [g], bias, |[g]| g)?;
-    write(to, kind, [weight, inverse], slope, |[weight, inverse]| weight * inverse * share)?;
-    Ok(true)
-}
-
-/// A small matmul over a few terms, such as the gradient that leaves a layer of ten classes.
-fn short_product(to: &mut Emitter, inputs: &[Operand], output: &Operand) -> Result<bool> {
-    let ([a, b], shape) = (inputs, output.view.shape()) else { return Ok(false) };
-    let (terms, dtype) = (a.view.shape()[2], a.view.dtype());
-    if terms > MOST_TERMS || output.view.len() > LARGEST_PRODUCT || b.view.strides()[2] != 1 {
-        return Ok(false);
-    }
-    let builder = Builder::new();
-    let term = |index: usize| builder.input(2 * index, dtype) * builder.input(2 * index + 1, dtype);
-    let sum = (1..terms).fold(term(0), |sum, index| sum + term(index));
-    let factors = (0..terms).flat_map(|index| {
-        [(a, 2), (b, 1)]
-            .map(|(factor, axis)| factor.seen(|view| view.slice(axis, index, 1, 1)?.broadcast_to(shape)))
-    });
-    let op = Elementwise::new("matmul", shape, &builder, &[(sum, output.view.dtype())]);
-    to.push_into(op, factors.collect::<Result<_>>()?, &[output.value])?;
+    let share = mean.view.len() as f64 / x.view.len() as f64;
+    write(to, [g, x, mean, inverse], weight, |[g, x, mean, inverse]| g * (x - mean) * inverse)?;
+    write(to, [g], bias, |[g]| g)?;
+    write(to, [weight, inverse], slope, |[weight, inverse]| weight * inverse * share)?;
     Ok(true)
 }
 

@@ -9,7 +9,7 @@ use hotloop_hl::Result;
 use hotloop_kernels::ops::elementwise::{Builder, Elementwise, Term};
 use hotloop_kernels::{Call, View, Views};
 
-use crate::step::list::{List, Node, ValueId};
+use crate::step::list::{List, Node, ValueId, ValueIds};
 use crate::step::rewrite::rewrite;
 
 /// Limits that keep a kernel's registers and compile time small.
@@ -96,7 +96,7 @@ fn cut_like(reader: &Node, writer: &Node) -> Result<Node> {
     Ok(node)
 }
 
-/// The operands of a fused reduction. Equal ones are read once.
+/// The operands of a fused expression. Equal ones are read once.
 struct Operands<'a> {
     builder: &'a Builder,
     inputs: Vec<(ValueId, View)>,
@@ -150,7 +150,7 @@ fn join(writer: &Node, reader: &Node) -> Result<Option<Node>> {
         },
     );
     let (Some(results), Some(op)) = (results, reader.call.op_as::<Elementwise>()) else { return Ok(None) };
-    let (inputs, views): (Vec<ValueId>, Views) = operands.inputs.into_iter().unzip();
+    let (inputs, views): (ValueIds, Views) = operands.inputs.into_iter().unzip();
     let call =
         Call::new(Arc::new(op.rewritten(&builder, operands.ramps, &results)), views, reader.call.caller())?;
     Ok(Some(Node { call, inputs, ..reader.clone() }))

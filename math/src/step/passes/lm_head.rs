@@ -33,8 +33,8 @@ enum Reader {
 }
 
 /// The last layer, the numbers of the readers, and the rows of a chunk.
-struct Head {
-    product: Node,
+struct LmHead {
+    matmul: Node,
     readers: Vec<(usize, Reader)>,
     chunk: usize,
 }
@@ -44,14 +44,14 @@ pub(super) fn run(list: List, on_gpu: bool) -> Result<List> {
         let Some(head) = find(graph, &loss, SMALLEST[usize::from(on_gpu)]) else { return graph.keep(loss) };
         let readers = head.readers.iter().filter_map(|&(index, kind)| Some((graph.take(index)?, kind)));
         let readers = Vec::from_iter(readers);
-        write_chunks(graph.list(), [&head.product, &loss], &readers, head.chunk)
+        write_chunks(graph.list(), [&head.matmul, &loss], &readers, head.chunk)
     })
 }
 
-fn find(graph: &Rewriter, loss: &Node, smallest: usize) -> Option<Head> {
+fn find(graph: &Rewriter, loss: &Node, smallest: usize) -> Option<LmHead> {
     loss.call.op_as::<CrossEntropy>().filter(|op| op.gradient && loss.region.checkpoint.is_none())?;
-    let (product, logits) = (graph.writer(loss.inputs[0])?, &loss.call.inputs()[0]);
-    let (call, [rows, classes]) = (&product.call, logits.dims().ok()?);
+    let (matmul, logits) = (graph.writer(loss.inputs[0])?, &loss.call.inputs()[0]);
+    let (call, [rows, classes]) = (&matmul.call, logits.dims().ok()?);
     let is_whole = graph.uses(loss.inputs[0]).len() == 1 && call.outputs().len() == 1;
     // Of the epilogue's operands, only a bias is the same for all chunks.
     let is_same = call.inputs().iter().skip(2).all(|extra| extra.rank() == 1);
@@ -72,7 +72,7 @@ fn find(graph: &Rewriter, loss: &Node, smallest: usize) -> Option<Head> {
         Some((reader, kind))
     };
     let readers = graph.uses(loss.results[1]).iter().map(classify).collect::<Option<_>>()?;
-    (chunk < rows).then(|| Head { product: product.clone(), readers, chunk })
+    (chunk < rows).then(|| LmHead { matmul: matmul.clone(), readers, chunk })
 }
 
 /// How `node` reads the `[rows, classes]` gradient, which is its input at `position`.
@@ -92,7 +92,7 @@ fn kind_of(node: &Node, position: usize, [rows, classes]: [usize; 2]) -> Option<
 
 fn write_chunks(
     list: &mut List,
-    [product, loss]: [&Node; 2],
+    [matmul, loss]: [&Node; 2],
     readers: &[(Node, Reader)],
     chunk: usize,
 ) -> Result<()> {
@@ -111,7 +111,7 @@ fn write_chunks(
             }
             Ok(operands)
         };
-        let logits = Emitter { list, like: product }.repeat(cut(product, &[1], None)?)?;
+        let logits = Emitter { list, like: matmul }.repeat(cut(matmul, &[1], None)?)?;
         let results =
             Emitter { list, like: loss }.repeat(cut(loss, &[0; 3], Some((loss.inputs[0], &logits[0])))?)?;
         losses.push(results[0].clone());

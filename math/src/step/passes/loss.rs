@@ -13,7 +13,7 @@ use crate::step::rewrite::rewrite;
 fn is_gradient_of(backward: &Node, forward: &Node) -> bool {
     let ops = forward.call.op_as::<CrossEntropy>().zip(backward.call.op_as::<CrossEntropy>());
     ops.is_some_and(|(first, second)| *second == CrossEntropy { gradient: true, ..*first })
-        && backward.inputs[..2] == forward.inputs
+        && backward.inputs[..2] == forward.inputs[..]
         && backward.call.inputs()[..2] == *forward.call.inputs()
 }
 

@@ -9,7 +9,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) fused_reduction(
     Fetched next;
     pdl_wait();
     next.read(p, at, min(part * ROWS + within, rows - 1));
-    for (u32 first = part * ROWS; first < rows; first += step, at.turn++) {
+    for (u32 first = part * ROWS; first < rows; first += step, at.round++) {
         const Fetched fetched = next;
         if (STAYS && first + step < rows) next.read(p, at, min(first + step + within, rows - 1));
         if (STAYS && AHEAD && first + within + (u64)AHEAD * step < rows) hint(p, at, first + within + AHEAD * step);
@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) fused_reduction(
                 if (within == 0) for (int row = 1; row < ROWS; row++) EACH sums[sum][i] += shared[i][row * LANES + at.lane];
             }
             PIECES if (within == 0 && at.has_columns(k))
-                Piece<f32, 1, true>::write(to + sum * WIDTH + at.columns[k], k, [&](int i) { return sums[sum][i]; });
+                Piece<f32, true>::write(to + sum * WIDTH + at.columns[k], 1, k, AT_EACH(sums[sum][i]));
         }
     }
 }

@@ -142,10 +142,17 @@ impl FusedReduction {
         Some(FusedReduction { name: names.join("+"), matrix, stages, inputs, results, stored, sums, tiling })
     }
 
-    /// Whether rows of this width can be reduced and then read again by one operation.
-    pub fn holds_rows_of(width: usize) -> bool {
-        let needs = Needs { runs: width, fetched: 0, reduces: true, sums: 1 };
-        width > 1 && Tiling::new(Matrix { rows: 1, width }, needs, None).is_some()
+    /// The operations that it stands for, in order, with the value and the view of each input and of each output.
+    pub fn stages(&self) -> impl Iterator<Item = (&Elementwise, [Vec<(usize, &View)>; 2])> {
+        let value = |origin: Origin| match origin {
+            Origin::Input(position) => self.inputs[position].value,
+            Origin::Result(position) => self.results[position].value,
+        };
+        self.stages.iter().map(move |stage| {
+            let inputs = stage.inputs.iter().map(|(origin, view)| (value(*origin), view));
+            let outputs = self.results[stage.results.clone()].iter().map(|own| (own.value, &own.view));
+            (&stage.op, [inputs.collect(), outputs.collect()])
+        })
     }
 
     /// The value and the view of each input.

@@ -1,9 +1,6 @@
-// What a fused reduction's generated code calls. A thread has K pieces of V elements in each of its rows.
+// Where a fused reduction's threads stand in its matrix.
 
-constexpr int N = K * V, THREADS = ROWS * LANES, WARPS = (LANES + 31) / 32;
-
-#define EACH UNROLL for (int i = 0; i < N; i++)
-#define PIECES UNROLL for (int k = 0; k < K; k++)
+constexpr int THREADS = ROWS * LANES, WARPS = (LANES + 31) / 32;
 
 struct Params { u64 words[WORDS]; };
 typedef f32 Sums[SUMS > 0 ? SUMS : 1][N];
@@ -22,31 +19,9 @@ INLINE f32 per_column(f32 total) {
     return fabsf(near) < INF ? fmaf(fmaf(-near, COUNT, total), SHARE, near) : near;
 }
 
-// V elements that lie STRIDE apart, or in as few aligned words as hold them.
-template <class T, u64 STRIDE, bool PACKED> struct Piece {
-    typedef typename Pack<T, V>::Type Whole;
-    Pack<T, V> pack;
-
-    static INLINE Piece read(const T *from) {
-        Piece piece;
-        if constexpr (PACKED) UNROLL for (int i = 0; i < Pack<T, V>::WORDS; i++) piece.pack.words[i] = ((const Whole *)from)[i];
-        else UNROLL for (int i = 0; i < V; i++) piece.pack.elements[i] = from[i * STRIDE];
-        return piece;
-    }
-
-    template <class Wide> INLINE void widen(Wide *to) const { UNROLL for (int i = 0; i < V; i++) to[i] = (Wide)pack.elements[i]; }
-
-    template <class Value> static INLINE void write(T *to, int k, Value value) {
-        decltype(value(0)) values[V];
-        UNROLL for (int i = 0; i < V; i++) values[i] = value(k * V + i);
-        if constexpr (PACKED) store(to, values);
-        else UNROLL for (int i = 0; i < V; i++) to[i * STRIDE] = (T)values[i];
-    }
-};
-
 // Threads past the end of the matrix read its edge and write nothing, since all must join each reduction.
 struct Place {
-    u32 lane, first, columns[K], turn = 0;
+    u32 lane, first, columns[K], round = 0;
     bool has_row = true;
 
     INLINE Place() : lane(threadIdx.x % LANES), first((blockIdx.x % TILES * LANES + lane) * V) {
@@ -63,9 +38,9 @@ struct Place {
         EACH if (has_columns(i / V)) total = combine(total, (T)value(i));
         total = across<(LANES < 32 ? LANES : 32)>(total, combine);
         if constexpr (LANES > 32) {
-            // Turns alternate between two arrays, so that one barrier is enough.
+            // Rounds alternate between two arrays, so that one barrier is enough.
             __shared__ T warps[2][ROWS][WARPS];
-            T(&own)[WARPS] = warps[turn % 2][threadIdx.x / LANES];
+            T(&own)[WARPS] = warps[round % 2][threadIdx.x / LANES];
             if (lane % 32 == 0) own[lane / 32] = total;
             __syncthreads();
             total = own[0];

@@ -70,7 +70,7 @@ impl Recurrence {
 ///
 /// # Safety
 /// The rows have the lengths that the matrix needs.
-unsafe fn product(matrix: Panels, rows: &[f32], out: &mut [f32], count: usize, add: bool) {
+unsafe fn matmul(matrix: Panels, rows: &[f32], out: &mut [f32], count: usize, add: bool) {
     let rows = Rows::Dense { address: rows.as_ptr() as usize, down: rows.len() / count };
     // SAFETY: the caller's promise.
     unsafe { matrix.multiply(rows, count, Matrix::rows(out.as_mut_ptr() as usize, out.len() / count), add) };
@@ -156,7 +156,7 @@ pub(super) fn forward(op: Recurrence) -> CpuPlan {
                 let (before, cells) =
                     (cells.rows(cell_of(step), &rows), cells.rows_mut(cell_of(step + 1), &rows));
                 gates.copy_from_slice(op.gates(inputs[0]).rows(step, &rows));
-                product(recurrent, history.rows(step, &rows), gates, rows.len(), true);
+                matmul(recurrent, history.rows(step, &rows), gates, rows.len(), true);
                 simd!(for (row, gates) in gates.chunks_exact_mut(4 * hidden).enumerate() {
                     let at = row * hidden;
                     advance(gates, &bias, &before[at..at + hidden], &mut cells[at..], &mut output[at..]);
@@ -196,7 +196,7 @@ pub(super) fn backward(op: Recurrence) -> CpuPlan {
                         add(&mut biases[4 * at..], slopes);
                     }
                 });
-                product(recurrent, slopes, dh, rows.len(), false);
+                matmul(recurrent, slopes, dh, rows.len(), false);
             }
         });
         Ok(())

@@ -6,7 +6,7 @@ use hotloop_hl::Result;
 use hotloop_hl::cuda::Launcher;
 
 use super::sys::{cublasLtMatmulPreferenceAttributes_t, cublasLtReductionScheme_t, cublasStatus_t};
-use super::{Algorithm, Problem, Product};
+use super::{Algorithm, Plan, Problem};
 use crate::Frame;
 use crate::autotuner::Autotuner;
 use crate::cuda::{Compiler, attribute};
@@ -16,7 +16,7 @@ const LARGEST_WORKSPACE: u64 = 32 << 20;
 /// How many of the library's suggestions are timed.
 const RIVALS: usize = 8;
 
-impl Product {
+impl Plan {
     /// The fastest algorithm that `tuner` allows, or else the library's first choice, if it has any.
     pub(super) fn choose(
         &mut self,

@@ -93,7 +93,7 @@ impl Problem {
 type Algorithm = cublasLtMatmulHeuristicResult_t;
 
 /// A problem's descriptors and algorithm.
-pub(super) struct Product {
+pub(super) struct Plan {
     library: &'static CublasLt,
     gpu: &'static Gpu,
     handle: cublasLtHandle_t,
@@ -109,9 +109,9 @@ pub(super) struct Product {
 }
 
 // SAFETY: a cuBLASLt handle may be shared between threads, and the one descriptor that changes is locked.
-unsafe impl Send for Product {}
+unsafe impl Send for Plan {}
 // SAFETY: as above.
-unsafe impl Sync for Product {}
+unsafe impl Sync for Plan {}
 
 /// Whether one launch should make both the activation and the sum before it. Hopper's GELU kernels in cuBLASLt 13
 /// are the only ones that have been measured to beat two launches.
@@ -138,23 +138,19 @@ fn handle(library: &CublasLt, gpu: &Gpu) -> Result<cublasLtHandle_t> {
     Ok(handle)
 }
 
-impl Product {
+impl Plan {
     /// The matmul for `problem`, timed if there is a `tuner`; none if cuBLASLt has no algorithm for it.
-    pub fn find(
-        gpu: &'static Gpu,
-        problem: Problem,
-        tuner: Option<&Compiler>,
-    ) -> Result<Option<Arc<Product>>> {
-        static PLANS: Cache<(Device, Problem, Tuning), Option<Arc<Product>>> =
-            Cache::new("plans for matrix products", 4096);
+    pub fn find(gpu: &'static Gpu, problem: Problem, tuner: Option<&Compiler>) -> Result<Option<Arc<Plan>>> {
+        static PLANS: Cache<(Device, Problem, Tuning), Option<Arc<Plan>>> =
+            Cache::new("plans for matmuls", 4096);
         let key = (gpu.device(), problem, tuner.map_or(Tuning::Off, Compiler::tuning));
         PLANS.get(key, || Self::new(gpu, &problem, tuner))
     }
 
-    fn new(gpu: &'static Gpu, problem: &Problem, tuner: Option<&Compiler>) -> Result<Option<Arc<Product>>> {
+    fn new(gpu: &'static Gpu, problem: &Problem, tuner: Option<&Compiler>) -> Result<Option<Arc<Plan>>> {
         let library = CublasLt::get()?;
         let _current = gpu.enter()?;
-        let mut product = Product {
+        let mut plan = Plan {
             library,
             gpu,
             handle: handle(library, gpu)?,
@@ -166,10 +162,10 @@ impl Product {
             stores_pre_activation: problem.op.stores_pre_activation,
             keeps_nan: OnceLock::new(),
         };
-        product.describe(problem)?;
-        Ok(product.choose(problem, tuner)?.map(|algorithm| {
-            product.algorithm = algorithm;
-            Arc::new(product)
+        plan.describe(problem)?;
+        Ok(plan.choose(problem, tuner)?.map(|algorithm| {
+            plan.algorithm = algorithm;
+            Arc::new(plan)
         }))
     }
 
@@ -304,7 +300,7 @@ impl Product {
     }
 }
 
-impl Drop for Product {
+impl Drop for Plan {
     fn drop(&mut self) {
         let (library, description) = (self.library, *self.description.get_mut());
         // SAFETY: these are host objects that queued work does not refer to; those never made are null.

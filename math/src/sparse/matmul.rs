@@ -256,7 +256,7 @@ impl SparseProduct {
         // The library takes the addend in the result's type, which must lose nothing.
         let is_exact = epilogue.addend.as_ref().is_none_or(|(addend, _)| addend.dtype() == request.output);
         if let Some(packed) = problem.packed().filter(|_| !is_tracked && is_exact)
-            && let Ok(result) = packed.product(&problem.dense, &epilogue, request)?
+            && let Ok(result) = packed.matmul(&problem.dense, &epilogue, request)?
         {
             return result.reshape(&problem.shape);
         }
@@ -289,7 +289,7 @@ impl Problem<'_> {
                 DType::U8 => DType::F32,
                 float => float,
             };
-            match packed.product(&self.dense, &Epilogue::default(), Request { output, ..self.request })? {
+            match packed.matmul(&self.dense, &Epilogue::default(), Request { output, ..self.request })? {
                 Ok(product) => {
                     let sparse = self.sparse.clone();
                     let rule = move |back: &crate::Backward, _| back.gradient.matmul(&sparse.expanded()?);

@@ -63,7 +63,7 @@ pub struct Algorithm {
 /// The inputs are the packed matrix and the dense one; then, where asked for, the addend with the output's type and
 /// layout, the `[batch, m]` bias, and the `[m]` f32 alpha and beta.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Product {
+pub struct SparseMatmul {
     /// The sparse matrix's packing.
     pub packing: Packing,
     /// The type of the result.
@@ -82,11 +82,11 @@ pub struct Product {
     pub algorithm: Algorithm,
 }
 
-impl Product {
+impl SparseMatmul {
     /// The bare matmul.
-    pub fn new(packing: Packing, output: DType, transposed: bool) -> Product {
+    pub fn new(packing: Packing, output: DType, transposed: bool) -> SparseMatmul {
         let (scalars, algorithm) = (Some([1.0, 0.0]), Algorithm::default());
-        Product {
+        SparseMatmul {
             packing,
             output,
             transposed,
@@ -135,7 +135,7 @@ impl Product {
 }
 
 // SAFETY: the sizes and layouts that the library is given are those checked here and in `prepare_cuda`.
-unsafe impl Op for Product {
+unsafe impl Op for SparseMatmul {
     fn name(&self) -> &str {
         "sparse_matmul"
     }
