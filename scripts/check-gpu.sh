@@ -9,7 +9,7 @@
 #   check.sh endurance  200,000 steps of mlp, and 1,000 rounds of making and dropping workers; needs the GPU to itself
 #   check.sh profile    the profiler on gpt2, against events and ncu
 #   check.sh parallel   two ranks on one GPU, as threads and as processes; needs torchrun and mpirun
-#   check.sh sparse [T] 2:4 sparse products beside PyTorch and the bare library; with a text, gpt-mini --sparse too
+#   check.sh sparse [T] 2:4 sparse matmuls beside PyTorch and the bare library; with a text, gpt-mini --sparse too
 #   check.sh embedding  the C trainer, PyTorch through DLPack, cust, and latency beside training; needs cmake and PyTorch
 #   check.sh bench W..  those workloads, beside PyTorch
 set -euo pipefail
@@ -46,7 +46,7 @@ memcheck)
 racecheck)
     # This tool reports races in cuBLASLt's kernels, and a filter on kernel names makes those fault. So it checks them
     # all, and its report is filtered.
-    gpu_tests | grep '::a_narrow_lstm_repeats\|^ops::\|^optim::\|^passes::training\|^programs::first' |
+    gpu_tests | grep '::a_16_bit_lstm_repeats\|^ops::\|^optim::\|^passes::training\|^programs::first' |
         grep -v '_alone$\|billion\|many_rows\|^ops::\(attention\|conv\|matmul\|recurrent\)' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool racecheck --print-limit 0 | tee races.log
     grep -q 'RACECHECK SUMMARY' races.log

@@ -1,6 +1,6 @@
 #!/bin/bash
-# Times 2:4 sparse products and layers. Given a text, it first checks that gpt-mini learns it nearly as well with sparse
-# products as without, and resumes bit for bit. Runs in the folder that pack-gpu.sh makes.
+# Times 2:4 sparse matmuls and layers. Given a text, it first checks that gpt-mini learns it nearly as well with sparse
+# matmuls as without, and resumes bit for bit. Runs in the folder that pack-gpu.sh makes.
 set -euo pipefail
 folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT

@@ -48,9 +48,8 @@ pub use hotloop_hl::{
 /// # Ok::<(), hotloop::Error>(())
 /// ```
 pub mod collective {
-    pub use hotloop_hl::collective::{
-        Collective, Communicator, CommunicatorGuard, Number, Placement, Reduction, Seat,
-    };
+    pub use hotloop_hl::Placement;
+    pub use hotloop_hl::collective::{Collective, Communicator, CommunicatorGuard, Number, Reduction, Seat};
 }
 
 /// NVIDIA's driver. For a kernel of your own on tensors, see [`custom`](crate::custom).

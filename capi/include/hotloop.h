@@ -68,7 +68,7 @@ struct DLManagedTensorVersioned;
 // A checkpoint is being saved.
 #define HOTLOOP_CAUSE_SAVING 5
 
-// A stream flag: take turns with CUDA's legacy default stream.
+// A stream flag: synchronize with CUDA's legacy default stream.
 #define HOTLOOP_STREAM_BLOCKING 1
 
 // A stream flag: behave as a plain CUDA stream. Copies and fills take memory from any allocator, and no
@@ -374,7 +374,7 @@ hotloop_status hotloop_doctor(void);
 hotloop_status hotloop_set_logger(int32_t level, hotloop_logger logger, void *context);
 
 // Spreads the rows of `dense` over `count` devices, in proportion to `weights`; if that is null, to their
-// memory. Its products cannot be part of a step.
+// memory. Its matmuls cannot be part of a step.
 //
 // # Safety
 // The arrays have `count` elements.
@@ -431,7 +431,7 @@ hotloop_status hotloop_release(void *handle);
 // Whether the device has the libraries and the memory to multiply float matrices of m x k and k x n.
 hotloop_status hotloop_offload_can_run(int32_t device, size_t m, size_t k, size_t n, bool *can);
 
-// Whether m, k and n are all 32 or more, and the device can run the product.
+// Whether m, k and n are all 32 or more, and the device can run the matmul.
 hotloop_status hotloop_offload_is_worthwhile(int32_t device, size_t m, size_t k, size_t n, bool *worthwhile);
 
 // Sets `product` (m x n) to `left` (m x k) times `right` (k x n): on the device if that is worthwhile, and

@@ -1,6 +1,6 @@
-//! Arrays, names and settings that C code passes.
+//! Arrays, names and settings that C code passes, and texts that it is given.
 
-use std::ffi::{CStr, OsStr, c_char};
+use std::ffi::{CStr, CString, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -41,6 +41,10 @@ pub unsafe fn path<'a>(text: *const c_char, what: &str) -> Result<&'a Path> {
 pub unsafe fn text<'a>(text: *const c_char, what: &str) -> Result<&'a str> {
     // SAFETY: the caller's promise.
     unsafe { path(text, what) }?.to_str().ok_or_else(|| error!(Invalid, "{what} is not UTF-8"))
+}
+
+pub fn c_text(text: &str) -> CString {
+    CString::new(text.replace('\0', "\\0")).unwrap_or_default()
 }
 
 /// `value` as an integer, if it is one that a double holds exactly.

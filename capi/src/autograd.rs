@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use hotloop::Gradients;
 
 use crate::handle::Handles;
-use crate::object::temporary;
 use crate::status::{Status, answer};
 use crate::tensor::{TENSORS, TensorHandle, tensor_answer};
 
@@ -20,7 +19,7 @@ pub extern "C" fn hotloop_backward(
     loss: *mut TensorHandle,
     gradients: Option<&mut MaybeUninit<*mut GradientsHandle>>,
 ) -> Status {
-    answer(gradients, || Ok(temporary(GRADIENTS.insert(TENSORS.get(loss)?.backward()?))))
+    answer(gradients, || Ok(GRADIENTS.insert_temporary(TENSORS.get(loss)?.backward()?)))
 }
 
 /// The gradient of `tensor`, which came from the operation "tracked" or from hotloop_params_get.

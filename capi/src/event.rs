@@ -27,7 +27,7 @@ pub extern "C" fn hotloop_event_create(
 /// Ends an event. Streams that wait for it are not disturbed.
 #[unsafe(no_mangle)]
 pub extern "C" fn hotloop_event_destroy(event: *mut EventHandle) -> Status {
-    call(|| EVENTS.remove(event).map(drop))
+    call(|| EVENTS.destroy(event))
 }
 
 /// Waits for the work before the event.

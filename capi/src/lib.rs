@@ -26,6 +26,7 @@ mod profile;
 mod read;
 mod run;
 mod share;
+mod sink;
 mod status;
 mod step;
 mod stream;

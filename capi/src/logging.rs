@@ -1,51 +1,12 @@
-//! Sends Hotloop's log to standard error, or to a function of the program's.
+//! Choosing the level of the log, and where it goes.
 
-use std::ffi::{c_char, c_void};
-use std::io::Write;
-use std::sync::Once;
+use std::ffi::c_void;
 
 use hotloop_hl::error;
 use log::LevelFilter;
-use parking_lot::Mutex;
 
-use crate::status::{Status, c_text, call};
-
-/// Receives one message, on any thread. It must not call Hotloop or throw.
-pub type Logger = Option<unsafe extern "C" fn(level: i32, message: *const c_char, context: *mut c_void)>;
-
-/// The program's function, and the address of its context.
-struct Sink(Mutex<(Logger, usize)>);
-
-static SINK: Sink = Sink(Mutex::new((None, 0)));
-
-impl log::Log for Sink {
-    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        let (level, message) = (record.level(), record.args().to_string());
-        // Locked throughout, so that a function which has been replaced is no longer running.
-        match *self.0.lock() {
-            // SAFETY: the program promised that it can be called with this context.
-            (Some(logger), context) => unsafe {
-                logger(level as i32, c_text(&message).as_ptr(), context as _)
-            },
-            (None, _) => _ = writeln!(std::io::stderr(), "hotloop: {message}"),
-        }
-    }
-
-    fn flush(&self) {}
-}
-
-pub fn install() {
-    static INSTALLED: Once = Once::new();
-    INSTALLED.call_once(|| {
-        if log::set_logger(&SINK).is_ok() {
-            log::set_max_level(LevelFilter::Warn);
-        }
-    });
-}
+use crate::sink::{self, Logger};
+use crate::status::{Status, call};
 
 /// Sends messages up to `level` to `logger`, or to standard error if that is null. The levels are 0 for
 /// none, 1 errors, 2 warnings (the default), 3 choices such as an unseeded worker's seed, and 4 debugging.
@@ -57,7 +18,7 @@ pub unsafe extern "C" fn hotloop_set_logger(level: i32, logger: Logger, context:
     call(|| {
         let filter = LevelFilter::iter().take(5).find(|&filter| filter as i32 == level);
         log::set_max_level(filter.ok_or_else(|| error!(Invalid, "log levels are 0 to 4, not {level}"))?);
-        *SINK.0.lock() = (logger, context.expose_provenance());
+        sink::redirect(logger, context);
         Ok(())
     })
 }

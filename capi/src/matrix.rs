@@ -24,7 +24,7 @@ pub enum Matrix {
 pub static MATRICES: Handles<MatrixHandle, Arc<Matrix>> = Handles::new("matrix");
 
 /// Spreads the rows of `dense` over `count` devices, in proportion to `weights`; if that is null, to their
-/// memory. Its products cannot be part of a step.
+/// memory. Its matmuls cannot be part of a step.
 ///
 /// # Safety
 /// The arrays have `count` elements.

@@ -1,4 +1,4 @@
-//! Products of host matrices, on a device when that pays.
+//! Matmuls of host matrices, on a device when that pays.
 
 use std::mem::MaybeUninit;
 
@@ -20,7 +20,7 @@ pub extern "C" fn hotloop_offload_can_run(
     answer(can, || Offload::to(device_at(device)?).can_run([m, k, n], DType::F32))
 }
 
-/// Whether m, k and n are all 32 or more, and the device can run the product.
+/// Whether m, k and n are all 32 or more, and the device can run the matmul.
 #[unsafe(no_mangle)]
 pub extern "C" fn hotloop_offload_is_worthwhile(
     device: i32,

@@ -10,8 +10,7 @@ use hotloop_hl::error;
 use parking_lot::Mutex;
 
 use crate::arguments::{Setting, Settings, path, text, with};
-use crate::handle::Handles;
-use crate::object::exclusive;
+use crate::handle::{Handles, exclusive};
 use crate::optimizer::{OPTIMIZERS, OptimizerHandle};
 use crate::status::{Status, answer, call};
 use crate::tensor::{TENSORS, TensorHandle};

@@ -43,7 +43,7 @@ pub unsafe fn wrap(
 }
 
 /// Makes what comes next on `stream` count as a use of the buffers. On a CPU, that is the caller's own code.
-pub fn take_turn(stream: &Stream, access: Access<'_>) -> Result<()> {
+pub fn acquire(stream: &Stream, access: Access<'_>) -> Result<()> {
     queue_nothing(stream, access)?;
     if stream.device().is_cuda() { Ok(()) } else { stream.synchronize() }
 }
@@ -89,7 +89,7 @@ pub extern "C" fn hotloop_tensor_data(
 ) -> Status {
     answer(data, || {
         let (buffer, view) = TENSORS.get(tensor)?.buffer()?;
-        take_turn(&Worker::stream_on(buffer.device())?, Access { reads: &[], writes: &[&buffer] })?;
+        acquire(&Worker::stream_on(buffer.device())?, Access { reads: &[], writes: &[&buffer] })?;
         Ok((buffer.address() + view.byte_offset()) as *mut c_void)
     })
 }

@@ -10,6 +10,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use hotloop_hl::{Error, ErrorKind, Result, error};
 use parking_lot::Mutex;
 
+use crate::arguments::c_text;
+use crate::sink;
+
 /// How a call ended. After a failure, hotloop_last_error gives the details.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +56,7 @@ pub fn call<B: FnOnce() -> Result<()>>(body: B) -> Status {
 
 /// As [`call`], where it is the closure `B` that lies within the exported function. A failure names that function.
 pub fn call_for<B>(body: impl FnOnce() -> Result<()>) -> Status {
-    crate::logging::install();
+    sink::install();
     let (status, text) = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return Status::Ok,
         Ok(Err(error)) => (status_of(error.kind()), error.to_string()),
@@ -109,10 +112,6 @@ const KINDS: [(ErrorKind, Status); 7] = [
 
 fn status_of(kind: ErrorKind) -> Status {
     KINDS.iter().find(|(own, _)| *own == kind).map_or(Status::Internal, |(_, status)| *status)
-}
-
-pub fn c_text(text: &str) -> CString {
-    CString::new(text.replace('\0', "\\0")).unwrap_or_default()
 }
 
 /// A copy of `text` that lives as long as the process. Equal texts share one.

@@ -8,8 +8,7 @@ use hotloop::{Modes, Tensor, VariadicStep};
 use hotloop_hl::{ensure, error};
 use parking_lot::Mutex;
 
-use crate::handle::Handles;
-use crate::object::{Temporaries, exclusive};
+use crate::handle::{Handles, exclusive, with_temporaries};
 use crate::status::{Status, answer, call, call_back};
 use crate::tensor::{TensorHandle, handle_of, tensors};
 use crate::worker::placed;
@@ -61,7 +60,7 @@ pub unsafe extern "C" fn hotloop_step_create(
         }
         let body = move |inputs: &[Tensor]| {
             // The function may be called in any run, so a mode that it sets must not outlast it.
-            let (_temporaries, _modes) = (Temporaries::begin(), Modes::current().enter());
+            let _modes = Modes::current().enter();
             let inputs = Vec::from_iter(inputs.iter().cloned().map(handle_of));
             let mut outputs = vec![std::ptr::null_mut(); output_count];
             // SAFETY: the creator's promise; both arrays have the lengths that it gave.
@@ -70,7 +69,7 @@ pub unsafe extern "C" fn hotloop_step_create(
                 tensors(outputs.as_ptr(), output_count).map_err(|error| error.during("a step's output"))
             }
         };
-        let run = Mutex::new(VariadicStep::new(body));
+        let run = Mutex::new(VariadicStep::new(move |inputs| with_temporaries(|| body(inputs))));
         Ok(STEPS.insert(Arc::new(Recorded { inputs: input_count, outputs: output_count, run })))
     })
 }

@@ -15,7 +15,7 @@ use crate::status::{Status, answer, call};
 /// A queue of work on one device. Using memory on a second stream inserts the wait that it needs.
 pub struct StreamHandle;
 
-/// A stream flag: take turns with CUDA's legacy default stream.
+/// A stream flag: synchronize with CUDA's legacy default stream.
 pub const HOTLOOP_STREAM_BLOCKING: u32 = 1;
 /// A stream flag: behave as a plain CUDA stream. Copies and fills take memory from any allocator, and no
 /// waits are inserted for them: the program orders them with other streams and with hotloop_free.
@@ -70,7 +70,7 @@ pub extern "C" fn hotloop_stream_create(
 /// Ends a stream. Work that is queued on it still runs.
 #[unsafe(no_mangle)]
 pub extern "C" fn hotloop_stream_destroy(stream: *mut StreamHandle) -> Status {
-    call(|| STREAMS.remove(stream).map(drop))
+    call(|| STREAMS.destroy(stream))
 }
 
 /// Waits for the queued work, and reports a kernel's error.

@@ -10,7 +10,6 @@ use hotloop_hl::{ensure, error};
 use crate::arguments::array;
 use crate::device::index_of;
 use crate::handle::Handles;
-use crate::object::temporary;
 use crate::status::{Status, answer, call_for, place_for};
 use crate::worker::placed;
 
@@ -78,7 +77,7 @@ pub fn tensor_answer<B: FnOnce() -> Result<Tensor>>(
 }
 
 pub fn handle_of(tensor: Tensor) -> *mut TensorHandle {
-    temporary(TENSORS.insert(Arc::new(tensor)))
+    TENSORS.insert_temporary(Arc::new(tensor))
 }
 
 /// # Safety

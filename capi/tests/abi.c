@@ -155,7 +155,7 @@ static void memory_is_counted_and_capped(void) {
   EXPECT(property(HOTLOOP_PROPERTY_RESERVED_MEMORY) == 0 && property(HOTLOOP_PROPERTY_PEAK_MEMORY) == 2 * MIB);
 }
 
-static void large_products_are_offloaded(void) {
+static void large_matmuls_are_offloaded(void) {
   enum { M = 33, K = 32, N = 40 };
   static float left[M * K], right[K * N], product[M * N];
   bool can, worthwhile;
@@ -252,7 +252,7 @@ int main(void) {
   data_crosses_streams_and_devices_in_order();
   memory_is_counted_and_capped();
   workers_keep_their_own_state();
-  large_products_are_offloaded();
+  large_matmuls_are_offloaded();
   a_profile_takes_its_steps();
   return 0;
 }

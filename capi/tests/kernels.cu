@@ -39,7 +39,7 @@ int main() {
   hl_stream_synchronize(HPPL_STREAM_DEFAULT);
   for (int index = 0; index < count; index++) EXPECT(host[index] == drawn[index] + 1);
 
-  // The streams take turns with the legacy one, in both directions.
+  // The streams synchronize with the legacy one, in both directions.
   hl_memset_device(device, 0, size);
   add_late<<<1, count>>>(device, 2);
   hl_memcpy_async(host, device, size, HPPL_THREAD_STREAM_1);

@@ -187,8 +187,8 @@ fn measure(
         "first_step_s": first_step_s,
         "peak_mib": peak_mib,
     });
-    if let Some(products) = options.sparse {
-        result["sparse"] = name(products).into();
+    if let Some(when) = options.sparse {
+        result["sparse"] = name(when).into();
     }
     if let Some(rate) = tokens_per_s {
         result["tokens_per_s"] = rate.into();

@@ -1,4 +1,4 @@
-//! A Llama-style model whose RMS norm, rotary positions and SwiGLU are written in basic tensor operations.
+//! A Llama-style model whose RMS norm, rotary positions (RoPE) and SwiGLU are written in basic tensor operations.
 //! It shows what the step compiler makes of code that has no kernels of its own.
 
 use hotloop::{Attention, DType, Embedding, Linear, Param, Params, Result, Tensor};
@@ -19,7 +19,7 @@ fn rms_norm(x: &Tensor, weight: &Param) -> Result<Tensor> {
     wide.mul(scale)?.mul(weight.master()?)?.cast(x.dtype())
 }
 
-/// Turns `[batch, position, head, size]` by the angles whose cosines and sines are `[position, 1, size]`.
+/// RoPE: rotates `[batch, position, head, size]` by the angles whose cosines and sines are `[position, 1, size]`.
 fn rotate(x: &Tensor, [cos, sin]: &[Tensor; 2]) -> Result<Tensor> {
     let partner = Tensor::concat(&[x.slice(-1, HEAD / 2..)?.neg()?, x.slice(-1, ..HEAD / 2)?], -1)?;
     x.mul(cos)?.add(partner.mul(sin)?)?.cast(x.dtype())
@@ -52,11 +52,11 @@ impl Block {
         })
     }
 
-    fn forward(&self, x: &Tensor, turns: &[Tensor; 2]) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, rope: &[Tensor; 2]) -> Result<Tensor> {
         let (_scope, [q, k, v, out]) = (self.params.scope(), &self.attention);
         let normed = rms_norm(x, &self.norms[0])?;
         let heads = |linear: &Linear| linear.forward(&normed)?.reshape([x.size(0)?, CONTEXT, HEADS, HEAD]);
-        let [q, k, v] = [rotate(&heads(q)?, turns)?, rotate(&heads(k)?, turns)?, heads(v)?];
+        let [q, k, v] = [rotate(&heads(q)?, rope)?, rotate(&heads(k)?, rope)?, heads(v)?];
         let mixed = Attention::new().causal(true).forward(
             &q.transpose(1, 2)?,
             &k.transpose(1, 2)?,
@@ -80,9 +80,9 @@ pub fn build(params: &Params) -> Result<Forward> {
     let angles = Tensor::arange(CONTEXT, DType::F32)?
         .reshape([CONTEXT, 1, 1])?
         .mul(Tensor::concat(&[&rates, &rates], 0)?)?;
-    let turns = [angles.cos()?, angles.sin()?];
+    let rope = [angles.cos()?, angles.sin()?];
     Ok(Box::new(move |ids| {
-        let x = blocks.iter().try_fold(tokens.forward(ids)?, |x, block| block.forward(&x, &turns))?;
+        let x = blocks.iter().try_fold(tokens.forward(ids)?, |x, block| block.forward(&x, &rope))?;
         head.forward(&rms_norm(&x, &norm)?)
     }))
 }

@@ -17,12 +17,12 @@ pub struct Options {
     /// How long a worker waits for the others before all end with an error
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds)]
     rank_time_limit: Duration,
-    /// The type of products and activations [default: bf16 on a GPU that has it, else f32]
+    /// The type of matmuls and activations [default: bf16 on a GPU that has it, else f32]
     #[arg(long)]
     precision: Option<PrecisionName>,
     /// Makes the feed-forward layers' weights 2:4 sparse
-    #[arg(long, value_name = "PRODUCTS", num_args = 0..=1, require_equals = true, default_missing_value = "auto")]
-    pub sparse: Option<Products>,
+    #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "auto")]
+    pub sparse: Option<SparseMatmuls>,
     /// Profiles some steps: prints a table, and writes trace.json and report.html to this folder
     #[arg(long, value_name = "DIR")]
     pub profile: Option<PathBuf>,
@@ -38,10 +38,10 @@ enum PrecisionName {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Products {
-    /// Sparse products at sizes where they are faster, and dense ones of the pruned weights elsewhere
+pub enum SparseMatmuls {
+    /// Sparse matmuls at sizes where they are faster, and dense ones of the pruned weights elsewhere
     Auto,
-    /// Sparse products at every size
+    /// Sparse matmuls at every size
     Forced,
 }
 
@@ -98,7 +98,7 @@ impl Options {
     }
 
     pub fn sparsity(&self) -> Option<Sparsity> {
-        self.sparse.map(|products| Sparsity::new().forced(products == Products::Forced))
+        self.sparse.map(|when| Sparsity::new().forced(when == SparseMatmuls::Forced))
     }
 
     pub fn precision(&self) -> Result<Precision> {

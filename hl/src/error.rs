@@ -29,7 +29,9 @@ pub enum ErrorKind {
 }
 
 /// A failure, with the operation, the device and the line of user code behind it where known.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+// `main` and `unwrap` print errors with `Debug`, so it is the readable text too.
+#[debug("{self}")]
 pub struct Error(Box<Details>);
 
 #[derive(Clone)]
@@ -133,13 +135,6 @@ impl fmt::Display for Error {
     }
 }
 
-// `main` and `unwrap` print errors with `Debug`, so it is the readable text too.
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
 impl std::error::Error for Error {}
 
 /// The message of a panic that was caught.
@@ -165,4 +160,13 @@ macro_rules! ensure {
             return ::std::result::Result::Err($crate::error!(Invalid, $($message)+));
         }
     };
+}
+
+/// A byte count in the largest binary unit that it fills.
+pub(crate) fn readable(bytes: usize) -> String {
+    const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    match bytes.checked_ilog2().unwrap_or(0) as usize / 10 {
+        0 => format!("{bytes} B"),
+        power => format!("{:.1} {}", bytes as f64 / (1u64 << (10 * power)) as f64, UNITS[power - 1]),
+    }
 }

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -13,8 +12,9 @@ use crate::{Error, Result, error};
 /// They change if a program writes to the file, and the system ends a process that touches a page past the end of a
 /// file that was cut. So a reader calls [`check`](Self::check) before and after it reads. Removing the file, or
 /// renaming another over it, does no harm.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 pub struct MappedFile {
+    #[deref(forward)]
     bytes: memmap2::Mmap,
     file: File,
     path: PathBuf,
@@ -42,13 +42,5 @@ impl MappedFile {
             return Err(error!(Data, "{}: the file has changed while it was in use", self.path.display()));
         }
         Ok(())
-    }
-}
-
-impl Deref for MappedFile {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.bytes
     }
 }

@@ -1,5 +1,6 @@
-//! A worker's share of the machine. The streams and events that it makes follow it.
+//! A worker's share of the machine. The streams and events that it makes take their settings from it.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use crate::cpu::Pool;
@@ -29,6 +30,25 @@ impl Default for Share {
     fn default() -> Self {
         Share { pool: Some(Pool::shared()), priority: Priority::Normal, sleeps: false, strict: false }
     }
+}
+
+thread_local!(static CURRENT: RefCell<Share> = RefCell::default());
+
+impl Share {
+    /// Looks at the calling thread's share; at the default one once the thread's own has been destroyed.
+    pub fn with<R>(look: impl Fn(&Share) -> R) -> R {
+        CURRENT.try_with(|share| look(&share.borrow())).unwrap_or_else(|_| look(&Share::default()))
+    }
+
+    /// Makes this the calling thread's share, and returns the one before; none on a thread that is exiting.
+    pub fn make_current(self) -> Option<Share> {
+        CURRENT.try_with(|current| current.replace(self)).ok()
+    }
+}
+
+/// How many threads a CPU kernel of the calling worker, or the kernel that calls, can use.
+pub fn cpu_threads() -> usize {
+    Pool::own_count().unwrap_or_else(|| Share::with(|share| share.pool.as_ref().map_or(1, |pool| pool.count)))
 }
 
 /// See [`Stream::allow_fallback`](crate::Stream::allow_fallback).

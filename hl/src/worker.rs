@@ -39,19 +39,11 @@ struct State {
     generator: Option<Generator>,
     sync: bool,
     poison: bool,
-    share: Share,
 }
 
 impl State {
     fn unbound() -> Self {
-        Self {
-            device: None,
-            streams: SmallVec::new(),
-            generator: None,
-            sync: true,
-            poison: false,
-            share: Share::default(),
-        }
+        Self { device: None, streams: SmallVec::new(), generator: None, sync: true, poison: false }
     }
 }
 
@@ -68,7 +60,7 @@ impl Worker {
     /// Settings for a worker on `device`, with the sync flag on and a seed from the system. Its CPU threads,
     /// priority, waits and strictness are at first those of the calling thread.
     pub fn on(device: Device) -> Self {
-        Self { device, seed: None, sync: true, poison: false, share: Ok(Self::with_share(Share::clone)) }
+        Self { device, seed: None, sync: true, poison: false, share: Ok(Share::with(Share::clone)) }
     }
 
     /// The calling thread's settings, for a thread that it starts. Binding them gives that thread a stream
@@ -138,12 +130,11 @@ impl Worker {
             generator: self.seed.map(Generator::new).or_else(kept),
             sync: self.sync,
             poison: self.poison,
-            share,
         };
         let previous = STATE
             .try_with(|current| current.replace(state))
             .map_err(|_| error!(Invalid, "a thread that is exiting cannot become a worker"))?;
-        Ok(WorkerGuard { previous: Some(previous), not_send: PhantomData })
+        Ok(WorkerGuard { previous: Some(previous), share: share.make_current(), not_send: PhantomData })
     }
 
     /// The device on which the calling thread makes new tensors.
@@ -251,10 +242,6 @@ impl Worker {
         with_state(|state| state.streams.clone())
     }
 
-    pub(crate) fn with_share<R>(look: impl Fn(&Share) -> R) -> R {
-        with_state(|state| look(&state.share))
-    }
-
     pub(crate) fn poisons() -> bool {
         with_state(|state| state.poison)
     }
@@ -273,6 +260,7 @@ fn swap_stream(device: Device, stream: Option<&Stream>) -> Option<Stream> {
 #[must_use = "the thread stops being this worker when the guard is dropped"]
 pub struct WorkerGuard {
     previous: Option<State>,
+    share: Option<Share>,
     not_send: PhantomData<*const ()>,
 }
 
@@ -283,6 +271,7 @@ impl Drop for WorkerGuard {
             // Only a courtesy to other CUDA code: our own calls name their device.
             let _ = stream.make_device_current();
         }
+        self.share.take().and_then(Share::make_current);
         let _ = STATE.try_with(|state| state.replace(previous));
     }
 }

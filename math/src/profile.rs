@@ -1,6 +1,7 @@
 //! What the profiler is told of an operation, and the matmuls that measure a device's arithmetic.
 
-use hotloop_hl::profile::hooks::{self, Arithmetic, Operation};
+use hotloop_hl::hooks;
+use hotloop_hl::trace::{Arithmetic, Operation};
 use hotloop_hl::{Event, Result, Worker};
 use hotloop_kernels::ops::collective::Communicate;
 use hotloop_kernels::{Call, DType, View};

@@ -9,9 +9,10 @@ use parking_lot::Mutex;
 use super::shuffle::SplitMix64;
 use super::{Batches, Loader, Position, Split};
 use crate::parallel::{rank, ranks};
+use crate::weights::file::write_tensors;
 use crate::{DType, Device, Result, Tensor};
 
-/// The elements that are gathered, or read for a checksum, at once.
+/// The elements that are gathered at once.
 const CHUNK: usize = 1 << 22;
 
 /// Inputs and their labels, with the samples along the first axis of both.
@@ -178,12 +179,10 @@ impl Dataset {
     /// The sizes, the type and a checksum of all values.
     pub(super) fn fingerprint(&self) -> Result<String> {
         let mut checksum = flate2::Crc::new();
-        for tensor in &self.tensors {
-            let flat = tensor.reshape([tensor.len()])?;
-            for start in (0..flat.len()).step_by(CHUNK) {
-                checksum.update(&flat.slice(0, start..flat.len().min(start + CHUNK))?.to_bytes()?);
-            }
-        }
+        write_tensors(&self.tensors, &mut |bytes| {
+            checksum.update(bytes);
+            Ok(())
+        })?;
         let divided = self.divisor.map(|divisor| format!(" / {divisor}")).unwrap_or_default();
         let (len, dtype, shape) = (self.len(), self.tensors[0].dtype(), self.sample_shape());
         Ok(format!("{len} samples of {dtype}{shape:?}{divided} with checksum {:08x}", checksum.sum()))
@@ -204,9 +203,6 @@ impl Dataset {
 }
 
 fn rows_of([inputs, labels]: &[Tensor; 2], indices: &[usize]) -> Result<[Tensor; 2]> {
-    let mut bytes = Vec::new();
-    super::reserve(&mut bytes, indices.len() * size_of::<i64>())?;
-    bytes.extend(indices.iter().flat_map(|&index| (index as i64).to_le_bytes()));
-    let indices = Tensor::from_bytes(&bytes, DType::I64, [indices.len()], inputs.device())?;
+    let indices = super::i64_row(indices.iter().map(|&index| index as i64), inputs.device())?;
     Ok([inputs.gather_rows(&indices)?, labels.gather_rows(&indices)?])
 }

@@ -35,7 +35,9 @@ const MOST_AT_ONCE: usize = 1024;
 /// assert_eq!(labels.to_vec::<i64>()?, same.to_vec::<i64>()?);
 /// # Ok::<(), hotloop::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
 #[must_use]
+#[debug("a loader of batches of {} on {device} at {position:?}", plan.size)]
 pub struct Loader {
     origin: Origin,
     plan: Plan,
@@ -222,11 +224,5 @@ impl Iterator for Loader {
         let batch = self.ready.pop_front()?;
         self.position = self.plan.after(self.position);
         Some(Ok(batch))
-    }
-}
-
-impl std::fmt::Debug for Loader {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "a loader of batches of {} on {} at {:?}", self.plan.size, self.device, self.position)
     }
 }

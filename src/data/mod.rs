@@ -23,7 +23,7 @@ pub use read::{Reader, read_array};
 pub use source::Source;
 pub use tokens::Tokens;
 
-use crate::Result;
+use crate::{DType, Device, Result, Tensor};
 
 /// Samples to train on, and samples that are held out to judge the result.
 #[derive(Clone, Debug)]
@@ -63,4 +63,16 @@ fn reserve<T>(values: &mut Vec<T>, more: usize) -> Result<()> {
         let bytes = (values.len() as u128 + more as u128) * size_of::<T>() as u128;
         hotloop_hl::error!(OutOfMemory, "the host is out of memory: asked for {bytes} bytes")
     })
+}
+
+/// As `Vec::with_capacity`, but a lack of memory is an error.
+fn with_room<T>(len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    reserve(&mut values, len).map(|()| values)
+}
+
+fn i64_row(values: impl ExactSizeIterator<Item = i64>, device: Device) -> Result<Tensor> {
+    let (len, mut bytes) = (values.len(), with_room(values.len() * size_of::<i64>())?);
+    bytes.extend(values.flat_map(i64::to_le_bytes));
+    Tensor::from_bytes(&bytes, DType::I64, [len], device)
 }

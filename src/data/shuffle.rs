@@ -24,8 +24,7 @@ impl SplitMix64 {
 
     /// The numbers below `len`, shuffled by Fisher and Yates's method.
     pub fn permutation(mut self, len: usize) -> Result<Vec<usize>> {
-        let mut order = Vec::new();
-        super::reserve(&mut order, len)?;
+        let mut order = super::with_room(len)?;
         order.extend(0..len);
         for last in (1..len).rev() {
             order.swap(last, self.below(last + 1));

@@ -9,7 +9,8 @@ use super::{Batches, Loader, read};
 use crate::{DType, Device, Result, Tensor};
 
 /// Text as bytes, or the numbers that a tokenizer made of it. Clones share the memory.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{} tokens of type {dtype}", self.len())]
 pub struct Tokens {
     bytes: Arc<Bytes>,
     dtype: DType,
@@ -87,8 +88,7 @@ impl Tokens {
     pub(super) fn windows(&self, starts: &[usize], context: usize, device: Device) -> Result<[Tensor; 2]> {
         let (size, all) = (self.dtype.size(), &self.bytes[self.range.clone()]);
         let cut = |shift: usize| {
-            let mut bytes = Vec::new();
-            super::reserve(&mut bytes, starts.len().saturating_mul(context * size))?;
+            let mut bytes = super::with_room(starts.len().saturating_mul(context * size))?;
             for start in starts {
                 bytes.extend_from_slice(&all[(start + shift) * size..][..context * size]);
             }
@@ -113,11 +113,5 @@ impl Tokens {
             (0..256).for_each(|page| checksum.update(&all[(all.len() - 4096) / 255 * page..][..4096]));
         }
         Ok(format!("{self:?} with checksum {:08x}", checksum.sum()))
-    }
-}
-
-impl std::fmt::Debug for Tokens {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} tokens of type {}", self.len(), self.dtype)
     }
 }

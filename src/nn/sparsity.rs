@@ -6,7 +6,7 @@ use hotloop_math::sparse::training;
 use crate::params::form::Form;
 use crate::{DType, Modes, Param, Params, Result, State, Switch, Tensor};
 
-/// Sparse products repay their pruning and packing from this many rows of input, and this width of each side of
+/// Sparse matmuls repay their pruning and packing from this many rows of input, and this width of each side of
 /// the weight. `docs/sparse.md` has the measurements. A timing would choose differently from run to run.
 const LEAST_ROWS: usize = 24576;
 const LEAST_WIDTH: usize = 2048;
@@ -58,7 +58,7 @@ impl Sparsity {
         Sparsity { decay, ..self }
     }
 
-    /// Uses sparse products even at sizes where dense ones of the masked weights are faster.
+    /// Uses sparse matmuls even at sizes where dense ones of the masked weights are faster.
     pub fn forced(self, is_forced: bool) -> Sparsity {
         Sparsity { is_forced, ..self }
     }

@@ -12,7 +12,6 @@ mod share;
 mod tally;
 mod zeros;
 
-use std::fmt;
 use std::sync::Arc;
 
 pub use builtin::{AdamW, AdamWRule, Sgd, SgdRule};
@@ -46,7 +45,10 @@ use crate::{Param, Params};
 ///     .schedule(Schedule::cosine(600).warmup(100))
 ///     .clip_norm(1.0);
 /// ```
+#[derive(derive_more::Debug)]
 #[must_use]
+#[debug("{} with {settings:?}", rule.name())]
+#[debug(bound(R: Rule))]
 pub struct Optimizer<R> {
     params: Params,
     rule: R,
@@ -64,7 +66,9 @@ struct Settings {
 }
 
 /// Some of an optimizer's parameters, with settings of their own. What is not set is the optimizer's.
+#[derive(derive_more::Debug)]
 #[must_use]
+#[debug("Group {{ lr: {lr:?}, decay: {decay:?}, .. }}")]
 pub struct Group {
     chooses: Box<dyn Fn(&Param) -> bool + Send + Sync>,
     lr: Option<f64>,
@@ -192,18 +196,6 @@ impl<R: Rule> Optimizer<R> {
             );
             action(live)
         })
-    }
-}
-
-impl<R: Rule> fmt::Debug for Optimizer<R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} with {:?}", self.rule.name(), self.settings)
-    }
-}
-
-impl fmt::Debug for Group {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Group").field("lr", &self.lr).field("decay", &self.decay).finish_non_exhaustive()
     }
 }
 

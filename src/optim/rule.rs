@@ -1,6 +1,6 @@
 //! The trait for an optimizer's arithmetic, and what it is given for each parameter.
 
-use hotloop_hl::collective::{Communicator, CommunicatorGuard};
+use hotloop_hl::collective::Communicator;
 use hotloop_hl::{Generator, Result, Worker};
 use hotloop_math::update::Refusal;
 use hotloop_math::{DType, State, Tensor, Term, update};
@@ -79,10 +79,7 @@ impl States {
         init: impl FnOnce() -> Result<Tensor>,
     ) -> Result<State> {
         let laid_out = || {
-            let value = {
-                let _draws = CommonDraws::named(&format!("{}/{name}", param.name()));
-                init()?.cast(DType::F32)?
-            };
+            let value = with_common_draws(&format!("{}/{name}", param.name()), || init()?.cast(DType::F32))?;
             if value.shape() != param.shape() {
                 return value.contiguous();
             }
@@ -103,25 +100,13 @@ impl States {
     }
 }
 
-/// While it lives, the thread draws from a sequence that only its seed and a name decide. All ranks then draw alike
-/// without a word between them, which a recording could not send.
-struct CommonDraws {
-    outer: Generator,
-    _no_rank: CommunicatorGuard,
-}
-
-impl CommonDraws {
-    fn named(name: &str) -> CommonDraws {
-        let outer = Worker::generator();
-        Worker::set_generator(Generator::new(!outer.seed ^ u64::from(crc32c::crc32c(name.as_bytes())) << 32));
-        CommonDraws { outer, _no_rank: Communicator::make_current(None) }
-    }
-}
-
-impl Drop for CommonDraws {
-    fn drop(&mut self) {
-        Worker::set_generator(self.outer);
-    }
+/// Runs `draw` on a sequence that only the thread's seed and `name` decide. All ranks then draw alike without a word
+/// between them, which a recording could not send.
+fn with_common_draws<R>(name: &str, draw: impl FnOnce() -> R) -> R {
+    let outer = scopeguard::guard(Worker::generator(), Worker::set_generator);
+    Worker::set_generator(Generator::new(!outer.seed ^ u64::from(crc32c::crc32c(name.as_bytes())) << 32));
+    let _no_rank = Communicator::make_current(None);
+    draw()
 }
 
 /// One parameter during one update. Every tensor here is f32.

@@ -2,7 +2,6 @@
 //! step follows them with no help from the host.
 
 use std::f64::consts::PI;
-use std::fmt;
 use std::sync::Arc;
 
 use hotloop_hl::Result;
@@ -11,8 +10,9 @@ use hotloop_math::{DType, Tensor};
 type Custom = dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync;
 
 /// A factor for the learning rate that depends on how many updates have been made.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
 #[must_use]
+#[debug("{}", self.describe())]
 pub struct Schedule {
     shape: Shape,
     warmup: u64,
@@ -110,11 +110,5 @@ impl Schedule {
             done.lt(warmup).select((done + 1.0) / warmup, falling * (1.0 - self.floor) + self.floor)
         })?;
         Ok(Some(factor))
-    }
-}
-
-impl fmt::Debug for Schedule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.describe())
     }
 }

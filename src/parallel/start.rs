@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use hotloop_hl::collective::{Communicator, Placement, Seat};
-use hotloop_hl::{Device, Error, ErrorKind, Generator, Result, Worker, ensure, error};
+use hotloop_hl::collective::{Communicator, Seat};
+use hotloop_hl::{Device, Error, ErrorKind, Generator, Placement, Result, Worker, ensure, error};
 use hotloop_math::{Modes, Tensor};
 
 /// What a program's main thread usually has.
@@ -125,11 +125,13 @@ impl Parallel {
     }
 
     fn as_rank<T>(&self, seat: Seat, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let own = Member(seat.join()?);
-        log::info!("joined as {:?}{}", own.0, if own.0.can_be_captured() { ", through NCCL" } else { "" });
-        let _current = Communicator::make_current(Some(&own.0));
+        let own = seat.join()?;
+        // A step or a tensor that outlives the rank may still refer to the communicator.
+        scopeguard::defer!(own.close());
+        log::info!("joined as {own:?}{}", if own.can_be_captured() { ", through NCCL" } else { "" });
+        let _current = Communicator::make_current(Some(&own));
         let body = || {
-            let _on_panic = FailOnPanic(&own.0);
+            scopeguard::defer_on_unwind!(own.fail(&error!(Invalid, "it panicked")));
             if self.seed.is_none() {
                 let seed = Tensor::from_slice(&[Worker::generator().seed as i64], [])?;
                 let seed = super::broadcast(&seed, 0)?.item::<i64>()? as u64;
@@ -137,26 +139,7 @@ impl Parallel {
             }
             body()
         };
-        self.as_worker(own.0.device(), self.seed, body).inspect_err(|error| own.0.fail(error))
-    }
-}
-
-/// Leaves the job when dropped, even if a step or a tensor that outlives the rank still refers to it.
-struct Member(Communicator);
-
-impl Drop for Member {
-    fn drop(&mut self) {
-        self.0.close();
-    }
-}
-
-struct FailOnPanic<'a>(&'a Communicator);
-
-impl Drop for FailOnPanic<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.fail(&error!(Invalid, "it panicked"));
-        }
+        self.as_worker(own.device(), self.seed, body).inspect_err(|error| own.fail(error))
     }
 }
 

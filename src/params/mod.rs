@@ -22,7 +22,7 @@ use crate::parallel::of_first_rank;
 pub enum Precision {
     /// IEEE single precision throughout.
     F32,
-    /// Products and activations in bf16, from a bf16 copy of each parameter that every update refreshes.
+    /// Matmuls and activations in bf16, from a bf16 copy of each parameter that every update refreshes.
     Bf16,
 }
 

@@ -1,7 +1,7 @@
 //! A run's settings, and starting or resuming it.
 
 use std::collections::HashSet;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -24,7 +24,9 @@ use crate::parallel::{self, alone};
 use crate::{Error, Params, Result, Worker};
 
 /// The settings of a [`Run`]. See [`Run::of`].
+#[derive(derive_more::Debug)]
 #[must_use = "the settings do nothing until `start` is called"]
+#[debug("Builder {{ steps: {steps}, out: {out:?}, .. }}")]
 pub struct Builder {
     parts: Parts,
     loader: Option<Loader>,
@@ -239,11 +241,5 @@ impl Builder {
             log::warn!("this run is no longer bit-equal to one left alone: {}", changes.join("; "));
         }
         Ok(())
-    }
-}
-
-impl fmt::Debug for Builder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder").field("steps", &self.steps).field("out", &self.out).finish_non_exhaustive()
     }
 }

@@ -25,29 +25,19 @@ pub(super) struct Parts {
     pub optimizers: Vec<Saved>,
 }
 
-fn key(model: &str, params: &Params, name: &str) -> String {
-    format!("{model}/{}", params.own_name(name))
-}
-
 impl Parts {
-    /// Each parameter once, under its first name.
-    fn params(&self) -> Vec<(String, crate::Param)> {
-        let mut found = Vec::new();
-        for (model, params) in &self.models {
-            found.extend(
-                params.distinct().into_iter().map(|(name, param)| (key(model, params, &name), param)),
-            );
-        }
-        found
+    /// What `list` gives of each model, under its name in a checkpoint.
+    fn named<T>(&self, list: impl Fn(&Params) -> Vec<(String, T)>) -> Vec<(String, T)> {
+        let of_model = self.models.iter().flat_map(|(model, params)| {
+            list(params)
+                .into_iter()
+                .map(move |(name, own)| (format!("{model}/{}", params.own_name(&name)), own))
+        });
+        of_model.collect()
     }
 
     fn states(&self) -> Vec<(String, State)> {
-        let mut found = Vec::new();
-        for (model, params) in &self.models {
-            let states = params.buffers().into_iter().chain(params.states());
-            found.extend(states.map(|(name, state)| (key(model, params, &name), state)));
-        }
-        found
+        self.named(|params| [params.buffers(), params.states()].concat())
     }
 
     /// On rank 0, what the others have of their own, on the host: their shares of the gradients that wait for an
@@ -63,7 +53,7 @@ impl Parts {
 
     /// Starts a checkpoint of the state as it is after the work queued so far, and of `others`.
     pub fn capture(&self, record: Record, others: Vec<(String, Tensor)>) -> Result<Checkpoint> {
-        let params = self.params();
+        let params = self.named(Params::distinct);
         let masters = params.iter().map(|(name, param)| (name.clone(), param.master_state().clone()));
         let read = |(name, state): (String, State)| Ok((name, state.get()?));
         let mut tensors = masters.chain(self.states()).map(read).collect::<Result<Vec<_>>>()?;
@@ -88,7 +78,7 @@ impl Parts {
     ) -> Result<Vec<String>> {
         let mut plan = LoadPlan::new(tensors);
         plan.problems = problems;
-        self.params().into_iter().try_for_each(|(name, param)| plan.param(&[name], &param))?;
+        self.named(Params::distinct).into_iter().try_for_each(|(name, param)| plan.param(&[name], &param))?;
         for (name, state) in self.states() {
             // With another number of ranks, all go on from rank 0's.
             for saver in 1..savers {

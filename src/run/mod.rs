@@ -14,7 +14,6 @@ mod throttle;
 mod writer;
 
 use std::collections::HashSet;
-use std::fmt;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -78,7 +77,9 @@ const LONG_WAIT: Duration = Duration::from_secs(1);
 ///
 /// In a [job](crate::parallel) all ranks make the same calls, and rank 0 has the files. A stop that one rank is asked
 /// for ends all at one step, and each checkpoint first compares their weights.
+#[derive(derive_more::Debug)]
 #[must_use = "a run saves its weights when `finish` is called"]
+#[debug("a run at step {step}")]
 pub struct Run {
     parts: Parts,
     loader: Option<Loader>,
@@ -388,11 +389,5 @@ impl Drop for Run {
         if let (Some(error), false) = (closed.err().or(self.writer.unwritten()), is_reported) {
             log::warn!("{error}");
         }
-    }
-}
-
-impl fmt::Debug for Run {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a run at step {}", self.step)
     }
 }

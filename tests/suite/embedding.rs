@@ -46,7 +46,7 @@ fn inline_starts_no_thread_and_a_private_pool_only_its_own() -> Outcome {
             let ranks = Parallel::on([Device::Cpu(0), Device::Cpu(1)]).run(|| {
                 let sum =
                     parallel::all_reduce(&Tensor::ones([1 << 17], DType::F32)?, parallel::Reduction::Sum)?;
-                Ok((sum.sum()?.item::<f32>()?, hotloop_hl::cpu::threads()))
+                Ok((sum.sum()?.item::<f32>()?, hotloop_hl::cpu_threads()))
             })?;
             assert_eq!(ranks, [(262_144.0, 1); 2]);
             let mut now = thread_names()?;

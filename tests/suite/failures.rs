@@ -179,13 +179,13 @@ on_each_device! {
     }
 }
 
-/// A product's trials run once for each shape, so each attempt has another. Small integers keep all results exact.
+/// A matmul's trials run once for each shape, so each attempt has another. Small integers keep all results exact.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn the_trials_of_a_product_survive_each_failed_allocation_alone() {
+fn the_trials_of_a_matmul_survive_each_failed_allocation_alone() {
     on_gpu(true, |_| {
         let mut rows = 512;
-        let [errors, _] = sweep("a product's trials", |attempt| {
+        let [errors, _] = sweep("a matmul's trials", |attempt| {
             rows += 8;
             let inputs = [Tensor::ones([rows, 64], DType::Bf16)?, Tensor::ones([64, 256], DType::Bf16)?];
             let mut step = Step::new(|[left, right]| left.matmul(right)?.relu());

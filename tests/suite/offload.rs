@@ -1,4 +1,4 @@
-//! Host products go to a device only when that pays, and come back right.
+//! Host matmuls go to a device only when that pays, and come back right.
 
 use hotloop_hl::{Device, Worker};
 use hotloop_math::{DType, Offload, Tensor};
@@ -10,7 +10,7 @@ fn numbers(len: usize, modulus: usize) -> Vec<f32> {
     (0..len).map(|index| (index % modulus) as f32 - 2.0).collect()
 }
 
-/// Checks an offloaded product and its gradient, and says whether the device's memory was used.
+/// Checks an offloaded matmul and its gradient, and says whether the device's memory was used.
 fn goes_to(device: Device, [m, k, n]: [usize; 3]) -> Outcome<bool> {
     let (a, b) = (numbers(m * k, 7), numbers(k * n, 5));
     let (left, right) = (Tensor::from_slice(&a, [m, k])?.tracked()?, Tensor::from_slice(&b, [k, n])?);
@@ -29,7 +29,7 @@ fn goes_to(device: Device, [m, k, n]: [usize; 3]) -> Outcome<bool> {
 on_each_device! {
     alone
 
-    fn a_product_is_offloaded_when_all_three_sizes_reach_32(device) {
+    fn a_matmul_is_offloaded_when_all_three_sizes_reach_32(device) {
         let _host = Worker::on(fresh_cpu()).bind()?;
         assert!(goes_to(device, [32, 32, 32])? && goes_to(device, [33, 100, 65])?);
         for sizes in [[31, 64, 64], [64, 31, 64], [64, 64, 31]] {
@@ -42,7 +42,7 @@ on_each_device! {
 }
 
 #[test]
-fn a_product_that_does_not_fit_stays_on_the_host() -> Outcome {
+fn a_matmul_that_does_not_fit_stays_on_the_host() -> Outcome {
     let (_host, device) = (Worker::on(fresh_cpu()).bind()?, fresh_cpu());
     device.set_memory_limit(Some(3 * 4 * 32 * 32))?;
     assert!(!goes_to(device, [33, 32, 32])?);

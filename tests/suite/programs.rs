@@ -11,7 +11,7 @@ use crate::support::reference::{Array, Inputs, Numbers};
 /// The sides of the square values: ragged and whole pieces, within a warp and across several.
 const SIDES: [usize; 8] = [4, 4, 6, 8, 12, 20, 36, 200];
 
-/// A random program, as it grows: views, broadcasts, reductions, products, convolutions, attention, random numbers,
+/// A random program, as it grows: views, broadcasts, reductions, matmuls, convolutions, attention, random numbers,
 /// checkpoints and assignments.
 struct Program<'a> {
     numbers: Numbers,

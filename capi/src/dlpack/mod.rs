@@ -11,7 +11,7 @@ use hotloop_hl::{Access, Buffer, ensure, error};
 use layout::{CPU, CUDA, DLManagedTensorVersioned, DLTensor, PINNED, READ_ONLY, TYPES, VERSION};
 
 use crate::arguments::array;
-use crate::share::{take_turn, view_of, wrap};
+use crate::share::{acquire, view_of, wrap};
 use crate::status::{Status, answer};
 use crate::tensor::{TENSORS, TensorHandle, tensor_answer};
 use crate::worker::placed;
@@ -37,7 +37,7 @@ unsafe extern "C" fn end_export(managed: *mut DLManagedTensorVersioned) {
     // Consumers let go of a tensor while their kernels on it are still queued.
     let reads = Access { reads: &[&export.buffer], writes: &[] };
     let ordered = theirs.mark().and_then(|done| export.own.wait(&done));
-    if ordered.and_then(|()| take_turn(&export.own, reads)).is_err() {
+    if ordered.and_then(|()| acquire(&export.own, reads)).is_err() {
         std::mem::forget(export);
     }
 }
@@ -62,7 +62,7 @@ pub unsafe extern "C" fn hotloop_tensor_to_dlpack(
         let code = TYPES.iter().find(|(own, _)| *own == dtype);
         let code = code.ok_or_else(|| error!(Invalid, "DLPack has no {dtype}"))?.1;
         let own = Worker::stream_on(device)?;
-        take_turn(&own, Access { reads: &[&buffer], writes: &[] })?;
+        acquire(&own, Access { reads: &[&buffer], writes: &[] })?;
         // SAFETY: the caller's promise. No buffer is used on this stream, so none keeps it.
         let theirs =
             device.is_cuda().then(|| unsafe { Stream::from_native(device, cuda_stream) }).transpose()?;

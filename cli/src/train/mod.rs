@@ -182,8 +182,8 @@ fn train(arguments: &Arguments) -> Result<ExitCode> {
     let epoch_steps = train.steps_per_epoch();
     let mut run = Run::of(&params, &adamw).data(train).steps(steps).setting("model", name(arguments.model));
     let dense_steps = arguments.dense_steps.unwrap_or(0);
-    if let Some(products) = options.sparse {
-        run = run.setting("sparse", name(products)).setting("dense steps", dense_steps);
+    if let Some(when) = options.sparse {
+        run = run.setting("sparse", name(when)).setting("dense steps", dense_steps);
     }
     let on_step = |step: u64| {
         sparsity.iter().for_each(|sparsity| sparsity.set_dense(step > steps.saturating_sub(dense_steps)))

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -11,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::nccl::Nccl;
-use super::rendezvous::Rendezvous;
+use super::rendezvous::{Member, closed};
 use super::{Collective, Message, Number, Reduction, exchange};
 use crate::cuda::{FaultRecord, Launcher};
 use crate::{Access, Buffer, Device, Error, Event, Result, Stream, ensure, error};
@@ -23,16 +22,13 @@ const RUN_AHEAD: usize = 3;
 ///
 /// All ranks call the same collectives in the same order. Once one fails or passes the time limit, every
 /// collective of every rank fails: at its call, or at the next wait for its stream.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("rank {} of {} on {}", self.rank(), self.ranks(), self.device())]
 pub struct Communicator(Arc<Inner>);
 
 struct Inner {
-    rank: usize,
-    ranks: usize,
-    device: Device,
+    member: Member,
     nccl: Option<Arc<Nccl>>,
-    rendezvous: Arc<Rendezvous>,
-    limit: Duration,
     is_closed: AtomicBool,
     in_flight: Mutex<VecDeque<Event>>,
 }
@@ -41,32 +37,14 @@ thread_local! {
     static CURRENT: RefCell<Option<Communicator>> = const { RefCell::new(None) };
 }
 
-pub(super) fn closed() -> Error {
-    error!(Invalid, "this rank has left its job")
-}
-
 impl Communicator {
-    pub(super) fn new(
-        [rank, ranks]: [usize; 2],
-        device: Device,
-        nccl: Option<Arc<Nccl>>,
-        rendezvous: Arc<Rendezvous>,
-        limit: Duration,
-    ) -> Result<Communicator> {
+    pub(super) fn new(member: Member, nccl: Option<Arc<Nccl>>) -> Result<Communicator> {
         let (is_closed, in_flight) = (AtomicBool::new(false), Mutex::default());
-        let own = Communicator(Arc::new(Inner {
-            rank,
-            ranks,
-            device,
-            nccl,
-            rendezvous,
-            limit,
-            is_closed,
-            in_flight,
-        }));
+        let own = Communicator(Arc::new(Inner { member, nccl, is_closed, in_flight }));
         // NCCL connects each algorithm at its first use, with all ranks. That should not fall to a capture.
-        let sizes: &[usize] = if own.can_be_captured() && ranks > 1 { &[4, 1 << 19, 1 << 25] } else { &[4] };
-        let stream = Stream::new(device)?;
+        let sizes: &[usize] =
+            if own.can_be_captured() && own.ranks() > 1 { &[4, 1 << 19, 1 << 25] } else { &[4] };
+        let stream = Stream::new(own.device())?;
         sizes.iter().try_for_each(|&len| own.sum_zeros(&stream, len))?;
         Ok(own)
     }
@@ -84,17 +62,17 @@ impl Communicator {
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.rank
+        self.0.member.rank
     }
 
     /// How many ranks there are.
     pub fn ranks(&self) -> usize {
-        self.0.ranks
+        self.0.member.ranks
     }
 
     /// This rank's device.
     pub fn device(&self) -> Device {
-        self.0.device
+        self.0.member.device
     }
 
     /// Whether its collectives go through NCCL, and so can be part of a graph. Others need the calling thread.
@@ -145,17 +123,11 @@ impl Communicator {
     /// buffers that `access` names, the result's among the writes.
     #[doc(hidden)]
     pub unsafe fn queue(&self, stream: &Stream, access: Access<'_>, message: Message) -> Result<()> {
-        let Inner { rank, rendezvous, limit, nccl, .. } = &*self.0;
-        ensure!(
-            stream.device() == self.device(),
-            "rank {rank} is on {}, and cannot use {stream:?}",
-            self.device()
-        );
+        let Inner { member: member @ Member { rank, device, .. }, nccl, .. } = &*self.0;
+        ensure!(stream.device() == *device, "rank {rank} is on {device}, and cannot use {stream:?}");
         if nccl.is_none() {
             // SAFETY: the caller's promise.
-            return self.guarded(message, || unsafe {
-                exchange::run((rendezvous, *rank, *limit), stream, access, message)
-            });
+            return self.guarded(message, || unsafe { exchange::run(member, stream, access, message) });
         }
         let fault = stream.fault_record()?;
         // SAFETY: the caller's promise; a stream frees its error record only after its work.
@@ -195,18 +167,18 @@ impl Communicator {
     }
 
     fn check(&self) -> Result<()> {
-        self.0.rendezvous.check()?;
+        self.0.member.rendezvous.check()?;
         if self.0.is_closed.load(SeqCst) { Err(closed()) } else { Ok(()) }
     }
 
     /// How long this rank waits for the others.
     pub fn time_limit(&self) -> Duration {
-        self.0.limit
+        self.0.member.limit
     }
 
     /// Ends the job because this rank has failed. The ranks of this process learn the `cause`.
     pub fn fail(&self, cause: &Error) {
-        self.0.rendezvous.fail(match cause.kind() {
+        self.0.member.rendezvous.fail(match cause.kind() {
             crate::ErrorKind::Peer => error!(Peer, "{}", cause.message()),
             _ => error!(Peer, "rank {} failed: {cause}", self.rank()),
         });
@@ -222,9 +194,9 @@ impl Inner {
     fn close(&self) {
         if !self.is_closed.swap(true, SeqCst) {
             if std::thread::panicking() {
-                self.rendezvous.fail(error!(Peer, "rank {} panicked", self.rank));
+                self.member.rendezvous.fail(error!(Peer, "rank {} panicked", self.member.rank));
             }
-            self.rendezvous.leave(self.rank);
+            self.member.rendezvous.leave(self.member.rank);
             self.nccl.iter().for_each(Nccl::close);
         }
     }
@@ -233,12 +205,6 @@ impl Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.close();
-    }
-}
-
-impl fmt::Debug for Communicator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} of {} on {}", self.rank(), self.ranks(), self.device())
     }
 }
 

@@ -3,9 +3,7 @@
 //!
 //! The threads wait only at the rendezvous. Their streams wait for the copies, through events.
 
-use std::time::Duration;
-
-use super::rendezvous::{Contribution, Rendezvous};
+use super::rendezvous::{Contribution, Member};
 use super::{Collective, Message, Number, Reduction};
 use crate::cuda::{Args, Grid};
 use crate::{Access, Buffer, Result, Stream};
@@ -15,7 +13,7 @@ pub(super) const SOURCE: &str = include_str!("combine.cu");
 /// # Safety
 /// The message's ranges are valid and aligned, and `access` names their buffers.
 pub(super) unsafe fn run(
-    (rendezvous, rank, limit): (&Rendezvous, usize, Duration),
+    &Member { rank, ref rendezvous, limit, .. }: &Member,
     stream: &Stream,
     access: Access<'_>,
     Message { collective, from, len, to }: Message,

@@ -6,14 +6,12 @@
 mod communicator;
 mod exchange;
 mod nccl;
-mod placement;
 mod rendezvous;
 mod seat;
 mod sys;
 mod watch;
 
 pub use communicator::{Communicator, CommunicatorGuard};
-pub use placement::Placement;
 pub use seat::Seat;
 
 use crate::{Result, ensure};

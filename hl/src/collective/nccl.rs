@@ -10,14 +10,13 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
 use parking_lot::Mutex;
 
-use super::rendezvous::Rendezvous;
+use super::rendezvous::{Member, Rendezvous, closed};
 use super::sys::*;
 use super::watch::Watch;
 use super::{Collective, Message, Number, Reduction};
 use crate::cuda::{FaultRecord, Gpu, Launcher};
 use crate::library::{CallError, Loaded};
-use crate::profile::hooks;
-use crate::{Error, Result, entry_points, error};
+use crate::{Error, Result, entry_points, error, hooks};
 
 entry_points! {
     pub(super) struct Api for Nccl like super::sys, describe describe;
@@ -94,13 +93,8 @@ pub(super) struct Nccl {
 
 impl Nccl {
     /// Connects to the other ranks. Threads and processes both come this way.
-    pub fn join(
-        gpu: &'static Gpu,
-        id: ncclUniqueId,
-        [rank, ranks]: [usize; 2],
-        rendezvous: Arc<Rendezvous>,
-        limit: Duration,
-    ) -> Result<Arc<Nccl>> {
+    pub fn join(gpu: &'static Gpu, id: ncclUniqueId, member: &Member) -> Result<Arc<Nccl>> {
+        let (&Member { rank, ranks, limit, .. }, rendezvous) = (member, member.rendezvous.clone());
         let (api, _current) = (Api::get()?, gpu.enter()?);
         let (watch, mut comm) = (Watch::new(gpu)?, std::ptr::null_mut());
         // The layout of 2.18. Later versions go by the size and version, and fill in the rest.
@@ -196,7 +190,7 @@ impl Nccl {
     fn open(&self) -> Result<ncclComm_t> {
         self.rendezvous.check()?;
         let comm = self.comm.load(SeqCst);
-        if comm.is_null() { Err(super::communicator::closed()) } else { Ok(comm.cast()) }
+        if comm.is_null() { Err(closed()) } else { Ok(comm.cast()) }
     }
 
     /// Whether NCCL is at work in the background, or the error that it has met there.

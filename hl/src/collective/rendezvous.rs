@@ -6,8 +6,22 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::Collective;
-use crate::profile::{self, Cause};
-use crate::{Buffer, Error, Result, error};
+use crate::trace::{self, Cause};
+use crate::{Buffer, Device, Error, Result, error};
+
+pub(super) fn closed() -> Error {
+    error!(Invalid, "this rank has left its job")
+}
+
+/// One rank's place in its job.
+pub(super) struct Member {
+    pub rank: usize,
+    pub ranks: usize,
+    pub device: Device,
+    pub rendezvous: Arc<Rendezvous>,
+    /// How long it waits for the others.
+    pub limit: Duration,
+}
 
 /// What a rank gives to one collective.
 pub(super) struct Contribution {
@@ -65,7 +79,7 @@ impl Rendezvous {
         contribution: Contribution,
         limit: Duration,
     ) -> Result<Arc<[Contribution]>> {
-        let _wait = profile::wait(Cause::Collective);
+        let _wait = trace::wait(Cause::Collective);
         let (mut state, began) = (self.state.lock(), Instant::now());
         state.contributions[rank] = Some(contribution);
         if state.failure.is_none() && state.contributions.iter().all(Option::is_some) {

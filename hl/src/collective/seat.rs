@@ -1,29 +1,24 @@
 //! Setting a job's ranks up: who takes part, and whether they talk through NCCL.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::Duration;
 
+use super::Communicator;
 use super::nccl::{Api, Nccl, unique_id};
-use super::rendezvous::Rendezvous;
+use super::rendezvous::{Member, Rendezvous};
 use super::sys::ncclUniqueId;
-use super::{Communicator, Placement};
 use crate::context::Context;
-use crate::share::allow_fallback;
-use crate::{Device, Error, Result, Worker, ensure, error};
+use crate::share::{Share, allow_fallback};
+use crate::{Device, Error, Placement, Result, ensure, error};
 
 const DEFAULT_LIMIT: Duration = Duration::from_secs(300);
 
 /// One rank's place in a job, before its rendezvous with the others.
 #[must_use = "the other ranks wait for this one to join"]
 pub struct Seat {
-    rank: usize,
-    ranks: usize,
-    device: Device,
+    member: Member,
     /// None where the ranks exchange copies.
     id: Option<ncclUniqueId>,
-    rendezvous: Arc<Rendezvous>,
-    limit: Duration,
 }
 
 impl Seat {
@@ -40,19 +35,15 @@ impl Seat {
         let are_distinct = devices.iter().collect::<HashSet<_>>().len() == devices.len();
         let has_nccl = || -> Result<bool> {
             let Err(cause) = Api::get() else { return Ok(true) };
-            allow_fallback(Worker::with_share(|share| share.strict), &cause)?;
+            allow_fallback(Share::with(|share| share.strict), &cause)?;
             log::warn!("the GPUs exchange copies, which is slower: {cause}");
             Ok(false)
         };
         let id = (first.is_cuda() && are_distinct && has_nccl()?).then(unique_id).transpose()?;
         let (ranks, rendezvous) = (devices.len(), Rendezvous::new(devices.len()));
         let seat = |(rank, &device)| Seat {
-            rank,
-            ranks,
-            device,
+            member: Member { rank, ranks, device, rendezvous: rendezvous.clone(), limit: DEFAULT_LIMIT },
             id,
-            rendezvous: rendezvous.clone(),
-            limit: DEFAULT_LIMIT,
         };
         Ok(devices.iter().enumerate().map(seat).collect())
     }
@@ -80,28 +71,23 @@ impl Seat {
             ));
         }
         device.info()?;
-        Ok(Seat {
-            rank,
-            ranks,
-            device,
-            id: Some(unique_id()?),
-            rendezvous: Rendezvous::new(ranks),
-            limit: DEFAULT_LIMIT,
-        })
+        let member = Member { rank, ranks, device, rendezvous: Rendezvous::new(ranks), limit: DEFAULT_LIMIT };
+        Ok(Seat { member, id: Some(unique_id()?) })
     }
 
     /// Sets how long this rank waits for the others, at the start and in each collective: 5 minutes at first.
     pub fn time_limit(self, limit: Duration) -> Seat {
-        Seat { limit, ..self }
+        Seat { member: Member { limit, ..self.member }, ..self }
     }
 
     /// Connects to the other ranks, which call this too.
     pub fn join(self) -> Result<Communicator> {
-        let Seat { rank, ranks, device, id, rendezvous, limit } = self;
+        let Seat { member, id } = self;
+        let (rank, device, rendezvous) = (member.rank, member.device, member.rendezvous.clone());
         let join = || {
             let nccl = Context::of(device)?.gpu.zip(id);
-            let nccl = nccl.map(|(gpu, id)| Nccl::join(gpu, id, [rank, ranks], rendezvous.clone(), limit));
-            Communicator::new([rank, ranks], device, nccl.transpose()?, rendezvous.clone(), limit)
+            let nccl = nccl.map(|(gpu, id)| Nccl::join(gpu, id, &member)).transpose()?;
+            Communicator::new(member, nccl)
         };
         join().map_err(|cause| {
             rendezvous.fail(error!(Peer, "rank {rank} could not join: {}", cause.message()));

@@ -6,7 +6,7 @@ mod queue;
 mod status;
 mod system;
 
-pub use pool::{CpuThreads, threads};
+pub use pool::CpuThreads;
 pub(crate) use pool::{Pool, in_shared_pool};
 pub(crate) use queue::{Queue, Queues};
 pub use status::Status;

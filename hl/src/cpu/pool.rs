@@ -5,9 +5,9 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::{Result, Worker, ensure, error};
+use crate::{Result, ensure, error};
 
-/// Where a worker's CPU kernels run. See [`Worker::cpu_threads`].
+/// Where a worker's CPU kernels run. See [`Worker::cpu_threads`](crate::Worker::cpu_threads).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CpuThreads {
@@ -23,7 +23,7 @@ pub enum CpuThreads {
 /// Threads that start at their first use, and end when the last stream that can use them does.
 #[derive(Debug)]
 pub(crate) struct Pool {
-    count: usize,
+    pub count: usize,
     /// With the id of the process that has the threads.
     started: OnceLock<(u32, ThreadPool)>,
 }
@@ -32,7 +32,6 @@ static SHARED: LazyLock<Arc<Pool>> =
     LazyLock::new(|| Pool::new(std::thread::available_parallelism().map_or(1, usize::from)));
 
 thread_local! {
-    /// The size of the pool that this thread belongs to, if it does.
     static OWN_POOL: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
@@ -60,6 +59,11 @@ impl Pool {
         SHARED.clone()
     }
 
+    /// The size of the pool that the calling thread belongs to, if it does.
+    pub fn own_count() -> Option<usize> {
+        OWN_POOL.get()
+    }
+
     /// A failure is not kept, since the system may have room for the threads later.
     fn start(&self) -> Result<&(u32, ThreadPool)> {
         let count = self.count;
@@ -82,13 +86,6 @@ impl Pool {
         }
         Ok(pool.install(work))
     }
-}
-
-/// How many threads a CPU kernel of the calling worker, or the kernel that calls, can use.
-pub fn threads() -> usize {
-    OWN_POOL
-        .get()
-        .unwrap_or_else(|| Worker::with_share(|share| share.pool.as_ref().map_or(1, |pool| pool.count)))
 }
 
 /// Runs `work` so that its `rayon` calls use the shared pool, and not the program's global one.

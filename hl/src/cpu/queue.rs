@@ -1,5 +1,5 @@
 //! The queue of a CPU stream. One piece of work runs at a time: on the queue's own thread, which
-//! starts when there is a backlog and ends when idle, or on a caller that was given its turn.
+//! starts when there is a backlog and ends when idle, or on a caller whose ticket has come up.
 //!
 //! An inline queue has no thread. Its callers run their own work, and whoever leaves it runs the waits, events and
 //! frees that have come up meanwhile.
@@ -43,10 +43,10 @@ struct Shared {
 pub(crate) struct Queue(Arc<Shared>);
 
 /// A caller's place in the queue. Dropping it gives the place up.
-pub(crate) struct Turn<'a> {
+pub(crate) struct Ticket<'a> {
     shared: &'a Shared,
     /// None once the caller is the one running.
-    ticket: Option<u64>,
+    number: Option<u64>,
 }
 
 /// The queues of one device, including those that still run the work of a dropped stream.
@@ -67,7 +67,7 @@ impl Queues {
     pub fn drain(&self) {
         let all: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
         // One place at a time: a place that waits to be used holds up the queue behind it.
-        all.iter().for_each(|shared| shared.turn().run(|_| ()));
+        all.iter().for_each(|shared| shared.take_ticket().run(|_| ()));
     }
 }
 
@@ -118,17 +118,17 @@ impl Queue {
         self.0.changed.wait_while(&mut self.0.state.lock(), |state| state.entries.len() > CAPACITY);
     }
 
-    pub fn claim_if_idle(&self) -> Option<Turn<'_>> {
+    pub fn claim_if_idle(&self) -> Option<Ticket<'_>> {
         let mut state = self.0.state.lock();
         state.is_idle().then(|| {
             state.running = true;
-            Turn { shared: &self.0, ticket: None }
+            Ticket { shared: &self.0, number: None }
         })
     }
 
     /// A place after all that is queued.
-    pub fn turn(&self) -> Turn<'_> {
-        self.0.turn()
+    pub fn take_ticket(&self) -> Ticket<'_> {
+        self.0.take_ticket()
     }
 }
 
@@ -152,12 +152,12 @@ impl Entry {
 }
 
 impl Shared {
-    fn turn(&self) -> Turn<'_> {
+    fn take_ticket(&self) -> Ticket<'_> {
         let mut state = self.state.lock();
         state.tickets += 1;
         let ticket = state.tickets;
         state.entries.push_back(Entry::Ticket(ticket));
-        Turn { shared: self, ticket: Some(ticket) }
+        Ticket { shared: self, number: Some(ticket) }
     }
 
     /// Runs the tasks at the front, unless something is running.
@@ -195,10 +195,10 @@ impl Shared {
     }
 }
 
-impl Turn<'_> {
-    /// Waits for the turn, and runs `work` while the queue stands still.
+impl Ticket<'_> {
+    /// Waits until the ticket is first, and runs `work` while the queue stands still.
     pub fn run<R>(mut self, work: impl FnOnce(&Status) -> R) -> R {
-        if let Some(ticket) = self.ticket.take() {
+        if let Some(ticket) = self.number.take() {
             let mut state = self.shared.state.lock();
             self.shared.changed.wait_while(&mut state, |state| {
                 state.running || !state.entries.front().is_some_and(|entry| entry.is_ticket(ticket))
@@ -210,10 +210,10 @@ impl Turn<'_> {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         let mut state = self.shared.state.lock();
-        match self.ticket {
+        match self.number {
             Some(ticket) => state.entries.retain(|entry| !entry.is_ticket(ticket)),
             None => state.running = false,
         }

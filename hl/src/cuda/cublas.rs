@@ -1,4 +1,4 @@
-//! A cuBLAS handle for other code's calls on one of our streams. Hotloop's own products use cuBLASLt.
+//! A cuBLAS handle for other code's calls on one of our streams. Hotloop's own matmuls use cuBLASLt.
 
 use std::ffi::c_void;
 

@@ -98,11 +98,6 @@ fn describe(library: &Loaded, status: i32) -> Option<String> {
     Some(format!("{}: {}{outlook}", ask("cuGetErrorName")?, ask("cuGetErrorString")?))
 }
 
-/// Whether `status` of the driver says that memory has run out.
-pub(crate) fn is_out_of_memory(status: i32) -> bool {
-    status == CUresult::CUDA_ERROR_OUT_OF_MEMORY as i32
-}
-
 /// Splits off one routine status: true for success, false for `routine`, and an error otherwise.
 pub(super) fn succeeded(result: Result<(), CallError>, routine: CUresult) -> Result<bool> {
     match result {

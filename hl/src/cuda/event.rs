@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::driver::succeeded;
 use super::sys::{CUevent, CUevent_flags, CUresult};
 use super::{Gpu, Launcher};
-use crate::{Result, Worker};
+use crate::Result;
+use crate::share::Share;
 
 pub(crate) struct OwnedEvent {
     gpu: &'static Gpu,
@@ -22,7 +23,7 @@ impl OwnedEvent {
         let _current = gpu.enter()?;
         let flags =
             if timed { CUevent_flags::CU_EVENT_DEFAULT } else { CUevent_flags::CU_EVENT_DISABLE_TIMING };
-        let sleeps = gpu.sleeps.load(Relaxed) || Worker::with_share(|share| share.sleeps);
+        let sleeps = gpu.sleeps.load(Relaxed) || Share::with(|share| share.sleeps);
         let sleep = if sleeps { CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32 } else { 0 };
         let mut raw = std::ptr::null_mut();
         // SAFETY: the context is current, and the result has a valid place.

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use parking_lot::Mutex;
 
 use super::Launcher;
-use crate::context::Context;
 use crate::{Error, Result, error};
 
 /// CUDA source of the `Fault` structure, for kernels that take one.
@@ -70,11 +69,12 @@ pub(super) struct OwnedRecord {
 }
 
 impl OwnedRecord {
-    pub fn new(stream: &Launcher) -> Result<Self> {
+    /// `must_fail` is asked once, so that tests can fail this allocation as they do the others.
+    pub fn new(stream: &Launcher, must_fail: impl FnOnce() -> bool) -> Result<Self> {
         const PAGE: usize = 4096;
         let exhausted = || error!(OutOfMemory, "no memory is left for a stream's error record");
         let _current = stream.gpu().enter()?;
-        if Context::of(stream.gpu().device())?.account.shortage.strikes() {
+        if must_fail() {
             return Err(exhausted());
         }
         let mut spare = SPARE_REPORTS.lock();

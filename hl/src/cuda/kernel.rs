@@ -12,14 +12,14 @@ use super::sys::{
     CUresult,
 };
 use super::{Gpu, Launcher, compile};
-use crate::profile::{self, Cause};
+use crate::trace::{self, Cause};
 use crate::{Result, error};
 
 /// A function loaded on one GPU. It stays loaded until the process ends.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     pub(super) function: CUfunction,
-    starts_early: bool,
+    uses_pdl: bool,
 }
 
 // SAFETY: the driver's functions may be launched from any thread.
@@ -29,13 +29,13 @@ unsafe impl Sync for Kernel {}
 
 impl Kernel {
     /// Stands for a kernel that was compiled for an absent GPU. Launching it is an error.
-    pub const UNLOADED: Kernel = Kernel { function: std::ptr::null_mut(), starts_early: false };
+    pub const UNLOADED: Kernel = Kernel { function: std::ptr::null_mut(), uses_pdl: false };
 
-    /// For a kernel that executes `griddepcontrol.wait` before it touches memory: lets a graph start it while
-    /// the kernel before it still runs, on GPUs and drivers that can.
+    /// Programmatic dependent launch (PDL), for a kernel that executes `griddepcontrol.wait` before it touches memory:
+    /// lets a graph start it while the kernel before it still runs, on GPUs and drivers that can.
     #[must_use]
-    pub fn starting_early(self) -> Kernel {
-        Kernel { starts_early: true, ..self }
+    pub fn with_pdl(self) -> Kernel {
+        Kernel { uses_pdl: true, ..self }
     }
 }
 
@@ -55,7 +55,7 @@ impl Gpu {
         let module = match *slot {
             Some(module) => module,
             None => {
-                let _wait = profile::wait(Cause::Compiling);
+                let _wait = trace::wait(Cause::Compiling);
                 let image = compile(source, self.target().architecture)?;
                 let mut module = std::ptr::null_mut();
                 // SAFETY: the image is a whole CUBIN: fresh, or matched against its checksum.
@@ -70,7 +70,7 @@ impl Gpu {
         let found =
             unsafe { self.driver.cuModuleGetFunction(&mut function, module as CUmodule, symbol.as_ptr()) };
         let found = super::driver::succeeded(found, CUresult::CUDA_ERROR_NOT_FOUND)?;
-        if found { Ok(Kernel { function, starts_early: false }) } else { Err(missing()) }
+        if found { Ok(Kernel { function, uses_pdl: false }) } else { Err(missing()) }
     }
 
     /// Lets `kernel` ask for up to `bytes` of dynamic shared memory, past the default 48 KiB.
@@ -177,7 +177,7 @@ impl Launcher {
         let mut pointers = args.pointers();
         let (parameters, extra) = (pointers.as_mut_ptr(), std::ptr::null_mut());
         let driver = self.gpu().driver;
-        if kernel.starts_early && self.overlaps_launches() {
+        if kernel.uses_pdl && self.allows_pdl() {
             // SAFETY: zero bytes are a valid attribute.
             let mut attribute: CUlaunchAttribute = unsafe { std::mem::zeroed() };
             attribute.id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;

@@ -22,7 +22,7 @@ mod sys;
 pub(crate) use card::Card;
 pub(crate) use cublas::CublasHandle;
 pub use driver::{device_count, driver_version};
-pub(crate) use driver::{driver_sees_no_gpu, is_out_of_memory, supported_driver};
+pub(crate) use driver::{driver_sees_no_gpu, supported_driver};
 pub(crate) use event::OwnedEvent;
 pub use fault::{FAULT_SOURCE, FaultCode, FaultRecord};
 pub use gpu::{Current, Gpu, Target};

@@ -13,7 +13,7 @@ use crate::{Error, Priority, Result};
 pub struct Launcher {
     gpu: &'static Gpu,
     raw: CUstream,
-    overlaps_launches: bool,
+    allows_pdl: bool,
 }
 
 // SAFETY: the driver's streams may be used from any thread.
@@ -38,8 +38,8 @@ impl Launcher {
         Launcher { ..*self }
     }
 
-    pub(super) fn overlaps_launches(&self) -> bool {
-        self.overlaps_launches
+    pub(super) fn allows_pdl(&self) -> bool {
+        self.allows_pdl
     }
 
     pub(super) fn raw(&self) -> CUstream {
@@ -95,7 +95,7 @@ pub(crate) struct OwnedStream {
 }
 
 impl OwnedStream {
-    /// Only a `blocking` stream takes turns with CUDA's legacy default stream.
+    /// Only a `blocking` stream synchronizes with CUDA's legacy default stream.
     pub fn new(gpu: &'static Gpu, blocking: bool) -> Result<Self> {
         Self::with_priority(gpu, blocking, Priority::Normal)
     }
@@ -120,18 +120,17 @@ impl OwnedStream {
         Ok(stream)
     }
 
-    /// A stream to capture on. Graphs can start a kernel early from Hopper and CUDA 12.3 on.
+    /// A stream to capture on. Graphs support programmatic dependent launch (PDL) from Hopper and CUDA 12.3 on.
     pub fn for_capture(gpu: &'static Gpu) -> Result<Self> {
         let mut stream = Self::new(gpu, false)?;
-        stream.launcher.overlaps_launches =
-            gpu.target().architecture >= 90 && super::driver_version()? >= 12030;
+        stream.launcher.allows_pdl = gpu.target().architecture >= 90 && super::driver_version()? >= 12030;
         Ok(stream)
     }
 
     /// Stands for `raw`, which must outlive it.
     pub fn lent(gpu: &'static Gpu, raw: *mut c_void) -> Self {
         Self {
-            launcher: Launcher { gpu, raw: raw.cast(), overlaps_launches: false },
+            launcher: Launcher { gpu, raw: raw.cast(), allows_pdl: false },
             is_lent: true,
             fault: OnceLock::new(),
         }
@@ -155,11 +154,11 @@ impl OwnedStream {
         succeeded(unsafe { gpu.driver.cuStreamQuery(raw) }, CUresult::CUDA_ERROR_NOT_READY)
     }
 
-    pub fn fault_record(&self) -> Result<FaultRecord> {
+    pub fn fault_record(&self, must_fail: impl FnOnce() -> bool) -> Result<FaultRecord> {
         if let Some(record) = self.fault.get() {
             return Ok(record.addresses());
         }
-        let mut fresh = Some(OwnedRecord::new(&self.launcher)?);
+        let mut fresh = Some(OwnedRecord::new(&self.launcher, must_fail)?);
         let addresses =
             self.fault.get_or_init(|| fresh.take().expect("initialised at most once")).addresses();
         // Another thread was first.

@@ -15,9 +15,9 @@ pub enum Library {
     Cudart,
     /// The run-time compiler.
     Nvrtc,
-    /// Matrix products through the BLAS interface.
+    /// Matmuls through the BLAS interface.
     Cublas,
-    /// Matrix products.
+    /// Matmuls.
     CublasLt,
     /// Convolutions, recurrent layers and attention.
     Cudnn,
@@ -27,7 +27,7 @@ pub enum Library {
     Cusolver,
     /// Sparse matrices.
     Cusparse,
-    /// Products with 2:4 sparse matrices.
+    /// Matmuls with 2:4 sparse matrices.
     CusparseLt,
     /// Random numbers. Hotloop draws the same sequence without it.
     Curand,
@@ -57,7 +57,7 @@ const NEIGHBOURS: &str = "other CUDA code in the process";
 
 const CUBLAS_LT: Entry = Entry {
     name: "cuBLASLt",
-    needed_for: "matrix products on a GPU",
+    needed_for: "matmuls on a GPU",
     minimum: Version::new(12, 1, 0),
     version: Query::Property("cublasLtGetProperty"),
     files: &[("libcublasLt.so.13", 13), ("libcublasLt.so.12", 12)],
@@ -200,7 +200,7 @@ impl Library {
             },
             Library::CusparseLt => Entry {
                 name: "cuSPARSELt",
-                needed_for: "2:4 sparse products on a GPU",
+                needed_for: "2:4 sparse matmuls on a GPU",
                 minimum: Version::new(0, 7, 0),
                 version: Query::Property("cusparseLtGetProperty"),
                 files: &[("libcusparseLt.so.0", 12)],

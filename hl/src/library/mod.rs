@@ -60,7 +60,7 @@ impl Library {
 
 /// The newest major version of CUDA that the driver runs; with no driver, any.
 fn cuda_major() -> u32 {
-    crate::cuda::driver_version().map_or(u32::MAX, |version| version / 1000)
+    Library::Driver.load().and_then(Loaded::version).map_or(u32::MAX, |version| version.major)
 }
 
 impl Loaded {

@@ -1,7 +1,7 @@
 //! Tables of a library's entry points, any of which may be missing.
 
 use super::{Library, Loaded};
-use crate::{Error, ErrorKind, cuda, error};
+use crate::{Error, ErrorKind, error};
 
 /// A library call that failed or could not be made. Cheap to make, since some statuses are routine.
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +38,8 @@ impl From<CallError> for Error {
 /// Tells a lack of memory, which may pass, and a refusal, which lasts, from other failures.
 fn kind_of(library: Library, status: i32) -> ErrorKind {
     match (library, status) {
-        // Streams, modules and graphs take device memory too.
-        (Library::Driver, _) if cuda::is_out_of_memory(status) => ErrorKind::OutOfMemory,
+        // CUDA_ERROR_OUT_OF_MEMORY: streams, modules and graphs take device memory too.
+        (Library::Driver, 2) => ErrorKind::OutOfMemory,
         // The statuses ALLOC_FAILED, and cuDNN's HOST_ and DEVICE_ALLOCATION_FAILED.
         (Library::Cublas | Library::CublasLt, 3)
         | (Library::CusparseLt, 2)

@@ -1,23 +1,22 @@
 //! Device memory that is allocated and freed in stream order.
 
 use std::alloc::Layout;
-use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
 use super::ALIGNMENT;
-use super::foreign::{Release, retire};
 use super::usage::Usage;
 use crate::context::Context;
-use crate::profile::hooks;
-use crate::stream::Engine;
-use crate::{Device, Result, Stream, Worker, ensure};
+use crate::stream::{Engine, Release, retire};
+use crate::{Device, Result, Stream, Worker, ensure, hooks};
 
 /// Bytes on one device.
 ///
 /// A buffer knows its last writer and its readers since. Using it on another stream inserts the
 /// wait, and its memory is reused only after its last use, however early it is dropped.
+#[derive(derive_more::Debug)]
+#[debug("{len} bytes on {}", self.device())]
 pub struct Buffer {
     address: usize,
     len: usize,
@@ -158,12 +157,6 @@ impl Drop for Buffer {
             // SAFETY: the block came from this GPU's pool, and this stream comes after its last use.
             Engine::Cuda(raw) => unsafe { raw.launcher().recycle(address, len) },
         }
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes on {}", self.len, self.device())
     }
 }
 

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::host::LARGEST_SPARE;
 use super::usage::Use;
-use crate::profile::{self, Cause, hooks};
-use crate::{Access, Buffer, HostBuffer, Result, Stream, Worker, ensure};
+use crate::share::Share;
+use crate::trace::{self, Cause};
+use crate::{Access, Buffer, HostBuffer, Result, Stream, Worker, ensure, hooks};
 
 /// A CPU stream runs smaller copies on the calling thread when it is idle.
 pub(super) const INLINE_BYTES: usize = 64 << 10;
@@ -17,11 +18,11 @@ impl Stream {
     pub fn write(&self, bytes: &[u8], buffer: &Buffer, offset: usize) -> Result<()> {
         let Some(to) = self.own_address(buffer, offset, bytes.len())? else { return Ok(()) };
         if self.gpu().is_none() {
-            // SAFETY: the range is inside the buffer, and it is this stream's turn to write it.
+            // SAFETY: the range is inside the buffer, and the access gives this stream the right to write it.
             let copy = || unsafe { std::ptr::copy(bytes.as_ptr(), to as *mut u8, bytes.len()) };
-            return self.run_in_turn(Access { reads: &[], writes: &[buffer] }, copy);
+            return self.run_on_caller(Access { reads: &[], writes: &[buffer] }, copy);
         }
-        let _wait = profile::wait(Cause::PageableCopy);
+        let _wait = trace::wait(Cause::PageableCopy);
         for (index, piece) in bytes.chunks(LARGEST_SPARE).enumerate() {
             let mut staged = HostBuffer::from_bytes(self.device(), piece)?;
             self.upload(&mut staged, buffer, offset + index * LARGEST_SPARE)?;
@@ -36,8 +37,8 @@ impl Stream {
     pub fn read(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let (to, len) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
         let Some(from) = self.own_address(buffer, offset, len)? else { return Ok(()) };
-        let _wait = profile::wait(Cause::HostRead);
-        if self.gpu().is_some() && Worker::with_share(|share| share.sleeps) {
+        let _wait = trace::wait(Cause::HostRead);
+        if self.gpu().is_some() && Share::with(|share| share.sleeps) {
             // The driver spins in a copy to ordinary memory until the stream gets there.
             self.launch_cuda(Access { reads: &[buffer], writes: &[] }, |_| Ok(()))?;
             self.block()?;
@@ -76,17 +77,17 @@ impl Stream {
         );
         match (from.device().is_cuda(), to.device().is_cuda()) {
             (false, true) => {
-                // SAFETY: the range is inside the buffer, and nothing writes it during this turn.
+                // SAFETY: the range is inside the buffer, and nothing writes it meanwhile.
                 let bytes = || unsafe { std::slice::from_raw_parts(source as *const u8, len) };
                 let access = Access { reads: &[from], writes: &[] };
-                Worker::stream_on(from.device())?.run_in_turn(access, || self.write(bytes(), to, offset))?
+                Worker::stream_on(from.device())?.run_on_caller(access, || self.write(bytes(), to, offset))?
             }
             (true, false) => {
-                // SAFETY: the range is inside the buffer, and nothing else uses it during this turn.
+                // SAFETY: the range is inside the buffer, and nothing else uses it meanwhile.
                 let bytes = || unsafe { std::slice::from_raw_parts_mut(target as *mut u8, len) };
                 let gpu_stream = Worker::stream_on(from.device())?;
                 let access = Access { reads: &[], writes: &[to] };
-                self.run_in_turn(access, || gpu_stream.read(from, range.start, bytes()))?
+                self.run_on_caller(access, || gpu_stream.read(from, range.start, bytes()))?
             }
             // SAFETY: both ranges are inside buffers that the access names, and do not overlap.
             _ => unsafe { self.transfer(Access { reads: &[from], writes: &[to] }, source, target, len) },
@@ -141,7 +142,7 @@ impl Stream {
         from: usize,
         to: usize,
     ) -> Result<()> {
-        let _wait = (self.gpu().is_some() && !host.is_pinned()).then(|| profile::wait(Cause::PageableCopy));
+        let _wait = (self.gpu().is_some() && !host.is_pinned()).then(|| trace::wait(Cause::PageableCopy));
         host.in_flight().map_or(Ok(()), |event| self.wait(event))?;
         // SAFETY: the callers checked the ranges, and the host's is kept until the event or the wait below.
         unsafe { self.transfer(access, from, to, host.len()) }?;

@@ -1,7 +1,7 @@
 //! A read of device memory that the host can poll.
 
 use super::usage::Use;
-use crate::profile::{self, Cause};
+use crate::trace::{self, Cause};
 use crate::{Buffer, Event, HostBuffer, Result, Stream};
 
 /// Bytes on their way to the host. See [`Stream::start_read`].
@@ -39,7 +39,7 @@ impl Download {
 
     /// Waits for the bytes. If a kernel met bad data, returns its error as [`Stream::read`] does.
     pub fn wait(&self) -> Result<&[u8]> {
-        let _wait = profile::wait(Cause::HostRead);
+        let _wait = trace::wait(Cause::HostRead);
         self.done.block()?;
         let (stream, tick) = &self.copy;
         if !stream.has_settled(*tick) {

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::copy::INLINE_BYTES;
 use crate::cuda::{Args, Grid, Launcher};
-use crate::profile::{self, Cause, hooks};
-use crate::{Access, Buffer, Result, Stream, Worker, ensure, random};
+use crate::trace::{self, Cause};
+use crate::{Access, Buffer, Result, Stream, Worker, ensure, hooks, random};
 
 const UNIFORM_SOURCE: &str = concat!(include_str!("../random/philox.cu"), include_str!("uniform.cu"));
 
@@ -76,7 +76,7 @@ impl Stream {
         if !Worker::sync_flag() {
             return Ok(());
         }
-        let _wait = profile::wait(Cause::SyncFlag);
+        let _wait = trace::wait(Cause::SyncFlag);
         self.synchronize()
     }
 }

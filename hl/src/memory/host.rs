@@ -1,14 +1,13 @@
 //! Host memory for asynchronous copies: pinned for a GPU, and safe to touch or drop at any time.
 
-use std::fmt;
 use std::sync::{LazyLock, Once};
 
 use parking_lot::Mutex;
 
-use super::account::readable;
 use super::buffer::{allocate_host, free_host};
 use crate::context::Context;
 use crate::cuda::Gpu;
+use crate::error::readable;
 use crate::{Device, Event, Result, error};
 
 /// Host bytes that streams copy from and to without blocking the caller.
@@ -16,6 +15,8 @@ use crate::{Device, Event, Result, error};
 /// Looking at the bytes waits for the copies in flight, and the memory outlives them even if the
 /// buffer is dropped first. Where pinning fails, or `HOTLOOP_NO_PINNED=1` turns it off, the memory is
 /// ordinary: copies are then slower, and may block.
+#[derive(derive_more::Debug)]
+#[debug("{len} host bytes")]
 pub struct HostBuffer {
     /// Some until the drop.
     block: Option<Block>,
@@ -124,12 +125,6 @@ impl Drop for HostBuffer {
                 spare.push(block);
             }
         }
-    }
-}
-
-impl fmt::Debug for HostBuffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} host bytes", self.len)
     }
 }
 

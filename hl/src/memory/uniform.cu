@@ -3,9 +3,9 @@ extern "C" __global__ void uniform(float *out, unsigned long long count, unsigne
                                    unsigned long long offset) {
     unsigned long long thread = (unsigned long long)blockIdx.x * blockDim.x + threadIdx.x;
     Philox philox;
-    for (int lane = 0; lane < 4; lane++) {
+    for (int word = 0; word < 4; word++) {
         // Positions before `offset` wrap round, and so fail the test too.
-        unsigned long long index = 4 * thread + lane - offset % 4;
+        unsigned long long index = 4 * thread + word - offset % 4;
         if (index < count) out[index] = philox.uniform(seed, offset + index);
     }
 }

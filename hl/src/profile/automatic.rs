@@ -1,19 +1,17 @@
 //! Sessions that no `Session` stands for: that of `HOTLOOP_PROFILE`, and those of `Device::start_profiling`.
 //! They print their table to standard error when they end.
 
-use std::io::{Write, stderr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::records::thread_id;
-use super::session::{RUNNING, WARM_UP_STEPS};
-use super::{Profile, Profiler, collect};
+use super::collect;
+use super::session::{FOLDER, Profiler, RUNNING, WARM_UP_STEPS, say};
 use crate::context::Context;
-use crate::{Result, error};
+use crate::trace::records::thread_id;
+use crate::{Device, Result, error};
 
-const FOLDER: &str = "HOTLOOP_PROFILE";
 const SCHEDULE: &str = "HOTLOOP_PROFILE_STEPS";
 const STEPS_TAKEN: u64 = 20;
 
@@ -33,20 +31,6 @@ fn schedule() -> Result<Profiler> {
     };
     let schedule = text.to_str().and_then(|text| text.split_once(',')).and_then(read);
     schedule.ok_or_else(|| error!(Invalid, "{SCHEDULE} is {text:?}: expected SKIP,TAKE such as 5,20"))
-}
-
-/// The program may have no logger, and its user asked for this.
-fn say(text: std::fmt::Arguments) {
-    let _ = writeln!(stderr(), "{text}");
-}
-
-pub(super) fn announce(profile: &Profile, folder: Option<&Path>, written: &Result<()>) {
-    say(format_args!("{profile}"));
-    match (folder, written) {
-        (_, Err(cause)) => say(format_args!("cannot write the profile: {cause}")),
-        (Some(folder), _) => say(format_args!("wrote trace.json and report.html to {}", folder.display())),
-        (None, _) => say(format_args!("set {FOLDER}=DIR to get trace.json and report.html")),
-    }
 }
 
 /// Called when a device has been opened. The first one starts the session that the environment asks for.
@@ -114,8 +98,24 @@ fn finish(may_measure: bool) {
     }
 }
 
+impl Device {
+    /// Begins the range that Nsight captures when it is told to wait for one, and starts Hotloop's own
+    /// profiler unless the program has a session running. Calls nest, also across threads.
+    pub fn start_profiling(self) -> Result<()> {
+        Context::of(self)?.gpu.map_or(Ok(()), |gpu| gpu.set_profiling(true))?;
+        begin_range()
+    }
+
+    /// Ends the range that [`start_profiling`](Device::start_profiling) began. The table goes to standard
+    /// error, and the files to the folder that `HOTLOOP_PROFILE` names.
+    pub fn stop_profiling(self) -> Result<()> {
+        let marked = Context::of(self)?.gpu.map_or(Ok(()), |gpu| gpu.set_profiling(false));
+        end_range().and(marked)
+    }
+}
+
 /// Starts a session for `Device::start_profiling`, unless the program has one of its own.
-pub(crate) fn begin_range() -> Result<()> {
+fn begin_range() -> Result<()> {
     static RANGES: AtomicU32 = AtomicU32::new(0);
     let mut running = RUNNING.lock();
     let is_ours = running.as_ref().is_none_or(|own| own.automatic);
@@ -134,7 +134,7 @@ pub(crate) fn begin_range() -> Result<()> {
 }
 
 /// Ends that session, once each thread that began a range has ended it.
-pub(crate) fn end_range() -> Result<()> {
+fn end_range() -> Result<()> {
     let mut running = RUNNING.lock();
     let open = OPEN_RANGES.load(Relaxed);
     OPEN_RANGES.store(open.saturating_sub(1), Relaxed);

@@ -6,9 +6,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use super::hooks::{Arithmetic, Operation};
 use crate::context::Context;
-use crate::{Buffer, Device, Event, Result, Worker, cpu, error};
+use crate::trace::{Arithmetic, Operation};
+use crate::{Buffer, Device, Event, Result, Worker, cpu, cpu_threads, error};
 
 const ROUNDS: usize = 4;
 const MEMORY: Arithmetic = Arithmetic { name: "memory", measure: bandwidth };
@@ -94,7 +94,7 @@ fn bandwidth() -> Result<f64> {
             best_ms = best_ms.min(end.elapsed_ms_since(&start)?);
         }
     } else {
-        let (from, mut to, piece) = (vec![1u8; len], vec![2u8; len], len.div_ceil(cpu::threads()));
+        let (from, mut to, piece) = (vec![1u8; len], vec![2u8; len], len.div_ceil(cpu_threads()));
         for _ in 0..ROUNDS {
             let (start, pieces) = (Instant::now(), to.par_chunks_mut(piece).zip(from.par_chunks(piece)));
             cpu::in_shared_pool(|| pieces.for_each(|(to, from)| to.copy_from_slice(from)))?;

@@ -6,9 +6,23 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use super::records::SpanKind;
 use super::timeline::{Piece, Timeline};
-use super::{Cause, IdleTime};
+use crate::trace::Cause;
+use crate::trace::records::SpanKind;
+
+/// The time in which a device did nothing for one reason.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct IdleTime {
+    /// The reason.
+    pub cause: Cause,
+    /// How long the device stood idle for it.
+    pub idle_ms: f64,
+    /// How often the threads that feed the device waited for it.
+    pub waits: u64,
+    /// How long they waited, whether or not the device had work meanwhile.
+    pub waited_ms: f64,
+}
 
 struct Gap {
     start: u64,

@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::hooks::Label;
-use super::records::Allocation;
 use super::timeline::{Piece, Timeline};
 use crate::Device;
+use crate::trace::Label;
+use crate::trace::records::Allocation;
 
 const LARGEST_SHOWN: usize = 12;
 

@@ -22,20 +22,17 @@
 
 pub(crate) mod automatic;
 mod ceiling;
-pub(crate) mod collect;
-#[doc(hidden)]
-pub mod hooks;
+mod collect;
 mod idle;
-mod marks;
 mod memory;
-mod nvtx;
-mod records;
 mod session;
 mod summary;
 mod timeline;
 mod tracks;
 mod view;
 
-pub use marks::{Cause, Range, Wait, range, wait};
-pub use session::{Profiler, Session, step};
-pub use summary::{DeviceSummary, IdleTime, OperationTime, Profile};
+pub use idle::IdleTime;
+pub use session::{Profiler, Session, step, step_ran};
+pub use summary::{DeviceSummary, OperationTime, Profile};
+
+pub use crate::trace::{Cause, Range, Wait, range, wait};

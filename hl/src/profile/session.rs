@@ -1,16 +1,19 @@
 //! Starting and ending a session, and the schedule that its step marks drive.
 
-use std::path::PathBuf;
+use std::io::{Write, stderr};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::records::{self, EPOCH, RECORDS, Records, now, thread_id};
-use super::{Cause, Profile, collect, wait};
-use crate::collective::Placement;
+use super::{Profile, collect};
 use crate::context::Context;
-use crate::{Error, Result, Worker, ensure, error};
+use crate::trace::records::{self, EPOCH, RECORDS, Records, now, thread_id};
+use crate::trace::{Cause, wait};
+use crate::{Error, Placement, Result, Worker, ensure, error};
 
+/// The variable that names the folder of an automatic session.
+pub(super) const FOLDER: &str = "HOTLOOP_PROFILE";
 /// Collecting begins this many steps before the first that is taken, which absorb its start-up.
 pub(super) const WARM_UP_STEPS: u64 = 5;
 
@@ -175,7 +178,7 @@ impl Running {
         let profile = Profile::new(records, self.may_measure);
         let written = output.as_ref().map_or(Ok(()), |folder| profile.write(folder));
         if self.automatic {
-            super::automatic::announce(&profile, output.as_deref(), &written);
+            announce(&profile, output.as_deref(), &written);
         }
         self.result = Some(written.map(|()| profile));
     }
@@ -256,4 +259,18 @@ fn count_step(afresh: bool) {
     }
     own.steps += 1;
     own.follow_schedule();
+}
+
+/// The program may have no logger, and its user asked for this.
+pub(super) fn say(text: std::fmt::Arguments) {
+    let _ = writeln!(stderr(), "{text}");
+}
+
+fn announce(profile: &Profile, folder: Option<&Path>, written: &Result<()>) {
+    say(format_args!("{profile}"));
+    match (folder, written) {
+        (_, Err(cause)) => say(format_args!("cannot write the profile: {cause}")),
+        (Some(folder), _) => say(format_args!("wrote trace.json and report.html to {}", folder.display())),
+        (None, _) => say(format_args!("set {FOLDER}=DIR to get trace.json and report.html")),
+    }
 }

@@ -1,16 +1,17 @@
 //! A finished profile, and its sums for each device.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
 
 use super::ceiling::Ceilings;
-use super::hooks::Operation;
-use super::records::Records;
+use super::idle::{self, IdleTime};
 use super::timeline::{Piece, Timeline};
-use super::{Cause, idle, view};
-use crate::{Device, Result};
+use crate::Device;
+use crate::trace::Operation;
+use crate::trace::records::Records;
 
 /// What a session found. Printing it gives the table; `{:#}` gives every row of it.
+#[derive(derive_more::Debug)]
+#[debug("{self}")]
 pub struct Profile {
     pub(super) timeline: Timeline,
     devices: Vec<DeviceSummary>,
@@ -57,20 +58,6 @@ pub struct OperationTime {
     pub floor_ms: Option<f64>,
     /// The type of the arithmetic, if that sets the floor and not the bytes.
     pub(super) bound_by: Option<&'static str>,
-}
-
-/// The time in which a device did nothing for one reason.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct IdleTime {
-    /// The reason.
-    pub cause: Cause,
-    /// How long the device stood idle for it.
-    pub idle_ms: f64,
-    /// How often the threads that feed the device waited for it.
-    pub waits: u64,
-    /// How long they waited, whether or not the device had work meanwhile.
-    pub waited_ms: f64,
 }
 
 impl OperationTime {
@@ -178,10 +165,5 @@ impl Profile {
     /// What its reader should know, such as that CUPTI was not to be had.
     pub fn notes(&self) -> &[String] {
         &self.timeline.records.notes
-    }
-
-    /// Writes `trace.json`, for Perfetto, and `report.html` to `folder`, which is made if need be.
-    pub fn write(&self, folder: impl AsRef<Path>) -> Result<()> {
-        view::write(self, folder.as_ref())
     }
 }

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::Cause;
-use super::hooks::Label;
-use super::records::{Launch, Records, Span, SpanKind, Work, WorkKind};
 use crate::Device;
+use crate::trace::records::{Launch, Records, Span, SpanKind, Work, WorkKind};
+use crate::trace::{Cause, Label};
 
 /// A piece of work with what is known of it.
 pub(super) struct Piece {

@@ -4,9 +4,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::records::Work;
+use crate::trace::records::Work;
 
-/// A kernel may start this many nanoseconds before the one that it follows ends.
+/// With PDL, a kernel may start this many nanoseconds before its predecessor ends.
 const EARLY_START: u64 = 2000;
 
 /// Moves each piece of a launch to the first free one of that launch's streams. `work` is in order of its starts.
@@ -34,8 +34,8 @@ pub(super) fn fold<'a>(work: impl Iterator<Item = &'a mut Work>) {
 mod tests {
     use super::*;
     use crate::Device;
-    use crate::profile::hooks::Label;
-    use crate::profile::records::WorkKind;
+    use crate::trace::Label;
+    use crate::trace::records::WorkKind;
 
     #[test]
     fn a_chain_keeps_one_track_and_what_runs_beside_it_gets_a_second() {

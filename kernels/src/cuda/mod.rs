@@ -82,7 +82,7 @@ impl<'a> Compiler<'a> {
     /// As [`kernel`](Self::kernel), with programmatic dependent launch (PDL). The kernel calls `pdl_wait()` before it
     /// touches memory.
     pub(crate) fn pdl_kernel(&self, source: &Source, name: &str) -> Result<Kernel> {
-        self.kernel(source, name).map(Kernel::starting_early)
+        self.kernel(source, name).map(Kernel::with_pdl)
     }
 
     /// The words of a kernel's `Fault` argument. In `message`, `{0}` to `{2}` stand for its values.

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use hotloop_hl::collective::Communicator;
 use hotloop_hl::cuda::{CaptureStreams, Graph, KernelNode, Launcher};
-use hotloop_hl::profile::hooks::Label;
 use hotloop_hl::profile::{self, Cause};
+use hotloop_hl::trace::Label;
 use hotloop_hl::{ALIGNMENT, Buffer, Result, Stream, ensure};
 use order::{Span, Uses};
 use transfer::Transfers;

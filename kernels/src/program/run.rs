@@ -4,7 +4,8 @@ use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hotloop_hl::profile::hooks::{self, Label, Launched};
+use hotloop_hl::hooks::{self, Launched};
+use hotloop_hl::trace::Label;
 use hotloop_hl::{ALIGNMENT, Access, Buffer, Result, Stream, ensure};
 
 use super::transfer::{Source, Transfer, Transfers};
@@ -28,7 +29,9 @@ impl Program {
         self.ranks
             .iter()
             .try_for_each(|ranks| ranks.pace(&self.stream).map_err(|error| error.during("step")))?;
-        let (_scope, timed) = (!self.labels.is_empty()).then(|| hooks::Scope::replay(&self.stream)).unzip();
+        let (_scope, timed) = (!self.labels.is_empty())
+            .then(|| hooks::Scope::replay(self.stream.device(), self.stream.id()))
+            .unzip();
         let mut reads: Vec<&Buffer> = self.reads.iter().map(|buffer| &**buffer).collect();
         let (mut before, mut after, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
         for &(feed, offset) in feeds {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hotloop_hl::profile::hooks::{Label, MemoryPlan, Operation};
+use hotloop_hl::trace::{Label, MemoryPlan, Operation};
 use hotloop_hl::{Buffer, Result};
 use hotloop_kernels::program::Program;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use hotloop_hl::profile::{self, Cause, hooks};
+use hotloop_hl::trace::{self, Cause};
 use hotloop_hl::{Buffer, ErrorKind, Result, Stream, Worker};
 use hotloop_kernels::program::{Feed, Instruction, Place, Program};
 use hotloop_kernels::{Prepared, Tuning, View};
@@ -41,7 +41,7 @@ fn prepare_all(nodes: &[Node], stream: &Stream, tuning: Tuning) -> Result<Vec<Pr
         indices.map(|index| (index, nodes[index].call.clone().prepare(stream, tuning))).collect::<Vec<_>>()
     };
     let helpers = if stream.gpu().is_some() {
-        hotloop_hl::cpu::threads().min(nodes.len() / 2).saturating_sub(1)
+        hotloop_hl::cpu_threads().min(nodes.len() / 2).saturating_sub(1)
     } else {
         0
     };
@@ -141,12 +141,12 @@ impl Replay {
     }
 
     pub fn bind(&mut self, arena: &Buffer) -> Result<()> {
-        let epoch = hooks::epoch();
+        let epoch = trace::epoch();
         let was_bound = std::mem::replace(&mut self.is_bound, true);
         if epoch == self.labels.epoch {
             return self.program.bind(arena);
         }
-        let _wait = profile::wait(if was_bound { Cause::Profiler } else { Cause::Recording });
+        let _wait = trace::wait(if was_bound { Cause::Profiler } else { Cause::Recording });
         self.labels.apply(epoch, &mut self.program, arena)?;
         self.program.bind(arena)
     }

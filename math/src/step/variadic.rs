@@ -1,7 +1,7 @@
 //! The step itself, which takes any number of inputs. [`Step`](super::Step) fixes that number in its type.
 
 use hotloop_hl::cuda::Target;
-use hotloop_hl::profile::{self, Cause, hooks};
+use hotloop_hl::profile::{self, Cause};
 use hotloop_hl::{Buffer, Result, Stream, Worker, ensure, error};
 use smallvec::SmallVec;
 
@@ -84,7 +84,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
             self.replay(inputs).map_err(|error| error.at(caller))?
         };
         if !recorder::is_recording() {
-            hooks::step_ran();
+            profile::step_ran();
         }
         O::from_tensors(outputs).ok_or_else(|| error!(Invalid, "the step's outputs do not fit their type"))
     }

@@ -3,11 +3,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use super::file::Input;
-use super::kind::Kind;
-use super::message::bad;
-use super::{idx, npy};
-use crate::data::reserve;
+use super::message::{bad, refuse};
+use crate::data::with_room;
 use crate::{DType, Device, Result, Tensor, f16};
 
 const MOST_AXES: usize = 8;
@@ -99,15 +96,6 @@ impl Type {
 }
 
 impl<'a> Array<'a> {
-    /// The array in an IDX or `.npy` file.
-    pub fn of(input: &'a Input) -> Result<Array<'a>> {
-        match input.kind {
-            Kind::Idx => idx::parse(&input.name, &input.bytes),
-            Kind::Npy => npy::parse(&input.name, &input.bytes),
-            _ => Err(input.is_not("an IDX or .npy file")),
-        }
-    }
-
     /// Checks a header's claim against the `bytes` that follow it. This allocates nothing.
     pub fn new(name: &'a str, stored: Type, shape: Vec<usize>, bytes: &'a [u8]) -> Result<Array<'a>> {
         let claimed = shape.iter().fold(stored.size, |bytes, &size| bytes.saturating_mul(size));
@@ -129,21 +117,12 @@ impl<'a> Array<'a> {
         if self.shape.len() < 2 || self.bytes.is_empty() {
             return Ok(self);
         }
-        let (size, mut bytes) = (self.stored.size, Vec::new());
-        reserve(&mut bytes, self.bytes.len())?;
-        let strides = Vec::from_iter(
-            (0..self.shape.len()).map(|axis| size * self.shape[..axis].iter().product::<usize>()),
-        );
-        let (mut index, mut offset) = (vec![0; strides.len()], 0);
-        while bytes.len() < self.bytes.len() {
-            bytes.extend_from_slice(&self.bytes[offset..][..size]);
-            for axis in (0..index.len()).rev() {
-                (index[axis], offset) = (index[axis] + 1, offset + strides[axis]);
-                if index[axis] < self.shape[axis] {
-                    break;
-                }
-                (index[axis], offset) = (0, offset - strides[axis] * self.shape[axis]);
-            }
+        let (size, mut bytes) = (self.stored.size, with_room(self.bytes.len())?);
+        for position in 0..self.values().len() {
+            let take_axis =
+                |(rest, offset): (usize, usize), len: &usize| (rest / len, offset * len + rest % len);
+            let (_, offset) = self.shape.iter().rfold((position, 0), take_axis);
+            bytes.extend_from_slice(&self.bytes[offset * size..][..size]);
         }
         Ok(Array { bytes: bytes.into(), ..self })
     }
@@ -165,9 +144,7 @@ impl<'a> Array<'a> {
     /// The narrowest of a tensor's types that holds the values, or f32 for wider floats.
     pub fn dtype(&self) -> Result<DType> {
         Ok(match (self.stored.family, self.stored.size) {
-            (Family::Bytes | Family::Unicode, _) => {
-                return Err(bad(self.name, "expected numbers, found words"));
-            }
+            (Family::Bytes | Family::Unicode, _) => refuse!(self.name, "expected numbers, found words"),
             (Family::Bool, _) => DType::Bool,
             (Family::Unsigned, 1) => DType::U8,
             (Family::Unsigned, 2) => DType::U16,
@@ -187,8 +164,7 @@ impl<'a> Array<'a> {
         if stored.size == dtype.size() && (stored.size == 1 || !stored.big_endian) && !may_not_fit {
             return Ok(Cow::Borrowed(&self.bytes));
         }
-        let mut bytes = Vec::new();
-        reserve(&mut bytes, self.values().len() * dtype.size())?;
+        let mut bytes = with_room(self.values().len() * dtype.size())?;
         for (position, value) in self.values().enumerate() {
             let bits = match dtype {
                 DType::F32 => (stored.number(value) as f32).to_bits().into(),

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use unicode_normalization::UnicodeNormalization;
 
-use super::message::{bad, quoted};
+use super::message::{quoted, refuse};
 use crate::Result;
 
 const MOST_CLASSES: usize = 65_536;
@@ -69,7 +69,7 @@ impl Label {
 
 impl Spelling {
     fn fail<T>(&self, problem: &str) -> Result<T> {
-        Err(bad(&self.place, format_args!("{} {problem}", quoted(&self.label.name()))))
+        refuse!(&self.place, "{} {problem}", quoted(&self.label.name()))
     }
 }
 
@@ -79,7 +79,7 @@ impl Classes {
         // Beyond 2^53, different whole numbers can be read as the same.
         if number.fract() != 0.0 || number.abs() >= 2f64.powi(53) {
             let wanted = "a whole number of up to 15 digits, or a word";
-            return Err(bad(place(), format_args!("expected a class ({wanted}), found {number:?}")));
+            refuse!(place(), "expected a class ({wanted}), found {number:?}");
         }
         self.add(Label::Number(number as i64), place)
     }
@@ -87,15 +87,13 @@ impl Classes {
     /// As [`number`](Self::number), for a word.
     pub fn word(&mut self, word: &str, place: impl FnOnce() -> String) -> Result<u32> {
         match word {
-            "" => Err(bad(place(), "expected a class, found an empty cell")),
+            "" => refuse!(place(), "expected a class, found an empty cell"),
             _ if word.contains(char::is_control) => {
                 let hint = if word.contains('\n') { "; is a quote not closed?" } else { "" };
-                Err(bad(place(), format_args!("expected a class, found {}{hint}", quoted(word))))
+                refuse!(place(), "expected a class, found {}{hint}", quoted(word))
             }
             _ if word.len() > MOST_WORD_BYTES => {
-                let problem =
-                    format_args!("expected a class of up to {MOST_WORD_BYTES} bytes, found {}", quoted(word));
-                Err(bad(place(), problem))
+                refuse!(place(), "expected a class of up to {MOST_WORD_BYTES} bytes, found {}", quoted(word))
             }
             _ => self.add(Label::Word(word.into()), place),
         }
@@ -105,10 +103,7 @@ impl Classes {
         let index = match self.known.get(&label) {
             Some(&index) => index,
             None if self.spellings.len() == MOST_CLASSES => {
-                return Err(bad(
-                    place(),
-                    format_args!("there are more than {MOST_CLASSES} different labels"),
-                ));
+                refuse!(place(), "there are more than {MOST_CLASSES} different labels")
             }
             None => {
                 self.spellings.push(Spelling { label: label.clone(), count: 0, place: place() });

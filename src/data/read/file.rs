@@ -2,14 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::ops::Deref;
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
 use hotloop_hl::{MappedFile, error};
 
+use super::array::Array;
 use super::kind::Kind;
-use super::message::bad;
+use super::message::{bad, refuse};
+use super::{idx, npy};
 use crate::{Device, Error, Result};
 
 /// The size above which a file of tokens is mapped.
@@ -20,20 +21,11 @@ pub fn default_limit() -> usize {
     Device::CPU.memory().ok().and_then(|memory| memory.free).map_or(16 << 30, |free| free / 2)
 }
 
+#[derive(derive_more::Deref)]
+#[deref(forward)]
 pub enum Bytes {
     Owned(Vec<u8>),
     Mapped(MappedFile),
-}
-
-impl Deref for Bytes {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Bytes::Owned(bytes) => bytes,
-            Bytes::Mapped(bytes) => bytes,
-        }
-    }
 }
 
 pub struct Input {
@@ -60,15 +52,13 @@ impl Input {
         let about = file.metadata().map_err(failed)?;
         let len = usize::try_from(about.len()).unwrap_or(usize::MAX);
         let bytes = if about.is_dir() {
-            return Err(bad(&name, "this is a folder, not a file"));
+            refuse!(&name, "this is a folder, not a file");
         } else if map && len > LARGE {
             Bytes::Mapped(MappedFile::new(file, path).map_err(failed)?)
         } else if len > limit {
             return Err(too_large(&name, limit));
         } else {
-            let mut bytes = Vec::new();
-            crate::data::reserve(&mut bytes, len)?;
-            Bytes::Owned(read_all(&name, file, bytes, limit, failed)?)
+            Bytes::Owned(read_all(&name, file, crate::data::with_room(len)?, limit, failed)?)
         };
         Input::new(name, bytes, limit)
     }
@@ -84,6 +74,15 @@ impl Input {
             }
         }
         Ok(Input { kind: Kind::of(&bytes), name, bytes })
+    }
+
+    /// The array in an IDX or `.npy` file.
+    pub fn array(&self) -> Result<Array<'_>> {
+        match self.kind {
+            Kind::Idx => idx::parse(&self.name, &self.bytes),
+            Kind::Npy => npy::parse(&self.name, &self.bytes),
+            _ => Err(self.is_not("an IDX or .npy file")),
+        }
     }
 
     /// The name's last extension, in lower case and without `.gz`.

@@ -1,7 +1,7 @@
 //! The IDX format of MNIST: two zero bytes, a type, a rank, that many big-endian sizes, and big-endian values.
 
 use super::array::{Array, Family, Type};
-use super::message::bad;
+use super::message::{bad, refuse};
 use crate::Result;
 
 pub fn parse<'a>(name: &'a str, bytes: &'a [u8]) -> Result<Array<'a>> {
@@ -15,7 +15,7 @@ pub fn parse<'a>(name: &'a str, bytes: &'a [u8]) -> Result<Array<'a>> {
         0x0C => (Family::Signed, 4),
         0x0D => (Family::Float, 4),
         0x0E => (Family::Float, 8),
-        _ => return Err(bad(name, format_args!("IDX has no type {code:#04X}"))),
+        _ => refuse!(name, "IDX has no type {code:#04X}"),
     };
     let shape = sizes.as_chunks().0.iter().map(|&size| u32::from_be_bytes(size) as usize).collect();
     Array::new(name, Type { family, size, big_endian: true }, shape, values)

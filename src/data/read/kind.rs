@@ -1,7 +1,5 @@
 //! What a file is, judged by its content, so that one that cannot be read is at least named rightly.
 
-use std::fmt;
-
 use super::message::bad;
 use crate::Error;
 
@@ -13,24 +11,35 @@ pub const AS_NPZ: &str = "; save its arrays with numpy.savez";
 const AS_UTF8: &str = "; save it as UTF-8";
 pub const WORKBOOK: Kind = Kind::Foreign("an Excel workbook", AS_CSV);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, derive_more::Display)]
 pub enum Kind {
+    #[display("an empty file")]
     Empty,
+    #[display("an IDX file")]
     Idx,
+    #[display("a NumPy .npy file")]
     Npy,
     /// Any zip archive that is not known as something else.
+    #[display("a zip or .npz archive")]
     Npz,
+    #[display("an llm.c token file")]
     LlmC,
+    #[display("text")]
     Text,
     /// Text in a format that is no table.
+    #[display("{_0}")]
     Markup(&'static str),
     /// A format's name, and what to do about it.
+    #[display("{_0}")]
     Foreign(&'static str, &'static str),
     /// As `Foreign`, on signs that raw tokens can show by chance.
+    #[display("{_0}")]
     Likely(&'static str, &'static str),
     /// `infer`'s extension for a format, and what to do about it. `None` is for the rest of its formats, whose
     /// magic numbers can be two bytes, which raw tokens show by chance.
+    #[display("a file in {} format", _0.to_uppercase())]
     Inferred(&'static str, Option<&'static str>),
+    #[display("binary data of an unknown kind")]
     Binary,
 }
 
@@ -108,20 +117,4 @@ fn is_bare_utf16(bytes: &[u8]) -> bool {
         half(high).filter(|&byte| byte == 0).count() * 3 > bytes.len()
             && is_text(&Vec::from_iter(half(1 - high)))
     })
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Kind::Empty => "an empty file",
-            Kind::Idx => "an IDX file",
-            Kind::Npy => "a NumPy .npy file",
-            Kind::Npz => "a zip or .npz archive",
-            Kind::LlmC => "an llm.c token file",
-            Kind::Text => "text",
-            Kind::Markup(name) | Kind::Foreign(name, _) | Kind::Likely(name, _) => name,
-            Kind::Inferred(format, _) => return write!(f, "a file in {} format", format.to_uppercase()),
-            Kind::Binary => "binary data of an unknown kind",
-        })
-    }
 }

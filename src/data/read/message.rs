@@ -11,6 +11,14 @@ pub fn bad(place: impl Display, problem: impl Display) -> Error {
     error!(Data, "{place}: {problem}")
 }
 
+/// Returns a [`bad`] error whose problem is a format string.
+macro_rules! refuse {
+    ($place:expr, $($problem:tt)+) => {
+        return Err($crate::data::read::message::bad($place, format_args!($($problem)+)))
+    };
+}
+pub(super) use refuse;
+
 /// A piece of a file as a message shows it: in quotes, on one line, and short.
 pub fn quoted(text: &str) -> String {
     match text.char_indices().nth(40) {

@@ -16,11 +16,10 @@ pub(super) mod tokens;
 
 use std::path::Path;
 
-use array::Array;
 use classes::folded;
 use file::Input;
 use kind::Kind;
-use message::{bad, listed};
+use message::{bad, listed, refuse};
 use parts::{Part, Role};
 use samples::Samples;
 
@@ -105,7 +104,7 @@ impl Reader {
         let read = match input.kind {
             Kind::Text => table::read(&input, self.label.as_deref(), limit, &mut samples).map(|columns| samples.columns = columns),
             Kind::Npz => npz::read(&input, limit).and_then(|read| self.has_no_columns(name).map(|()| samples = read)),
-            Kind::Idx | Kind::Npy => Array::of(&input).and_then(|array| {
+            Kind::Idx | Kind::Npy => input.array().and_then(|array| {
                 let column = self.label.as_ref().and_then(|label| label.parse::<usize>().ok()?.checked_sub(1));
                 let advice = "give the number of its label column, counted from 1, or name it x_train and put \
                               y_train beside it";
@@ -138,7 +137,7 @@ impl Reader {
         };
         let Some(train) = find(Part::Train, "training table")? else {
             let wanted = "train-images-idx3-ubyte, x_train.npy or train.csv";
-            return Err(bad(&place, format_args!("{wanted} is missing; there is {}", listed(&names))));
+            refuse!(&place, "{wanted} is missing; there is {}", listed(&names));
         };
         let mut samples = Samples::new(&place);
         for index in [Some(train), find(Part::Test, "test table")?].into_iter().flatten() {
@@ -151,9 +150,7 @@ impl Reader {
             if index == train {
                 samples.columns = own;
             } else if let Some((wanted, found)) = samples.columns.iter().zip(&own).find(differ) {
-                let problem =
-                    format_args!("it has the column {found:?} where {} has {wanted:?}", names[train]);
-                return Err(bad(&input.name, problem));
+                refuse!(&input.name, "it has the column {found:?} where {} has {wanted:?}", names[train]);
             }
         }
         Ok(samples)
@@ -178,5 +175,5 @@ fn file_names(folder: &Path) -> Result<Vec<String>> {
 ///
 /// Types that tensors lack are converted: i16 to i32, u32 and u64 to i64, and wider floats to f32.
 pub fn read_array(path: impl AsRef<Path>) -> Result<Tensor> {
-    Array::of(&Input::read(path.as_ref(), file::default_limit())?)?.tensor()
+    Input::read(path.as_ref(), file::default_limit())?.array()?.tensor()
 }

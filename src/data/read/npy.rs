@@ -1,7 +1,7 @@
 //! NumPy's `.npy` format: a mark, a version, the header's length, a Python dictionary, and the values.
 
 use super::array::{Array, Family, Type};
-use super::message::{bad, quoted};
+use super::message::{bad, quoted, refuse};
 use crate::Result;
 
 /// The most that version 1 can state. Only arrays of records need more.
@@ -12,12 +12,12 @@ pub fn parse<'a>(name: &'a str, bytes: &'a [u8]) -> Result<Array<'a>> {
         [1, _, a, b, ref rest @ ..] => (usize::from(u16::from_le_bytes([a, b])), rest),
         [2 | 3, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]) as usize, rest),
         [version @ (0 | 4..), ..] => {
-            return Err(bad(name, format_args!("this is .npy version {version}, but only 1 to 3 are known")));
+            refuse!(name, "this is .npy version {version}, but only 1 to 3 are known")
         }
-        _ => return Err(bad(name, "the file ends inside its header")),
+        _ => refuse!(name, "the file ends inside its header"),
     };
     let Some((header, values)) = rest.split_at_checked(len) else {
-        return Err(bad(name, format_args!("the file ends inside its header, which claims {len} bytes")));
+        refuse!(name, "the file ends inside its header, which claims {len} bytes");
     };
     let header = String::from_utf8_lossy(&header[..len.min(LONGEST_HEADER)]).replace('"', "'");
     let header = String::from_iter(header.split_whitespace());
@@ -30,7 +30,7 @@ pub fn parse<'a>(name: &'a str, bytes: &'a [u8]) -> Result<Array<'a>> {
     };
 
     if field("descr")?.starts_with('[') {
-        return Err(bad(name, "this is an array of records; save its inputs and labels as plain arrays"));
+        refuse!(name, "this is an array of records; save its inputs and labels as plain arrays");
     }
     let stored = parse_type(enclosed("descr", '\'', '\'')?).map_err(|problem| bad(name, problem))?;
     // Python 2 wrote an L after large numbers.

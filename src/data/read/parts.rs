@@ -1,8 +1,7 @@
 //! Picking the inputs and labels of the training and test parts, by name, from a folder or an archive.
 
-use super::array::Array;
 use super::file::Input;
-use super::message::{bad, listed};
+use super::message::{listed, refuse};
 use super::samples::Samples;
 use crate::Result;
 
@@ -69,10 +68,7 @@ pub fn find(place: &str, names: &[String], what: &str, fits: impl Fn(&str) -> bo
     // A file that lies beside the archive it came from is the same file.
     let plain = |index: usize| words(&names[index]).into_iter().filter(|word| word != "gz");
     match others.iter().find(|&&other| !plain(other).eq(plain(first))) {
-        Some(&other) => Err(bad(
-            place,
-            format_args!("both {:?} and {:?} could be the {what}", names[first], names[other]),
-        )),
+        Some(&other) => refuse!(place, "both {:?} and {:?} could be the {what}", names[first], names[other]),
         None => Ok(Some(first)),
     }
 }
@@ -90,14 +86,14 @@ pub fn read(place: &str, names: &[String], mut open: impl FnMut(usize) -> Result
         let missing = match (find(false, "inputs")?, find(true, "labels")?) {
             (Some(inputs), Some(labels)) => {
                 let (inputs, labels) = (open(inputs)?, open(labels)?);
-                samples.add_arrays(&Array::of(&inputs)?, &Array::of(&labels)?)?;
+                samples.add_arrays(&inputs.array()?, &labels.array()?)?;
                 continue;
             }
             (None, None) if part == Part::Test => continue,
             (None, _) => format!("x_{word} or {idx_word}-images-idx3-ubyte"),
             (_, None) => format!("y_{word} or {idx_word}-labels-idx1-ubyte"),
         };
-        return Err(bad(place, format_args!("{missing} is missing; there is {}", listed(names))));
+        refuse!(place, "{missing} is missing; there is {}", listed(names));
     }
     Ok(samples)
 }

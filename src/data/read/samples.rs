@@ -3,8 +3,8 @@
 
 use super::array::{Array, Family};
 use super::classes::Classes;
-use super::message::bad;
-use crate::data::{Dataset, Split, reserve};
+use super::message::{bad, refuse};
+use crate::data::{Dataset, Split, i64_row, reserve, with_room};
 use crate::{DType, Device, Result, Tensor};
 
 /// The fewest values of a flat sample that can be an image: 8 x 8.
@@ -20,18 +20,11 @@ pub struct Values {
     are_integers: bool,
 }
 
-impl Default for Values {
-    fn default() -> Values {
-        Values { bytes: Vec::new(), dtype: DType::U8, are_integers: false }
-    }
-}
-
 impl Values {
-    fn like(array: &Array) -> Values {
-        Values {
-            are_integers: matches!(array.stored.family, Family::Signed | Family::Unsigned),
-            ..Values::default()
-        }
+    /// None yet, for those of an array of this `family`.
+    pub fn new(family: Family) -> Values {
+        let are_integers = matches!(family, Family::Signed | Family::Unsigned);
+        Values { bytes: Vec::new(), dtype: DType::U8, are_integers }
     }
 
     #[inline]
@@ -68,8 +61,7 @@ impl Values {
         dtype: DType,
         convert: fn([u8; N]) -> [u8; M],
     ) -> Result<()> {
-        let mut wide = Vec::new();
-        reserve(&mut wide, self.bytes.len() / N * M)?;
+        let mut wide = with_room(self.bytes.len() / N * M)?;
         wide.extend(self.bytes.as_chunks().0.iter().copied().flat_map(convert));
         (self.bytes, self.dtype) = (wide, dtype);
         Ok(())
@@ -84,9 +76,7 @@ impl Values {
         }
         match array.stored.number(value) {
             number if (number as f32).is_finite() => self.push(number as f32),
-            number => {
-                Err(bad(array.place(position), format_args!("expected a finite f32, found {number:?}")))
-            }
+            number => refuse!(array.place(position), "expected a finite f32, found {number:?}"),
         }
     }
 }
@@ -121,19 +111,16 @@ impl Samples {
             [len, width] if width > 1 && len == inputs.shape[0] && !labels.stored.is_word() => width,
             _ => {
                 let (shape, name) = (&inputs.shape, inputs.name);
-                let problem =
-                    format_args!("expected one label for each of {shape:?} in {name}, found {labels}");
-                return Err(bad(labels.name, problem));
+                refuse!(labels.name, "expected one label for each of {shape:?} in {name}, found {labels}");
             }
         };
         let rows = labels.bytes.chunks_exact(width * labels.stored.size).enumerate();
-        let mut classes = Vec::new();
-        reserve(&mut classes, rows.len())?;
+        let mut classes = with_room(rows.len())?;
         for (row, bytes) in rows {
             classes.push(self.label(labels, row * width, bytes)?);
         }
 
-        let mut values = Values::like(inputs);
+        let mut values = Values::new(inputs.stored.family);
         reserve(&mut values.bytes, inputs.values().len())?;
         if (inputs.stored.family, inputs.stored.size) == (Family::Unsigned, 1) {
             values.bytes.extend_from_slice(&inputs.bytes);
@@ -153,15 +140,9 @@ impl Samples {
         check_inputs(matrix)?;
         let width = match matrix.shape[..] {
             [_, width] if width > 1 && column < width => width,
-            _ => {
-                return Err(bad(
-                    matrix.name,
-                    format_args!("{matrix} is no matrix of inputs with a column {}", column + 1),
-                ));
-            }
+            _ => refuse!(matrix.name, "{matrix} is no matrix of inputs with a column {}", column + 1),
         };
-        let (mut values, mut labels) = (Values::like(matrix), Vec::new());
-        reserve(&mut labels, matrix.shape[0])?;
+        let (mut values, mut labels) = (Values::new(matrix.stored.family), with_room(matrix.shape[0])?);
         for (position, value) in matrix.values().enumerate() {
             if position % width == column {
                 labels.push(self.label(matrix, position, value)?);
@@ -177,7 +158,7 @@ impl Samples {
     fn label(&mut self, array: &Array, position: usize, bytes: &[u8]) -> Result<u32> {
         let (stored, place) = (array.stored, || array.place(position));
         if stored.is_word() && stored.size > WIDEST_WORDS {
-            Err(bad(array.name, format_args!("expected classes, found words of {} bytes", stored.size)))
+            refuse!(array.name, "expected classes, found words of {} bytes", stored.size)
         } else if stored.is_word() {
             let word = stored.word(bytes);
             match word.trim().parse::<f64>() {
@@ -191,7 +172,7 @@ impl Samples {
             let mut hot = row.enumerate().filter(|&(_, value)| value != 0.0);
             match (hot.next(), hot.next()) {
                 (Some((class, 1.0)), None) => self.classes.number(class as f64, place),
-                _ => Err(bad(place(), "expected a one-hot row, with a single 1 among zeros")),
+                _ => refuse!(place(), "expected a one-hot row, with a single 1 among zeros"),
             }
         }
     }
@@ -201,15 +182,10 @@ impl Samples {
         let Samples { name, classes, columns, mut portions } = self;
         let (class_of, classes) = classes.finish()?;
         let shape = match &portions[..] {
-            [only] if only.labels.len() < 2 => {
-                return Err(bad(name, "one sample is too few to hold some out"));
-            }
+            [only] if only.labels.len() < 2 => refuse!(name, "one sample is too few to hold some out"),
             [train, test] if train.sample_shape != test.sample_shape => {
                 let (train, test) = (&train.sample_shape, &test.sample_shape);
-                return Err(bad(
-                    name,
-                    format_args!("training samples have shape {train:?}, but test samples {test:?}"),
-                ));
+                refuse!(name, "training samples have shape {train:?}, but test samples {test:?}");
             }
             all => all[0].sample_shape.clone(),
         };
@@ -231,11 +207,8 @@ impl Samples {
             if !is_raw && matches!(shape[..], [height, _, ..=4] if height > 4) {
                 inputs = inputs.permute([0, 3, 1, 2])?;
             }
-            let mut bytes = Vec::new();
-            reserve(&mut bytes, labels.len() * size_of::<i64>())?;
-            bytes.extend(labels.iter().flat_map(|&label| class_of[label as usize].to_le_bytes()));
-            let mut data =
-                Dataset::new(&inputs, &Tensor::from_bytes(&bytes, DType::I64, [labels.len()], Device::CPU)?)?;
+            let labels = i64_row(labels.iter().map(|&label| class_of[label as usize]), Device::CPU)?;
+            let mut data = Dataset::new(&inputs, &labels)?;
             if dtype != DType::F32 {
                 data = data.divided_by(if are_pixels { 255.0 } else { 1.0 });
             }
@@ -251,10 +224,7 @@ impl Samples {
 
 fn check_inputs(inputs: &Array) -> Result<()> {
     if inputs.stored.is_word() || inputs.shape.is_empty() || inputs.bytes.is_empty() {
-        return Err(bad(
-            inputs.name,
-            format_args!("expected numbers for at least one sample, found {inputs}"),
-        ));
+        refuse!(inputs.name, "expected numbers for at least one sample, found {inputs}");
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use encoding_rs::{CoderResult, Encoding};
 use hotloop_hl::error;
 
 use super::file::Input;
-use super::message::bad;
+use super::message::refuse;
 use crate::Result;
 
 /// The detector is slow, so it sees only this many bytes, from just before the first that is not ASCII.
@@ -42,7 +42,7 @@ pub fn decode(input: &Input, limit: usize) -> Result<Cow<'_, str>> {
     }
     let place = || format!("{name}, {}", end_of(text.split('\u{FFFD}').next().unwrap_or_default()));
     match (decoder.encoding().name(), is_damaged) {
-        ("UTF-16LE" | "UTF-16BE", true) => return Err(bad(place(), "the UTF-16 text is damaged or cut")),
+        ("UTF-16LE" | "UTF-16BE", true) => refuse!(place(), "the UTF-16 text is damaged or cut"),
         ("UTF-16LE" | "UTF-16BE" | "UTF-8", false) => {}
         ("UTF-8", true) => log::warn!("{}: reading bytes that are not UTF-8 as U+FFFD", place()),
         (guess, _) => {

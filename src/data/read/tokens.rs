@@ -2,10 +2,9 @@
 
 use std::borrow::Cow;
 
-use super::array::Array;
 use super::file::{Bytes, Input};
 use super::kind::{Kind, LLM_C_MARKS};
-use super::message::bad;
+use super::message::refuse;
 use super::text;
 use crate::{DType, Result};
 
@@ -29,10 +28,7 @@ pub fn parse(input: Input, limit: usize) -> Result<(Bytes, usize, DType)> {
             Cow::Owned(text) => (text.into_bytes().into(), DType::U8),
         },
         Kind::Binary => {
-            return Err(bad(
-                name,
-                "this is binary data, not text; if it is raw u16 tokens, end its name in .bin",
-            ));
+            refuse!(name, "this is binary data, not text; if it is raw u16 tokens, end its name in .bin")
         }
         Kind::Idx | Kind::Likely(..) | Kind::Inferred(_, None) => return Err(input.is_not("text or tokens")),
     };
@@ -51,27 +47,24 @@ type Found<'a> = Result<(Cow<'a, [u8]>, DType)>;
 
 fn llm_c<'a>(name: &str, bytes: &'a [u8]) -> Found<'a> {
     let Some((header, tokens)) = bytes.split_at_checked(HEADER) else {
-        return Err(bad(name, "the file ends inside its llm.c header"));
+        refuse!(name, "the file ends inside its llm.c header");
     };
     let fields = header.as_chunks().0;
     let (version, dtype) = if fields[0] == LLM_C_MARKS[0] { (1, DType::U16) } else { (7, DType::I32) };
     if u32::from_le_bytes(fields[1]) != version {
-        return Err(bad(name, format_args!("the llm.c header's version is not {version}")));
+        refuse!(name, "the llm.c header's version is not {version}");
     }
     let (claimed, found) = (u32::from_le_bytes(fields[2]), tokens.len());
     if u64::from(claimed) * dtype.size() as u64 != found as u64 {
-        return Err(bad(
-            name,
-            format_args!("the header claims {claimed} tokens, but {found} bytes follow it"),
-        ));
+        refuse!(name, "the header claims {claimed} tokens, but {found} bytes follow it");
     }
     Ok((tokens.into(), dtype))
 }
 
 fn npy(input: &Input) -> Found<'_> {
-    let array = Array::of(input)?;
+    let array = input.array()?;
     if array.shape.len() != 1 || !array.stored.is_integer() || array.dtype()? == DType::Bool {
-        return Err(bad(&input.name, format_args!("expected one row of integer tokens, found {array}")));
+        refuse!(&input.name, "expected one row of integer tokens, found {array}");
     }
     let stored = &input.bytes[input.bytes.len() - array.bytes.len()..];
     // A u32 or u64 with its top bit set is outside every vocabulary either way, so these can stay mapped.
@@ -97,19 +90,16 @@ fn raw(input: &Input) -> Found<'_> {
         _ => false,
     };
     if head.len() >= TELLING && is_text {
-        Err(bad(
-            name,
-            format_args!("this is {}, not u16 tokens; to train on it, end its name in .txt", input.kind),
-        ))
-    } else if input.kind == Kind::Idx && Array::of(input).is_ok() && head.len() >= TELLING {
+        refuse!(name, "this is {}, not u16 tokens; to train on it, end its name in .txt", input.kind)
+    } else if input.kind == Kind::Idx && input.array().is_ok() && head.len() >= TELLING {
         Err(input.is_not("u16 tokens"))
     } else if head.len() >= TELLING
         && words.iter().all(|word| word[2] < 4 && word[3] == 0)
         && words.iter().any(|word| word[0] > 3)
     {
-        Err(bad(name, "these look like 32-bit or 64-bit tokens, not u16; save them with numpy.save"))
+        refuse!(name, "these look like 32-bit or 64-bit tokens, not u16; save them with numpy.save")
     } else if !bytes.len().is_multiple_of(2) {
-        Err(bad(name, format_args!("{} bytes are not a whole number of u16 tokens", bytes.len())))
+        refuse!(name, "{} bytes are not a whole number of u16 tokens", bytes.len())
     } else {
         Ok((bytes.into(), DType::U16))
     }

@@ -1,4 +1,4 @@
-//! Matrix products and their epilogues.
+//! Matmuls and their epilogues.
 
 use hotloop::{DType, Modes, Result, Step, Tensor};
 
@@ -55,7 +55,7 @@ check_op!(linear_residual, [([2, 8, 16], [16, 16], [16]), ([3, 5], [5, 5], [5])]
     .add(x.linear(w, Some(b))?));
 
 on_each_device! {
-    // Each size passes a block of the CPU's product and ends inside a tile. Sums of small integers are exact.
+    // Each size passes a block of the CPU's matmul and ends inside a tile. Sums of small integers are exact.
     fn products_of_many_blocks_are_exact_in_each_layout(_) {
         for [m, n, k] in [[13, 531, 263], [1027, 17, 30], [201, 70, 517], [16, 32, 1]] {
             let (a, b) = (|row: usize, inner: usize| (row * 7 + inner * inner) % 11, |inner: usize, column: usize| (inner * 3 + column * column) % 13);
@@ -118,7 +118,7 @@ on_each_device! {
         assert_fails(ones([0, 4])?.matmul(&ones([5, 3])?), &["matmul: cannot multiply [0, 4] by [5, 3]: 4 != 5"]);
     }
 
-    fn f32_products_keep_all_their_bits_unless_asked(device) {
+    fn f32_matmuls_keep_all_their_bits_unless_asked(device) {
         let x = Tensor::full([128, 128], 1.0 + 2f64.powi(-14), DType::F32)?;
         let ones = Tensor::ones([128, 128], DType::F32)?;
         let exact = 128.0 + 2f32.powi(-7);

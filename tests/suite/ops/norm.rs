@@ -125,7 +125,7 @@ on_each_device! {
         }
     }
 
-    fn a_product_applies_gelu_as_its_epilogue(_) {
+    fn a_matmul_applies_gelu_as_its_epilogue(_) {
         let (x, w) = (Tensor::normal([32, 16], 0.0, 1.0)?, Tensor::normal([24, 16], 0.0, 0.5)?);
         let mut step = hotloop::Step::new(|[x, w]| x.linear(w, None)?.gelu_tanh());
         assert!(!step.listing([&x, &w])?.contains("gelu"));

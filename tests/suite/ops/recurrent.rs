@@ -119,7 +119,7 @@ impl Array {
     }
 }
 
-// On a GPU with clusters, narrow types with a multiple of 8 units take Hotloop's kernels. cuDNN takes the rest, with
+// On a GPU with clusters, 16-bit types with a multiple of 8 units take Hotloop's kernels. cuDNN takes the rest, with
 // another algorithm above 128 units.
 check_op!(
     lstm_fused,
@@ -224,7 +224,7 @@ fn nvrtc_compiles_each_shape_of_cluster() {
 }
 
 on_each_device! {
-    fn every_element_of_a_narrow_lstm_agrees_with_basic_operations(device) {
+    fn every_element_of_a_16_bit_lstm_agrees_with_basic_operations(device) {
         for &(steps, batch, hidden, dtype) in clusters(device) {
             let narrow = one_layer(steps, batch, hidden, dtype)?;
             let wide = narrow.each_ref().map(|tensor| tensor.cast(DType::F32).unwrap());
@@ -237,7 +237,7 @@ on_each_device! {
         }
     }
 
-    fn a_narrow_lstm_repeats_bit_for_bit_with_and_without_gradients(device) {
+    fn a_16_bit_lstm_repeats_bit_for_bit_with_and_without_gradients(device) {
         let bytes = |tensors: &[Tensor]| tensors.iter().map(Tensor::to_bytes).collect::<Result<Vec<_>>>();
         for &(steps, batch, hidden, dtype) in clusters(device) {
             let tensors = one_layer(steps.min(6), batch.min(9), hidden, dtype)?;

@@ -71,7 +71,7 @@ on_each_device! {
         assert_close(&Array::of(&slopes)?.values, &[0.5, 0.5, 0.0, 1.0, 0.0, 0.0], 1e-4, "slopes");
     }
 
-    fn narrow_floats_are_summed_in_f32(_) {
+    fn half_precision_floats_are_summed_in_f32(_) {
         for [sum, mean, softmax] in both_ways([&Tensor::ones([4096], DType::Bf16)?], |[x]| Ok([x.sum()?, x.mean()?, x.softmax(0)?]))? {
             assert_eq!((sum.item::<f32>()?, mean.item::<f32>()?), (4096.0, 1.0));
             assert_eq!(softmax.to_vec::<f32>()?, [1.0 / 4096.0; 4096]);

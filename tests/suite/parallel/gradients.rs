@@ -278,11 +278,11 @@ fn buckets_follow_their_gradients_and_leave_frozen_weights_out() -> Outcome {
             let last = each.iter().try_fold(x.clone(), |x, weight| x.matmul(&weight.value()?))?;
             sgd.update(last.mean()?.backward()?)
         });
-        // Each product of the backward pass as `-`, each bucket as `B`, and the last small collective as `s`.
+        // Each matmul of the backward pass as `-`, each bucket as `B`, and the last small collective as `s`.
         let mut outline = || -> Result<String> {
             let letter = |line: &str| match (line.contains("= all_reduce"), line.contains("= matmul")) {
                 (true, _) => Some(if line.contains("# Collective") { 'B' } else { 's' }),
-                (_, is_product) => (is_product && line.contains("# Backward")).then_some('-'),
+                (_, is_matmul) => (is_matmul && line.contains("# Backward")).then_some('-'),
             };
             Ok(step.listing([Tensor::ones([2, 1 << 10], DType::F32)?])?.lines().filter_map(letter).collect())
         };

@@ -7,7 +7,8 @@ use hotloop::hl::{Access, Buffer};
 use hotloop::profile::{Cause, Profiler};
 use hotloop::{Device, Worker};
 use hotloop_hl::cuda::{Args, Graph, Grid};
-use hotloop_hl::profile::hooks::{self, Operation};
+use hotloop_hl::hooks;
+use hotloop_hl::trace::Operation;
 
 use super::causes::main_cause;
 use super::{Trace, alone, profiled, trainer};

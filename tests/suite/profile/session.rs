@@ -45,7 +45,7 @@ on_each_device! {
                 assert_eq!((profile.steps(), profile.dropped(), profile.notes()), (4, 0, &[][..]));
                 assert!(device.named_ms >= 0.999 * device.busy_ms);
 
-                // Two products forward; backward, two for the weights and one for the hidden layer.
+                // Two matmuls forward; backward, two for the weights and one for the hidden layer.
                 let flops = 2.0 * 32.0 * 64.0 * 64.0;
                 for (phase, each_step) in [("forward", 2), ("backward", 3)] {
                     let rows = device.operations.iter().filter(|row| row.phase == phase && row.flops == flops * row.calls as f64);

@@ -1,4 +1,4 @@
-//! Sparse products, against f64 loops over the pruned matrix.
+//! Sparse matmuls, against f64 loops over the pruned matrix.
 
 use hotloop::sparse::{Fp8, SparseMatrix, SparseProduct, SplitK};
 use hotloop::{DType, Device, Modes, Result, Step, Stream, Tensor, Worker};
@@ -39,10 +39,10 @@ enum Epilogue {
 /// The types of the operands and of the result.
 type Types = (DType, Option<Fp8>, DType);
 
-/// Checks one product of `[batch, 20, 72]` and `[batch, 40, 72]`, of which the second is sparse.
+/// Checks one matmul of `[batch, 20, 72]` and `[batch, 40, 72]`, of which the second is sparse.
 fn check((dtype, fp8, output): Types, epilogue: Epilogue, is_left: bool, batch: &[usize]) -> Outcome {
     let (n, m, k) = (20, 40, 72);
-    // cuSPARSELt has these epilogues for only some types. For the others they run apart from the product.
+    // cuSPARSELt has these epilogues for only some types. For the others they run apart from the matmul.
     let has_vectors = matches!(epilogue, Epilogue::AlphaVector | Epilogue::Vectors);
     let _lenient =
         (epilogue == Epilogue::Gelu || has_vectors && dtype != DType::I8).then(with_fallbacks).transpose()?;
@@ -121,7 +121,7 @@ fn check((dtype, fp8, output): Types, epilogue: Epilogue, is_left: bool, batch: 
     Ok(compare(&found, &expected, tolerance)?)
 }
 
-/// Whether a step with this product uses sparse cores.
+/// Whether a step with this matmul uses sparse cores.
 fn uses_cores((dtype, fp8, output): Types) -> Result<bool> {
     let matrix = pruned(&[40, 72], dtype)?;
     let sparse = fp8.map_or_else(
@@ -242,7 +242,7 @@ on_each_device! {
         }
     }
 
-    fn gradients_are_those_of_the_dense_product(_) {
+    fn gradients_are_those_of_the_dense_matmul(_) {
         let matrix = pruned(&[20, 36], DType::F16)?;
         let (x, bias) = (random(&[5, 36], DType::F16)?.tracked()?, random(&[20], DType::F16)?.tracked()?);
         let sparse = SparseProduct::new().bias(&bias).gelu(1.0).right(&x, &SparseMatrix::compress(&matrix)?.t())?;

@@ -29,8 +29,8 @@ on_each_device! {
                 Ok(Vec::from_iter([&output, gradients.of(&x)?].into_iter().chain(own).cloned()))
             });
             let x = random(&[2, 9, 40], DType::Bf16)?;
-            let products = step.listing([&x])?.matches("sparse_matmul").count();
-            assert_eq!(products, if is_forced && matches!(device, Device::Cuda(_)) { 2 } else { 0 });
+            let matmuls = step.listing([&x])?.matches("sparse_matmul").count();
+            assert_eq!(matmuls, if is_forced && matches!(device, Device::Cuda(_)) { 2 } else { 0 });
 
             let (weight, bias) = (SparseMatrix::prune(&whole, Pruning::Tile)?.tracked()?, layer.bias().unwrap().value()?);
             let tracked = x.tracked()?;

@@ -5,10 +5,10 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use super::cupti::Cupti;
+use super::sys::Cupti;
 use crate::Device;
-use crate::profile::hooks::Label;
-use crate::profile::records::{self, Records, Work, WorkKind};
+use crate::trace::Label;
+use crate::trace::records::{self, Records, Work, WorkKind};
 
 const COPY: u32 = 1;
 const FILL: u32 = 2;
@@ -24,9 +24,6 @@ const BUFFER_BYTES: usize = 1 << 20;
 pub(super) static SESSION: AtomicU32 = AtomicU32::new(0);
 /// CUPTI's clock less ours.
 pub(super) static CLOCK_OFFSET: AtomicU64 = AtomicU64::new(0);
-
-pub(super) type Lend = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
-pub(super) type TakeBack = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
 
 /// Gives CUPTI a buffer to fill. If there is no memory, it counts the records as dropped.
 ///

@@ -3,52 +3,17 @@
 //! They run on the launching thread, which knows its current operation. The order of kernels, their number
 //! and their streams therefore play no part.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::activity;
-use crate::library::{CallError, Loaded};
-use crate::profile::hooks::{Label, current_in, epoch};
-use crate::profile::records::{self, Launch, now, thread_id};
-use crate::profile::{Cause, marks};
-use crate::{Result, entry_points, error};
-
-type Handle = *mut c_void;
-type Callback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
-
-entry_points! {
-    pub(super) struct Cupti for Cupti, describe describe;
-    fn cuptiSubscribe(subscriber: *mut Handle, callback: Callback, data: *mut c_void);
-    fn cuptiUnsubscribe(subscriber: Handle);
-    fn cuptiEnableCallback(enable: u32, subscriber: Handle, domain: u32, id: u32);
-    fn cuptiGetCallbackName(domain: u32, id: u32, name: *mut *const c_char);
-    fn cuptiGetGraphNodeId(node: Handle, id: *mut u64);
-    fn cuptiGetTimestamp(nanoseconds: *mut u64);
-    fn cuptiActivityRegisterCallbacks(lend: activity::Lend, take_back: activity::TakeBack);
-    fn cuptiActivityEnable(kind: u32);
-    fn cuptiActivityDisable(kind: u32);
-    fn cuptiActivityFlushAll(flags: u32);
-    fn cuptiActivityGetNextRecord(buffer: *mut u8, len: usize, record: *mut *const u8);
-    fn cuptiActivityGetNumDroppedRecords(context: Handle, stream: u32, dropped: *mut usize);
-}
-
-fn describe(library: &Loaded, status: i32) -> Option<String> {
-    type Ask = unsafe extern "C" fn(i32, *mut *const c_char) -> i32;
-    let mut text = null();
-    // SAFETY: the function has this signature, and gives null or a static string.
-    unsafe {
-        library.symbol::<Ask>("cuptiGetResultString")?(status, &mut text);
-        Some(static_text(text)?.to_owned())
-    }
-}
-
-/// # Safety
-/// `text` is null or a string that lasts as long as the process.
-unsafe fn static_text(text: *const c_char) -> Option<&'static str> {
-    // SAFETY: the caller's promise.
-    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_str().ok())?
-}
+use super::sys::{Cupti, Handle, static_text};
+use crate::hooks::current_in;
+use crate::library::CallError;
+use crate::trace::records::{self, Launch, now, thread_id};
+use crate::trace::{self, Cause, Label, epoch};
+use crate::{Result, error};
 
 const DRIVER_CALLS: u32 = 1;
 const RUNTIME_CALLS: u32 = 2;
@@ -124,7 +89,7 @@ unsafe fn on_call(epoch: u32, call: &ApiCall) {
     // A call that began before the session has no start.
     let start = if (1..end).contains(kept) { *kept } else { end };
     if name.contains("Synchronize") {
-        return marks::waited(epoch, Cause::Synchronize, start);
+        return trace::waited(epoch, Cause::Synchronize, start);
     }
     let (id, thread) = (call.correlation.into(), thread_id());
     let launch = Launch { id, call: current.call, label: current.label, name, thread, start, end };

@@ -2,12 +2,12 @@
 
 mod activity;
 mod cupti;
-pub(super) mod events;
+mod sys;
 
 use parking_lot::Mutex;
 
-use super::hooks::epoch;
-use super::records;
+use crate::hooks::events;
+use crate::trace::{epoch, records};
 
 enum Collector {
     Cupti(cupti::Subscription),
@@ -17,7 +17,7 @@ enum Collector {
 static COLLECTOR: Mutex<Option<Collector>> = Mutex::new(None);
 
 /// Called when a session and an open GPU first meet, so that CUPTI is loaded no earlier.
-pub(crate) fn attach() {
+pub(super) fn attach() {
     let mut collector = COLLECTOR.lock();
     let epoch = epoch();
     if epoch == 0 || collector.is_some() {

@@ -11,8 +11,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::hooks::Operation;
 use super::{DeviceSummary, IdleTime, OperationTime, Profile};
+use crate::trace::Operation;
 use crate::{Error, Result};
 
 /// Goes up when a field of the summary goes or changes its meaning.
@@ -20,22 +20,27 @@ const SUMMARY_VERSION: u32 = 1;
 
 type Writer = fn(&Profile, &mut dyn Write) -> io::Result<()>;
 
-/// Each file appears whole or not at all.
-pub(super) fn write(profile: &Profile, folder: &Path) -> Result<()> {
-    for (name, writer) in [("trace.json", trace::write as Writer), ("report.html", report::write)] {
-        let path = folder.join(name);
-        let attempt = || {
-            std::fs::create_dir_all(folder)?;
-            let draft =
-                tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-            let mut out = BufWriter::new(draft);
-            writer(profile, &mut out)?;
-            out.into_inner()?.persist(&path)?;
-            Ok(())
-        };
-        attempt().map_err(|cause: io::Error| Error::io(&path, &cause).during("profile"))?;
+impl Profile {
+    /// Writes `trace.json`, for Perfetto, and `report.html` to `folder`, which is made if need be. Each file appears
+    /// whole or not at all.
+    pub fn write(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let folder = folder.as_ref();
+        for (name, writer) in [("trace.json", trace::write as Writer), ("report.html", report::write)] {
+            let path = folder.join(name);
+            let attempt = || {
+                std::fs::create_dir_all(folder)?;
+                let draft = tempfile::Builder::new()
+                    .permissions(Permissions::from_mode(0o666))
+                    .tempfile_in(folder)?;
+                let mut out = BufWriter::new(draft);
+                writer(self, &mut out)?;
+                out.into_inner()?.persist(&path)?;
+                Ok(())
+            };
+            attempt().map_err(|cause: io::Error| Error::io(&path, &cause).during("profile"))?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// What the trace and the report say of an operation.

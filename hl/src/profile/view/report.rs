@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use super::{details, summary};
 use crate::profile::Profile;
-use crate::profile::hooks::Label;
 use crate::profile::memory::MemoryUse;
-use crate::profile::records::SpanKind;
 use crate::profile::timeline::{Piece, Timeline};
+use crate::trace::Label;
+use crate::trace::records::SpanKind;
 
 /// The page's timeline stops after this many slices, so that it opens at once. The trace has them all.
 const MOST_SLICES: usize = 40_000;

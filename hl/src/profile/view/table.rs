@@ -115,9 +115,3 @@ impl fmt::Display for Profile {
         self.devices().iter().try_for_each(|own| device(f, self, own))
     }
 }
-
-impl fmt::Debug for Profile {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}

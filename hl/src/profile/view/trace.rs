@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::{details, summary};
 use crate::Device;
 use crate::profile::Profile;
-use crate::profile::records::{Launch, SpanKind, WorkKind};
 use crate::profile::timeline::{Piece, Timeline};
+use crate::trace::records::{Launch, SpanKind, WorkKind};
 
 const HOST: usize = 1;
 /// The track of steps: a number that no thread has.

@@ -42,7 +42,7 @@ pub(super) unsafe fn multiply(
     parallel: bool,
 ) {
     let mut parts = [m.div_ceil(TASK[0]), n.div_ceil(TASK[1])];
-    let threads = if parallel { hotloop_hl::cpu::threads() } else { 1 };
+    let threads = if parallel { hotloop_hl::cpu_threads() } else { 1 };
     // Several tasks for each thread, so that a slow one holds little up.
     while threads > 1 && parts[0] * parts[1] < 4 * threads {
         let (tall, wide) = (m / parts[0], n / parts[1]);

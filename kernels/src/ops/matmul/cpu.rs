@@ -88,7 +88,7 @@ pub(super) fn plan(op: &Matmul, call: &Call) -> Result<CpuPlan> {
             }
         }
         let product = wide_product.map_or(frame.outputs[0], |offset| frame.workspace + offset);
-        let within_item = frame.in_pool && batch < 2 * hotloop_hl::cpu::threads();
+        let within_item = frame.in_pool && batch < 2 * hotloop_hl::cpu_threads();
         frame.for_ranges(batch, (1 << 18) / (m * n * k), |items| {
             for item in items {
                 let [a, b] = [0, 1].map(|side| operands[side].matrix(addresses[side], item));

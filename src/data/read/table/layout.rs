@@ -1,7 +1,7 @@
 //! Finding a table in its file: the separator, the header below any titles, and the column of labels.
 
 use super::super::classes::folded;
-use super::super::message::{bad, listed, quoted};
+use super::super::message::{listed, quoted, refuse};
 use super::number::Reading;
 use super::rows::{Excess, Rows};
 use crate::Result;
@@ -99,11 +99,12 @@ impl Layout {
         };
         let header = named.or(above).or(counted);
         let Some(first) = header.or(first_data.map(|first| &rows[first])) else {
-            let Some(row) = rows.first() else { return Err(bad(name, "the file has only blank lines")) };
+            let Some(row) = rows.first() else { refuse!(name, "the file has only blank lines") };
             let start = quoted(text.trim_start().lines().next().unwrap_or_default());
-            let problem =
-                format_args!("this is text that begins {start}, but no table of numbers and labels");
-            return Err(bad(format_args!("{name}, line {}", row.line), problem));
+            refuse!(
+                format_args!("{name}, line {}", row.line),
+                "this is text that begins {start}, but no table of numbers and labels"
+            );
         };
 
         let is_like_data =
@@ -126,28 +127,22 @@ impl Layout {
         let label = match (matches.next(), matches.next(), position) {
             (Some(first), Some(second), _) => {
                 let (first, second) = (first + 1, second + 1);
-                return Err(bad(
-                    place,
-                    format_args!("columns {first} and {second} are both headed {wanted:?}"),
-                ));
+                refuse!(place, "columns {first} and {second} are both headed {wanted:?}");
             }
             (Some(index), ..) => index,
             (None, _, Some(index)) if index < headings.len() => index,
             (None, ..) if number.is_some() => {
-                let problem =
-                    format_args!("there is no column {wanted}: they count from 1 to {}", headings.len());
-                return Err(bad(place, problem));
+                refuse!(place, "there is no column {wanted}: they count from 1 to {}", headings.len())
             }
             (None, ..) if header.is_some() => {
                 let (last, all) = (quoted(&headings[headings.len() - 1]), listed(&headings));
                 let all = if headings.len() > 8 { format!("{all}, up to {last}") } else { all };
-                let problem = format_args!("no column is headed {wanted:?}; name one of {all} with --label");
-                return Err(bad(place, problem));
+                refuse!(place, "no column is headed {wanted:?}; name one of {all} with --label");
             }
             (None, ..) => {
                 let advice =
                     format!("give the label column's number, from 1 to {}, with --label", headings.len());
-                return Err(bad(place, format_args!("no header names a column {wanted:?}; {advice}")));
+                refuse!(place, "no header names a column {wanted:?}; {advice}");
             }
         };
         Ok(Layout { separator, headings, line, has_header: header.is_some(), label })

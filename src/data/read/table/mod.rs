@@ -13,9 +13,10 @@ use layout::Layout;
 use number::{Mark, Reading};
 use rows::Rows;
 
+use super::array::Family;
 use super::classes::{Classes, folded};
 use super::file::Input;
-use super::message::{bad, listed, quoted};
+use super::message::{bad, listed, quoted, refuse};
 use super::samples::{Portion, Samples, Values};
 use super::text;
 use crate::data::reserve;
@@ -50,7 +51,7 @@ pub fn read(input: &Input, label: Option<&str>, limit: usize, samples: &mut Samp
     let start = layout.line + usize::from(layout.has_header);
     let mut table = Table { name, layout, columns: Vec::new(), first_line: 0, needed: 0, mark: None };
 
-    let (mut values, mut labels) = (Values::default(), Vec::new());
+    let (mut values, mut labels) = (Values::new(Family::Float), Vec::new());
     while rows.advance().map_err(|excess| excess.error(name))? {
         if rows.line >= start && !table.is_remark(&rows) {
             if table.columns.is_empty() {
@@ -67,9 +68,9 @@ pub fn read(input: &Input, label: Option<&str>, limit: usize, samples: &mut Samp
         columns().filter(|(column, _)| matches!(column, Column::Numbers)).map(|(_, heading)| heading.clone()),
     );
     if labels.is_empty() {
-        return Err(bad(place, "there are no rows below the header"));
+        refuse!(place, "there are no rows below the header");
     } else if used.is_empty() {
-        return Err(bad(place, "no column beside the labels holds numbers"));
+        refuse!(place, "no column beside the labels holds numbers");
     }
     let other = Vec::from_iter(
         columns().filter(|(column, _)| matches!(column, Column::Other(_))).map(|(_, heading)| heading),
@@ -218,7 +219,7 @@ impl Table<'_> {
             Reading::Only(mark, number) => match *self.mark.get_or_insert((mark, rows.line)) {
                 (known, _) if known == mark => Ok(number),
                 (known, line) => {
-                    let (cell, mark, known) = (quoted(cell), mark.name(), known.name());
+                    let cell = quoted(cell);
                     let problem =
                         format_args!("{cell} has a decimal {mark}, but line {line} has a decimal {known}");
                     Err(self.fail(rows.line, column, problem))

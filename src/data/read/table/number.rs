@@ -1,7 +1,8 @@
 //! Numbers as spreadsheets write them, with a point or a comma before the decimals and marks between thousands.
 
 /// The character before the decimals. The other of the two may stand between thousands.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, derive_more::Display)]
+#[display(rename_all = "lowercase")]
 pub enum Mark {
     Point,
     Comma,
@@ -19,10 +20,6 @@ pub enum Reading {
 }
 
 impl Mark {
-    pub fn name(self) -> &'static str {
-        if self == Mark::Point { "point" } else { "comma" }
-    }
-
     fn parse(self, cell: &str) -> Option<f64> {
         let (decimal, other) = if self == Mark::Point { ('.', ',') } else { (',', '.') };
         let (sign, rest) = match cell.strip_prefix(['-', '\u{2212}']) {

@@ -1,7 +1,5 @@
 //! The rows of a table's text that hold something, with their line numbers.
 
-use std::fmt;
-
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 
 use super::super::message::bad;
@@ -13,11 +11,15 @@ const MOST_ROW_BYTES: usize = 64 << 20;
 const MOST_CELL_BYTES: usize = 1 << 20;
 
 /// What a row has too much of. A wrong separator makes long cells, so the later ones say more.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum Limit {
+    #[display("a cell passes the limit of {} MiB; is a quote not closed?", MOST_CELL_BYTES >> 20)]
     Cell,
+    #[display("the row passes the limit of {} MiB", MOST_ROW_BYTES >> 20)]
     Row,
+    #[display("the row does not fit in memory")]
     Memory,
+    #[display("the row passes the limit of {MOST_COLUMNS} columns")]
     Columns,
 }
 
@@ -29,19 +31,6 @@ impl Excess {
     pub fn error(self, name: &str) -> Error {
         let error = bad(format_args!("{name}, line {}", self.1), self.0);
         if self.0 == Limit::Memory { Error::new(ErrorKind::OutOfMemory, error.message()) } else { error }
-    }
-}
-
-impl fmt::Display for Limit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Limit::Cell => {
-                write!(f, "a cell passes the limit of {} MiB; is a quote not closed?", MOST_CELL_BYTES >> 20)
-            }
-            Limit::Row => write!(f, "the row passes the limit of {} MiB", MOST_ROW_BYTES >> 20),
-            Limit::Memory => f.write_str("the row does not fit in memory"),
-            Limit::Columns => write!(f, "the row passes the limit of {MOST_COLUMNS} columns"),
-        }
     }
 }
 

@@ -62,7 +62,7 @@ impl Recurrence {
 
     /// Shares the sequences out evenly. No sequence's result depends on which others its task has.
     fn for_sequences(self, frame: &CpuFrame, task: impl Fn(Range<usize>) + Send + Sync) {
-        frame.for_ranges(self.batch, self.batch.div_ceil(hotloop_hl::cpu::threads()).max(4), task);
+        frame.for_ranges(self.batch, self.batch.div_ceil(hotloop_hl::cpu_threads()).max(4), task);
     }
 }
 

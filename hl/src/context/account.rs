@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::Context;
 use super::shortage::Schedule;
-use crate::context::Context;
+use crate::error::readable;
 use crate::{Device, Error, Result, cpu, error};
 
 /// The bytes that Hotloop holds on one device.
@@ -28,7 +29,7 @@ pub(crate) struct Account {
     /// `usize::MAX` if there is none.
     limit: AtomicUsize,
     /// The bytes of a CPU device's dropped buffers that queued work still uses.
-    pub(super) retiring: AtomicUsize,
+    pub retiring: AtomicUsize,
     pub shortage: Schedule,
 }
 
@@ -149,14 +150,5 @@ impl Context {
             readable(self.account.live.load(Relaxed)),
             limit.map_or(String::new(), |limit| format!(", under a limit of {}", readable(limit)))
         )
-    }
-}
-
-/// A byte count in the largest binary unit that it fills.
-pub(crate) fn readable(bytes: usize) -> String {
-    const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-    match bytes.checked_ilog2().unwrap_or(0) as usize / 10 {
-        0 => format!("{bytes} B"),
-        power => format!("{:.1} {}", bytes as f64 / (1u64 << (10 * power)) as f64, UNITS[power - 1]),
     }
 }

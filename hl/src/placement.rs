@@ -59,7 +59,7 @@ impl Placement {
     }
 
     /// Tells NCCL the address of the rendezvous, unless the user has.
-    pub(super) fn announce() -> Result<()> {
+    pub(crate) fn announce() -> Result<()> {
         if variable("NCCL_COMM_ID").is_none() {
             let address = rendezvous_address(&variable)?;
             // SAFETY: NCCL takes the address in no other way. The write holds Rust's lock on the environment,

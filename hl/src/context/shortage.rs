@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use crate::context::Context;
+use super::Context;
 use crate::{Device, Result};
 
 /// Makes allocations on one device fail, on all threads, until it is dropped. A device has one at a time.

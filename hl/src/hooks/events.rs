@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use crate::cuda::{Gpu, Launcher, OwnedEvent, OwnedStream};
-use crate::profile::records::{self, Work, now};
+use crate::trace::records::{self, Work, now};
 use crate::{Device, Result};
 
 /// Launches beyond this many unfinished ones are not timed.
@@ -37,11 +37,11 @@ pub fn in_use() -> bool {
     IN_USE.load(Relaxed)
 }
 
-pub(super) fn start() {
+pub(crate) fn start() {
     IN_USE.store(true, Relaxed);
 }
 
-pub(super) fn stop() {
+pub(crate) fn stop() {
     IN_USE.store(false, Relaxed);
     for mut clock in std::mem::take(&mut *CLOCKS.lock()).into_values() {
         for pending in std::mem::take(&mut clock.pending) {
@@ -93,7 +93,7 @@ fn lend(gpu: &'static Gpu) -> Result<Option<[OwnedEvent; 2]>> {
 }
 
 /// Runs `launch` between two events on `stream`, which will give `work` its times.
-pub(in crate::profile) fn time(
+pub(super) fn time(
     stream: &Launcher,
     epoch: u32,
     work: Work,

@@ -11,29 +11,33 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::Cause;
-use super::hooks::{Label, MemoryPlan, Operation};
+use super::{Cause, Label, MemoryPlan, Operation};
 use crate::Device;
 
-/// The number of the session that is collecting; 0 if none is.
-pub(super) static EPOCH: AtomicU32 = AtomicU32::new(0);
-pub(super) static RECORDS: Mutex<Option<Records>> = Mutex::new(None);
+pub(crate) static EPOCH: AtomicU32 = AtomicU32::new(0);
+pub(crate) static RECORDS: Mutex<Option<Records>> = Mutex::new(None);
 
 /// Launches that CUPTI numbers are below this, and our own are from it on.
-pub(super) const OWN_LAUNCHES: u64 = 1 << 32;
+pub(crate) const OWN_LAUNCHES: u64 = 1 << 32;
 /// A longer name is cut, so that the number of records bounds their size.
 const NAME_CHARACTERS: usize = 500;
 /// Work beyond this many different operations has no name.
-pub(super) const MOST_OPERATIONS: usize = 100_000;
+pub(crate) const MOST_OPERATIONS: usize = 100_000;
+
+/// The number of the session that is collecting; 0 if none is. Labels last for one session.
+#[inline]
+pub fn epoch() -> u32 {
+    EPOCH.load(Relaxed)
+}
 
 /// Nanoseconds since the first call. All records are in this time.
-pub(super) fn now() -> u64 {
+pub(crate) fn now() -> u64 {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
     ORIGIN.elapsed().as_nanos() as u64
 }
 
 /// The system's number for the calling thread.
-pub(super) fn thread_id() -> u32 {
+pub(crate) fn thread_id() -> u32 {
     thread_local!(static ID: Cell<u32> = const { Cell::new(0) });
     if ID.get() == 0 {
         // SAFETY: this call has no arguments and cannot fail.
@@ -52,17 +56,17 @@ fn thread_name() -> String {
 }
 
 /// Runs `action` on the records of session `epoch`, unless that has ended.
-pub(super) fn with<R>(epoch: u32, action: impl FnOnce(&mut Records) -> R) -> Option<R> {
+pub(crate) fn with<R>(epoch: u32, action: impl FnOnce(&mut Records) -> R) -> Option<R> {
     RECORDS.lock().as_mut().filter(|records| records.epoch == epoch).map(action)
 }
 
 /// Adds a remark for the reader of the running session's profile.
-pub(super) fn note(text: String) {
-    with(EPOCH.load(Relaxed), |records| records.notes.push(text));
+pub(crate) fn note(text: String) {
+    with(epoch(), |records| records.notes.push(text));
 }
 
 #[derive(Clone)]
-pub(super) enum SpanKind {
+pub(crate) enum SpanKind {
     Range(Arc<str>),
     Wait(Cause),
     Operation(Label),
@@ -71,7 +75,7 @@ pub(super) enum SpanKind {
 
 /// What a thread did for a while.
 #[derive(Clone)]
-pub(super) struct Span {
+pub(crate) struct Span {
     pub kind: SpanKind,
     pub thread: u32,
     pub start: u64,
@@ -80,7 +84,7 @@ pub(super) struct Span {
 
 /// A call that gave a device work.
 #[derive(Clone, Copy)]
-pub(super) struct Launch {
+pub(crate) struct Launch {
     pub id: u64,
     /// Shared by the launches of one operation or replay.
     pub call: u64,
@@ -92,7 +96,7 @@ pub(super) struct Launch {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum WorkKind {
+pub(crate) enum WorkKind {
     Kernel,
     Copy,
     PageableCopy,
@@ -100,7 +104,7 @@ pub(super) enum WorkKind {
 
 /// What a device did for a while.
 #[derive(Clone)]
-pub(super) struct Work {
+pub(crate) struct Work {
     pub kind: WorkKind,
     /// The kernel's own name, where CUPTI tells it.
     pub name: Option<Arc<str>>,
@@ -116,7 +120,7 @@ pub(super) struct Work {
 
 /// A buffer that was made or dropped.
 #[derive(Clone, Copy)]
-pub(super) struct Allocation {
+pub(crate) struct Allocation {
     pub device: Device,
     pub time: u64,
     pub address: usize,
@@ -128,7 +132,7 @@ pub(super) struct Allocation {
 }
 
 #[derive(Default)]
-pub(super) struct Records {
+pub(crate) struct Records {
     pub epoch: u32,
     pub limit: usize,
     /// Where the profile begins.

@@ -1,12 +1,17 @@
 //! What the process keeps for each device that it has used.
 
+mod account;
+mod shortage;
+
 use std::collections::BTreeMap;
 
+use account::Account;
+pub use account::MemoryStats;
 use parking_lot::RwLock;
+pub use shortage::Shortage;
 
 use crate::cpu::Queues;
 use crate::cuda::Gpu;
-use crate::memory::Account;
 use crate::{Device, Result, profile};
 
 /// Made at a device's first use and never dropped, so nothing here races the process's exit.

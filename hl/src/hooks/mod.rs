@@ -1,82 +1,30 @@
-//! How Hotloop's other crates tell the profiler what they launch. This is not part of the public API.
+//! How the streams, and Hotloop's other crates, tell the profiler what they launch.
 //!
 //! A thread has a current [`Label`], and whatever it launches meanwhile belongs to that operation: library
 //! kernels and the nodes of a capture too. With no session, each hook costs one load.
 
+pub(crate) mod events;
+
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::collect::events;
+pub use events::in_use as times_by_events;
 use parking_lot::Mutex;
 
-pub use super::collect::events::in_use as times_by_events;
-use super::records::{
-    self, Allocation, EPOCH, Launch, OWN_LAUNCHES, SpanKind, Work, WorkKind, now, thread_id,
-};
-pub use super::session::step_ran;
 use crate::cpu::Status;
 use crate::cuda::{Gpu, Launcher};
-use crate::memory::readable;
-use crate::{Device, Result, Stream};
-
-/// The number of the session that is collecting; 0 if none is. Labels last for one session.
-#[inline]
-pub fn epoch() -> u32 {
-    EPOCH.load(Relaxed)
-}
+use crate::error::readable;
+use crate::trace::records::{
+    self, Allocation, Launch, OWN_LAUNCHES, SpanKind, Work, WorkKind, now, thread_id,
+};
+use crate::trace::{Label, MemoryPlan, Operation, epoch};
+use crate::{Device, Result};
 
 /// Whether a session is collecting.
 #[inline]
 pub fn is_on() -> bool {
     epoch() != 0
-}
-
-/// A kind of arithmetic, and how to find the most of it that a device can do.
-#[derive(Clone, Copy, Debug)]
-pub struct Arithmetic {
-    /// The type of the numbers, which tells one kind from another.
-    pub name: &'static str,
-    /// Measures the operations in a second on the calling worker's device.
-    pub measure: fn() -> Result<f64>,
-}
-
-impl PartialEq for Arithmetic {
-    fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
-    }
-}
-
-impl Eq for Arithmetic {}
-
-impl std::hash::Hash for Arithmetic {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.name.hash(state);
-    }
-}
-
-/// What a profile says of an operation.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Operation {
-    /// Its name.
-    pub name: String,
-    /// The types and shapes of its operands.
-    pub shapes: String,
-    /// Its part of the step; empty if it is no tensor operation.
-    pub phase: &'static str,
-    /// The path of its layer; empty if it has none.
-    pub layer: String,
-    /// The line of user code behind it.
-    pub caller: Option<&'static Location<'static>>,
-    /// The least arithmetic that it takes.
-    pub flops: u64,
-    /// The least bytes that it moves.
-    pub bytes: u64,
-    /// Whether the device's own arithmetic and memory bound its speed, and not a link to elsewhere.
-    pub local: bool,
-    /// What its arithmetic is measured against.
-    pub arithmetic: Option<Arithmetic>,
 }
 
 impl Operation {
@@ -92,17 +40,7 @@ impl Operation {
     }
 }
 
-/// An operation in one session's records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Label {
-    pub(super) epoch: u32,
-    pub(super) index: u32,
-}
-
 impl Label {
-    /// No operation.
-    pub const NONE: Label = Label { epoch: 0, index: 0 };
-
     /// Puts what `queue` gives to streams by itself, between the parts of a replay, down to this operation.
     pub fn apart<R>(self, queue: impl FnOnce() -> R) -> R {
         let _restore = Restore(CURRENT.replace(Current { label: self, replay: None, ..CURRENT.get() }));
@@ -124,7 +62,7 @@ impl Label {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Current {
+pub(crate) struct Current {
     pub label: Label,
     /// 0 outside any operation or replay.
     pub call: u64,
@@ -161,7 +99,7 @@ impl Drop for Delegation {
 }
 
 /// What the calling thread launches for in the CUDA context at `context`; with 0, in whichever.
-pub(super) fn current_in(context: usize) -> Current {
+pub(crate) fn current_in(context: usize) -> Current {
     let own = CURRENT.get();
     if own.call != 0 || own.label != Label::NONE {
         return own;
@@ -197,12 +135,12 @@ impl Scope {
         Scope { epoch: epoch(), kind, start: now(), _restore, not_send: PhantomData }
     }
 
-    /// Begins the replay of a step on `stream`. The caller times its parts, with [`Launched::run`] on a CPU
-    /// and [`Label::launch`] on a GPU.
-    pub fn replay(stream: &Stream) -> (Scope, Launched) {
+    /// Begins the replay of a step on the stream with this id. The caller times its parts, with [`Launched::run`]
+    /// on a CPU and [`Label::launch`] on a GPU.
+    pub fn replay(device: Device, stream: u64) -> (Scope, Launched) {
         let current = Current { label: Label::NONE, call: fresh_id(), replay: None };
         let scope = Scope::enter(SpanKind::Replay, current);
-        let launched = Launched::on(stream);
+        let launched = Launched::on(device, stream);
         CURRENT.set(Current { replay: Some(launched), ..current });
         (scope, launched)
     }
@@ -224,14 +162,14 @@ pub struct Launched {
 }
 
 impl Launched {
-    fn on(stream: &Stream) -> Launched {
+    fn on(device: Device, stream: u64) -> Launched {
         let (epoch, id, Current { label, call, .. }) = (epoch(), fresh_id(), CURRENT.get());
-        if stream.gpu().is_none() || events::in_use() {
+        if !device.is_cuda() || events::in_use() {
             let (start, thread) = (now(), thread_id());
             let launch = Launch { id, call, label, name: "launch", thread, start, end: start + 1 };
             records::with(epoch, |records| records.add_launch(launch));
         }
-        Launched { epoch, id, device: stream.device(), stream: stream.id() }
+        Launched { epoch, id, device, stream }
     }
 
     fn work(self, label: Label) -> Work {
@@ -246,19 +184,6 @@ impl Launched {
         let work = Work { start, end: now(), ..self.work(label) };
         records::with(self.epoch, |records| records.add_work(work));
     }
-}
-
-/// The memory of a recorded step, which lies in one arena.
-#[derive(Clone, Debug)]
-pub struct MemoryPlan {
-    /// Where the step runs.
-    pub device: Device,
-    /// The live bytes beside the arena: parameters, moments and data.
-    pub outside: usize,
-    /// Each operation in order, with the bytes of the arena that are in use while it runs.
-    pub in_use: Vec<(Label, usize)>,
-    /// What is in the arena at the peak: the operation that made it, what it is, and its bytes.
-    pub at_peak: Vec<(Label, String, usize)>,
 }
 
 impl MemoryPlan {
@@ -284,10 +209,11 @@ pub(crate) fn plain(name: &str, len: usize) -> Option<Scope> {
 /// `task`, timed when it runs.
 #[inline]
 pub(crate) fn on_cpu(
-    stream: &Stream,
+    device: Device,
+    stream: u64,
     task: impl FnOnce(&Status) + Send + 'static,
 ) -> impl FnOnce(&Status) + Send + 'static {
-    let launched = (is_on() && CURRENT.get().replay.is_none()).then(|| Launched::on(stream));
+    let launched = (is_on() && CURRENT.get().replay.is_none()).then(|| Launched::on(device, stream));
     move |status| match launched {
         Some(launched) => launched.run(Label::NONE, || task(status)),
         None => task(status),
@@ -296,11 +222,11 @@ pub(crate) fn on_cpu(
 
 /// Runs `launch`, between two events if CUPTI is not there to time it.
 #[inline]
-pub(crate) fn on_gpu(stream: &Stream, raw: &Launcher, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+pub(crate) fn on_gpu(stream: u64, raw: &Launcher, launch: impl FnOnce() -> Result<()>) -> Result<()> {
     if !events::in_use() || CURRENT.get().replay.is_some() {
         return launch();
     }
-    let launched = Launched::on(stream);
+    let launched = Launched::on(raw.gpu().device(), stream);
     events::time(raw, launched.epoch, launched.work(Label::NONE), launch)
 }
 

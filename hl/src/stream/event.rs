@@ -1,21 +1,21 @@
 //! Events: points in a stream's work that the host or another stream can wait for.
 
-use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::{Engine, Moment, Stream, WeakStream};
 use crate::context::Context;
 use crate::cuda::OwnedEvent;
-use crate::profile::{self, Cause};
-use crate::stream::{Engine, Moment, WeakStream};
-use crate::{Device, Result, Stream, ensure, error};
+use crate::trace::{self, Cause};
+use crate::{Device, Result, ensure, error};
 
 /// A point in a stream's work. It can be recorded again and again, and clones refer to the same event.
 ///
 /// An event that was never recorded counts as ready.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("event on {}", self.device())]
 pub struct Event(Arc<Inner>);
 
 struct Inner {
@@ -94,7 +94,7 @@ impl Event {
 
     /// Waits on the calling thread, and leaves a kernel's error for the user's own wait to find.
     pub(crate) fn block(&self) -> Result<()> {
-        let _wait = profile::wait(Cause::Synchronize);
+        let _wait = trace::wait(Cause::Synchronize);
         if let Some(event) = &self.0.cuda {
             return event.synchronize().map_err(|error| error.on(self.device()));
         }
@@ -155,11 +155,5 @@ impl Event {
 
     fn arrival(&self) -> Option<Arrival> {
         self.0.last.lock().as_ref().and_then(|record| record.arrival.clone())
-    }
-}
-
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "event on {}", self.device())
     }
 }

@@ -1,25 +1,30 @@
 //! Streams: queues of work on one device, and the waits between them.
 
+mod event;
+mod retired;
+
 use std::ffi::c_void;
-use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
+pub use event::Event;
 use parking_lot::Mutex;
+pub(crate) use retired::{Release, release_finished, retire};
 use smallvec::SmallVec;
 
 use crate::context::Context;
-use crate::cpu::{self, Queue};
-use crate::cuda::{self, CublasHandle, Launcher, OwnedStream};
-use crate::profile::{self, Cause, hooks};
+use crate::cpu::Queue;
+use crate::cuda::{self, CublasHandle, OwnedStream};
 use crate::share::{self, Share};
-use crate::{Access, Device, Event, Result, Worker, ensure, error, memory};
+use crate::trace::{self, Cause};
+use crate::{Device, Result, ensure, error};
 
 /// A queue of work on one device. Work runs in the order in which it was queued.
 ///
 /// Clones refer to the same stream, and any thread may use it. Work that is queued when the last
 /// one is dropped still runs.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("stream {} on {}", self.id(), self.device())]
 pub struct Stream(Arc<Inner>);
 
 struct Inner {
@@ -67,13 +72,13 @@ impl Stream {
     /// A new stream on `device`, whatever the calling thread's own device is. It has the worker's CPU threads
     /// and priority.
     pub fn new(device: Device) -> Result<Stream> {
-        Self::make(device, false, Worker::with_share(Share::clone))
+        Self::make(device, false, Share::with(Share::clone))
     }
 
-    /// A new stream of CUDA's blocking kind: it takes turns with the legacy default stream, as code
+    /// A new stream of CUDA's blocking kind: it synchronizes with the legacy default stream, as code
     /// that calls `cudaMemcpy` or launches with no stream expects. On a CPU it is an ordinary stream.
     pub fn blocking(device: Device) -> Result<Stream> {
-        Self::make(device, true, Worker::with_share(Share::clone))
+        Self::make(device, true, Share::with(Share::clone))
     }
 
     /// Stands for a `CUstream` or `cudaStream_t` of other code, so that Hotloop can work on it or order itself
@@ -92,7 +97,7 @@ impl Stream {
         Ok(Self::around(
             context,
             Engine::Cuda(OwnedStream::lent(gpu, native)),
-            Worker::with_share(|share| share.strict),
+            Share::with(|share| share.strict),
         ))
     }
 
@@ -106,7 +111,7 @@ impl Stream {
     }
 
     /// Asked before work for this stream takes a slower path because of `reason`. It is an error if the stream's
-    /// worker is [strict](Worker::strict), and for a lack of memory: paths round differently, and free memory must not
+    /// worker is [strict](crate::Worker::strict), and for a lack of memory: paths round differently, and free memory must not
     /// change a result.
     #[doc(hidden)]
     pub fn allow_fallback(&self, reason: &crate::Error) -> Result<()> {
@@ -158,7 +163,7 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         let tick = self.now().tick;
         self.block()?;
-        memory::release_finished();
+        release_finished();
         let fault = self.take_fault();
         self.0.settled.fetch_max(tick, Ordering::Release);
         fault
@@ -166,10 +171,10 @@ impl Stream {
 
     /// Waits for all queued work, and leaves a kernel's error for the next wait to find.
     pub(crate) fn block(&self) -> Result<()> {
-        let _wait = profile::wait(Cause::Synchronize);
+        let _wait = trace::wait(Cause::Synchronize);
         match self.engine() {
-            Engine::Cpu(queue) => queue.turn().run(|_| Ok(())),
-            Engine::Cuda(_) if Worker::with_share(|share| share.sleeps) => self.mark()?.block(),
+            Engine::Cpu(queue) => queue.take_ticket().run(|_| Ok(())),
+            Engine::Cuda(_) if Share::with(|share| share.sleeps) => self.mark()?.block(),
             Engine::Cuda(stream) => stream.synchronize().map_err(|error| error.on(self.device())),
         }
     }
@@ -208,60 +213,12 @@ impl Stream {
         Ok(())
     }
 
-    /// Queues `task` on a CPU stream, after the work on other streams that `access` depends on.
-    ///
-    /// With `inline`, an idle stream runs it on the calling thread, as an inline worker's always does. An error or a panic in the task
-    /// is returned by the next wait. The task must not wait for its own stream.
-    #[doc(hidden)]
-    pub fn launch_cpu(
-        &self,
-        access: Access<'_>,
-        inline: bool,
-        task: impl FnOnce(&cpu::Status) + Send + 'static,
-    ) -> Result<()> {
-        let (queue, task) = (self.queue()?, hooks::on_cpu(self, task));
-        // The task runs, and a full queue blocks, only after the buffers are unlocked.
-        let claim = || match queue.status().is_inline() {
-            true => Some(queue.turn()),
-            false => inline.then(|| queue.claim_if_idle()).flatten(),
-        };
-        let claimed = access.ordered(self, || match claim() {
-            Some(turn) => Ok(Some((turn, task))),
-            None => queue.push(Box::new(task)).map(|()| None),
-        })?;
-        match claimed {
-            Some((turn, task)) => turn.run(|status| status.catch(|| task(status))),
-            None => queue.wait_for_room(),
-        }
-        Ok(())
-    }
-
-    /// Runs `task` on the calling thread when its turn on a CPU stream comes.
-    pub(crate) fn run_in_turn<R>(&self, access: Access<'_>, task: impl FnOnce() -> R) -> Result<R> {
-        let queue = self.queue()?;
-        Ok(access.ordered(self, || Ok(queue.turn()))?.run(|_| task()))
-    }
-
-    /// Lets `launch` queue work on a CUDA stream, after the work on other streams that `access`
-    /// depends on. The buffers are locked meanwhile, so `launch` must use only its argument.
-    pub fn launch_cuda(
-        &self,
-        access: Access<'_>,
-        launch: impl FnOnce(&Launcher) -> Result<()>,
-    ) -> Result<()> {
-        let Engine::Cuda(stream) = self.engine() else {
-            return Err(error!(Invalid, "CUDA work cannot run on {}", self.device()));
-        };
-        let _current = stream.launcher().gpu().enter()?;
-        access.ordered(self, || hooks::on_gpu(self, stream.launcher(), || launch(stream.launcher())))
-    }
-
     /// Where kernels on this CUDA stream report bad data.
     #[doc(hidden)]
     pub fn fault_record(&self) -> Result<cuda::FaultRecord> {
         match self.engine() {
             Engine::Cpu(_) => Err(error!(Invalid, "a CPU stream reports through its tasks' status")),
-            Engine::Cuda(stream) => stream.fault_record(),
+            Engine::Cuda(stream) => stream.fault_record(|| self.context().account.shortage.strikes()),
         }
     }
 
@@ -291,13 +248,6 @@ impl Stream {
     /// Makes the stream's GPU the thread's current one for other CUDA code too.
     pub(crate) fn make_device_current(&self) -> Result<()> {
         self.gpu().map_or(Ok(()), cuda::Gpu::make_current)
-    }
-
-    fn queue(&self) -> Result<&Queue> {
-        match self.engine() {
-            Engine::Cpu(queue) => Ok(queue),
-            Engine::Cuda(_) => Err(error!(Invalid, "CPU work cannot run on {}", self.device())),
-        }
     }
 
     pub(crate) fn engine(&self) -> &Engine {
@@ -335,9 +285,3 @@ impl PartialEq for Stream {
 }
 
 impl Eq for Stream {}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "stream {} on {}", self.id(), self.device())
-    }
-}
