@@ -39,7 +39,7 @@ tests)
 memcheck)
     # NVIDIA's own kernels are not ours to check, and the largest shapes would take too long.
     gpu_tests | grep '^ops::\|^optim::\|^passes::\|^programs::first\|^parallel::gradients::the_mean' |
-        grep -v '_alone$\|billion\|::fused::\|large_head' |
+        grep -v '_alone$\|billion\|::fused::\|large_head\|131072' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
             --kernel-name-exclude 'regex=nvjet|cutlass|xmma|cudnn|gemm|gemv|splitK'
     ;;
@@ -47,7 +47,7 @@ racecheck)
     # This tool reports races in cuBLASLt's kernels, and a filter on kernel names makes those fault. So it checks them
     # all, and its report is filtered.
     gpu_tests | grep '::a_16_bit_lstm_repeats\|^ops::\|^optim::\|^passes::training\|^programs::first' |
-        grep -v '_alone$\|billion\|many_rows\|^ops::\(attention\|conv\|matmul\|recurrent\)' |
+        awk '!/^ops::attention/ || /::everything/' | grep -v '_alone$\|billion\|many_rows\|^ops::\(conv\|matmul\|recurrent\)' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool racecheck --print-limit 0 | tee races.log
     grep -q 'RACECHECK SUMMARY' races.log
     awk '/Error|Warning|access at/ && !/access at nvjet/ { found = 1 } END { exit found }' races.log

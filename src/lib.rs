@@ -92,11 +92,13 @@ pub mod sparse {
 pub use hotloop_hl::{
     CpuThreads, Device, Error, ErrorKind, Event, Generator, Priority, Result, Stream, Worker,
 };
+#[doc(hidden)]
+pub use hotloop_math::AttentionKernel;
 pub use hotloop_math::{
     Attention, Axes, Axis, Backward, ConvOptions, CrossEntropy, DType, Element, Execution, Gradients,
-    IntoTerm, Modes, ModesGuard, Offload, Operand, Outputs, Pass, PendingRead, PoolOptions, Scalar, Scope,
-    Size2d, SplitMatrix, State, Step, Switch, Tensor, Term, VariadicStep, View, bf16, checkpoint, eval_mode,
-    f16, no_grad,
+    IntoTerm, Modes, ModesGuard, Offload, Operand, Outputs, Pass, PendingRead, PoolOptions, Rotary, Scalar,
+    Scope, Size2d, SplitMatrix, State, Step, Switch, Tensor, Term, VariadicStep, View, bf16, checkpoint,
+    eval_mode, f16, no_grad,
 };
 pub use nn::*;
 pub use optim::{AdamW, Sgd};

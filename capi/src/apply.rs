@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use hotloop::parallel::{self, Reduction};
 use hotloop::sparse::{Pruning, SparseMatrix};
-use hotloop::{Attention, ConvOptions, CrossEntropy, DType, PoolOptions, Result, Scalar, Tensor};
+use hotloop::{ConvOptions, CrossEntropy, DType, PoolOptions, Result, Scalar, Tensor};
 use hotloop_hl::error;
 
 use crate::arguments::{array, text, whole};
@@ -85,6 +85,9 @@ fn apply(name: &str, inputs: &[Tensor], numbers: &[f64]) -> Result<Tensor> {
     if let Some(result) = method(name, inputs, numbers)? {
         return Ok(result);
     }
+    if let Some(result) = crate::attention::apply(name, inputs, numbers) {
+        return result;
+    }
     match (name, inputs, numbers) {
         ("full", [], &[value, ref shape @ ..]) => Tensor::full(sizes(shape)?, value, DType::F32),
         ("uniform", [], &[low, high, ref shape @ ..]) => Tensor::uniform(sizes(shape)?, low, high),
@@ -115,8 +118,6 @@ fn apply(name: &str, inputs: &[Tensor], numbers: &[f64]) -> Result<Tensor> {
         }
         ("max_pool2d", [x], &[size, stride, padding]) => x.max_pool2d(window(size, stride, padding)?),
         ("avg_pool2d", [x], &[size, stride, padding]) => x.avg_pool2d(window(size, stride, padding)?),
-        ("attention", [q, k, v], []) => Attention::new().forward(q, k, v),
-        ("causal_attention", [q, k, v], []) => Attention::new().causal(true).forward(q, k, v),
         ("cross_entropy", [logits, labels], &[ignored, smoothing]) => {
             CrossEntropy::new().ignore(whole(ignored)?).smoothing(smoothing).mean(logits, labels)
         }

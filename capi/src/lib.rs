@@ -5,6 +5,7 @@
 
 mod apply;
 mod arguments;
+mod attention;
 mod autograd;
 mod blocks;
 mod copy;

@@ -53,6 +53,28 @@ static hotloop_tensor *value_of(hotloop_params *params, const char *name) {
   return value;
 }
 
+static void attention_and_rotary_take_options(void) {
+  hotloop_tensor *q = floats(SHAPE(1, 1, 3, 1), WITH(0, 0, 0)), *v = floats(SHAPE(1, 1, 3, 1), WITH(3, 6, 12)), *result;
+  hotloop_tensor *ids = apply("cast", OF(floats(SHAPE(1, 3), WITH(0, 1, 1))), WITH(HOTLOOP_I64));
+  hotloop_tensor *later = apply("cast", OF(ids), WITH(HOTLOOP_BOOL)), *one = apply("max", OF(ids), NONE);
+  HOLDS(apply("attention", OF(q, v, v), NONE), 7, 7, 7);
+  HOLDS(apply("causal_attention", OF(q, v, v), NONE), 3, 4.5, 7);
+  HOLDS(apply("attention causal window offset", OF(q, v, v, one), WITH(2)), 4.5, 9, 12);
+  HOLDS(apply("attention documents", OF(q, v, v, ids), NONE), 3, 9, 9);
+  HOLDS(apply("attention causal padding", OF(q, v, v, later), NONE), 0, 6, 9);
+  HOLDS(apply("attention mask bias", OF(q, v, v, later, floats(SHAPE(3), WITH(0, log(2), 0))), NONE), 8, 8, 8);
+  HOLDS(apply("attention scale soft_cap", OF(v, v, v), WITH(100, 1)), 7, 7, 7);
+  HOLDS(apply("attention dropout", OF(q, v, v), WITH(1)), 0, 0, 0);
+  INVALID(hotloop_apply("attention casual", OF(q, v, v), NONE, &result), "\"casual\" is no option");
+  INVALID(hotloop_apply("attention window", OF(q, v, v), NONE, &result), "no number for window");
+  INVALID(hotloop_apply("attention", OF(q, v, v, ids), NONE, &result), "no use for 1 tensor(s)");
+
+  hotloop_tensor *x = floats(SHAPE(1, 4), WITH(1, 0, 0, 2));
+  HOLDS(apply("rotary", OF(x, one), WITH(4)), cos(1), -2 * sin(0.5), sin(1), 2 * cos(0.5));
+  HOLDS(apply("rotary width", OF(x, one), WITH(4, 2)), cos(1), sin(1), 0, 2);
+  HOLDS(apply("rotary interleaved", OF(x, one, floats(SHAPE(2), WITH(2, 3))), NONE), cos(2), sin(2), -2 * sin(3), 2 * cos(3));
+}
+
 static void operations_give_known_values(void) {
   hotloop_tensor *x = floats(SHAPE(2, 2), WITH(1, -2, 3, 4)), *result, *turned = apply("transpose", OF(x), WITH(0, -1));
   hotloop_tensor_info info;
@@ -458,6 +480,7 @@ int main(void) {
   on_cpu = strcmp(backend, "CPU") == 0;
   if (on_cpu) inline_starts_no_thread_and_works_after_a_fork();
   operations_give_known_values();
+  attention_and_rotary_take_options();
   every_kind_of_layer_runs();
   steps_are_recorded_once_and_adopt_snapshots();
   a_step_takes_many_inputs();

@@ -110,8 +110,6 @@ impl Worker {
 
     /// For tests: makes it an error, and not a warning, when one of NVIDIA's libraries is missing or refuses an
     /// operation that would then take a slower path. Workers that the thread binds later inherit this.
-    ///
-    /// An operation that has no fused form for its type, such as attention in f32 on a GPU, still runs.
     pub fn strict(mut self, on: bool) -> Self {
         self.share = self.share.map(|share| Share { strict: on, ..share });
         self

@@ -37,6 +37,15 @@ impl Draw {
     pub fn new(count: usize) -> Draw {
         recorder::draw(count as u64).unwrap_or_else(|| Draw::Now(Worker::draw(count as u64)))
     }
+
+    /// The seed and the first position, as two i64, for an operation that makes its own numbers.
+    #[track_caller]
+    pub fn to_tensor(&self, device: Device) -> Result<Tensor> {
+        let builder = Builder::new();
+        let mut formula = Formula::new("dropout", &builder, &[2], device);
+        let ((seed, start), is_first) = (formula.generator(self)?, formula.position(0)?.eq(0));
+        formula.run(is_first.select(seed, start), DType::I64)
+    }
 }
 
 impl<'a> Formula<'a> {
@@ -96,10 +105,10 @@ impl<'a> Formula<'a> {
         self.builder.ramp(self.ramps.len() - 1)
     }
 
-    /// A number in (0, 1] for each element, in row-major order from `draw`.
+    /// The seed and the first position of `draw`.
     #[track_caller]
-    pub fn uniform(&mut self, draw: &'a Draw) -> Result<Term<'a>> {
-        let (seed, start) = match draw {
+    fn generator(&mut self, draw: &'a Draw) -> Result<(Term<'a>, Term<'a>)> {
+        Ok(match draw {
             Draw::Now(generator) => {
                 (self.builder.number(generator.seed as i64), self.builder.number(generator.offset as i64))
             }
@@ -110,7 +119,13 @@ impl<'a> Formula<'a> {
                 self.order = order;
                 terms
             }
-        };
+        })
+    }
+
+    /// A number in (0, 1] for each element, in row-major order from `draw`.
+    #[track_caller]
+    pub fn uniform(&mut self, draw: &'a Draw) -> Result<Term<'a>> {
+        let (seed, start) = self.generator(draw)?;
         let index = self.ramp(View::dense(DType::U8, self.shape).map_err(blame(self.name, self.device))?);
         Ok(seed.uniform_at(start + index))
     }

@@ -31,6 +31,8 @@ mod transaction;
 
 pub use autograd::{Backward, Gradients, Leaf, MARKS, MOST_WEIGHTS};
 pub use axis::{Axes, Axis};
+#[doc(hidden)]
+pub use hotloop_kernels::ops::attention::AttentionKernel;
 pub use hotloop_kernels::ops::custom;
 pub use hotloop_kernels::ops::elementwise::{IntoTerm, Term};
 pub use hotloop_kernels::{DType, Element, View, bf16, f16};
@@ -41,6 +43,7 @@ pub use ops::batch_norm::BatchNorm;
 pub use ops::conv::{ConvOptions, Size2d};
 pub use ops::loss::CrossEntropy;
 pub use ops::pool::PoolOptions;
+pub use ops::rotary::Rotary;
 pub use ops::{Operand, Scalar, collective, recurrent, update};
 pub use region::{Phase, checkpoint};
 pub use sharing::PendingRead;

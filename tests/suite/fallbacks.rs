@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use hotloop::{Attention, ConvOptions, DType, Device, ErrorKind, Result, Step, Tensor, Worker};
+use hotloop::{ConvOptions, DType, Device, ErrorKind, Result, Tensor, Worker};
 use hotloop_hl::library::Library;
 use hotloop_hl::{Buffer, Error};
 
@@ -49,21 +49,6 @@ fn strictness_reaches_later_workers_and_the_threads_that_prepare_a_step() {
 
 #[test]
 #[ignore = "needs a C compiler"]
-fn stub_that_lacks_memory_for_attention_is_asked_again() -> Outcome {
-    in_child(stubs, |_| {
-        let _strict = Worker::on(Device::Cuda(0)).strict(true).bind()?;
-        let heads = zeros([1, 2, 4, 8])?;
-        let list = || Step::new(|[heads]| Attention::new().forward(heads, heads, heads)).listing([&heads]);
-        assert_out_of_memory(with_fallbacks().and_then(|_lenient| list()));
-        assert_fails(list(), &["attention: a strict worker", "cuDNN refuses", "status 3000"]);
-        let _lenient = with_fallbacks()?;
-        assert!(list()?.contains("softmax"));
-        Ok(())
-    })
-}
-
-#[test]
-#[ignore = "needs a C compiler"]
 fn stub_that_lacks_memory_for_a_convolution_is_asked_again() -> Outcome {
     in_child(stubs, |_| {
         let _strict = Worker::on(Device::Cuda(0)).strict(true).bind()?;
@@ -104,8 +89,6 @@ fn stub_that_does_not_fit_in_memory_is_loaded_later() -> Outcome {
 fn planning_on_a_full_gpu_fails_or_gives_the_same_bits_alone() {
     on_gpu(true, |device| {
         let x = Tensor::normal([2, 24, 24, 24], 0.0, 1.0)?.cast(DType::Bf16)?.permute([0, 3, 1, 2])?;
-        let heads = x.contiguous()?;
-        let attend = || Attention::new().forward(&heads, &heads, &heads)?.to_bytes();
         let convolve = || x.conv2d(&x.slice(2, ..5)?.slice(3, ..5)?, None, ConvOptions::new())?.to_bytes();
         let (lenient, stream, mut hoard) = (with_fallbacks()?, Worker::stream()?, Vec::new());
         // The pool keeps room for the tensors, so it is the libraries that go short.
@@ -114,15 +97,14 @@ fn planning_on_a_full_gpu_fails_or_gives_the_same_bits_alone() {
             hoard.extend(std::iter::from_fn(|| Buffer::zeroed(&stream, len).ok()));
         }
         drop(room);
-        let when_full = [attend(), convolve()];
+        let when_full = convolve();
         drop((hoard, lenient));
         device.release_cached_memory()?;
-        for (when_full, later) in when_full.into_iter().zip([attend()?, convolve()?]) {
-            println!("on a full GPU: {:?}", when_full.as_ref().err());
-            match when_full {
-                Ok(bytes) => assert!(bytes == later),
-                failed => assert_out_of_memory(failed),
-            }
+        println!("on a full GPU: {:?}", when_full.as_ref().err());
+        let later = convolve()?;
+        match when_full {
+            Ok(bytes) => assert!(bytes == later),
+            failed => assert_out_of_memory(failed),
         }
         Ok(())
     });

@@ -56,21 +56,19 @@ fn short_lived_workers_use_cudnn_beside_captures_and_keep_memory_flat_on_cuda_al
         let (images, weight) =
             (Tensor::ones([2, 16, 6, 6], DType::Bf16)?, Tensor::ones([16, 16, 3, 3], DType::Bf16)?);
         let heads = Tensor::ones([1, 2, 64, 16], DType::Bf16)?;
-        let round = |convolves: bool| -> Outcome {
+        let round = || -> Outcome {
             let _worker = Worker::on(device).bind()?;
             assert_all(&Attention::new().forward(&heads, &heads, &heads)?, 1.0);
-            if convolves {
-                assert_all(&images.conv2d(&weight, None, ConvOptions::new())?, 144.0);
-            }
+            assert_all(&images.conv2d(&weight, None, ConvOptions::new())?, 144.0);
             Ok(())
         };
         let rounds = || -> Outcome<usize> {
-            (0..40).try_for_each(|index| round(index >= 20))?;
+            (0..40).try_for_each(|_| round())?;
             let before = device.memory()?.free.ok_or("no count")?;
-            (0..200).try_for_each(|_| round(true))?;
+            (0..200).try_for_each(|_| round())?;
             Ok(before.saturating_sub(device.memory()?.free.ok_or("no count")?))
         };
-        round(true)?;
+        round()?;
         let lost = thread::scope(|scope| -> Outcome<usize> {
             let (workers, stream) = (scope.spawn(rounds), Worker::stream()?);
             let pause = || {
@@ -129,8 +127,6 @@ fn sizes_past_a_grids_axis_work_in_the_libraries_on_cuda() {
         assert_all(&output, 64.0);
         assert_all(&gradient, 16.0);
 
-        // cuDNN refuses this many heads.
-        let _lenient = crate::support::with_fallbacks()?;
         for shape in [[MANY, 1, 2, 8], [1, MANY, 2, 8]] {
             let zeros = Tensor::zeros(shape, DType::Bf16)?;
             for result in

@@ -296,7 +296,7 @@ on_each_device! {
         }
     }
 
-    fn a_product_makes_its_gelu_and_keeps_the_sum_for_the_gradient(_) {
+    fn a_matmul_makes_its_gelu_and_stores_the_pre_activation(_) {
         // The last has too ragged a width for one launch on a GPU.
         for (dtype, [rows, inputs, width], biased) in
             [(DType::Bf16, [300, 64, 256], true), (DType::F16, [70, 40, 72], false), (DType::Bf16, [33, 24, 50], true)]

@@ -66,6 +66,11 @@ entry_points! {
         block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
         stream: CUstream, parameters: *mut *mut c_void, extra: *mut *mut c_void,
     );
+    fn cuTensorMapEncodeTiled(
+        map: *mut CUtensorMap, element: CUtensorMapDataType, rank: u32, address: *mut c_void,
+        sizes: *const u64, strides: *const u64, sizes_of_box: *const u32, steps: *const u32, interleave: CUtensorMapInterleave,
+        swizzle: CUtensorMapSwizzle, promotion: CUtensorMapL2promotion, fill: CUtensorMapFloatOOBfill,
+    );
     fn cuLaunchKernelEx(config: *const CUlaunchConfig, function: CUfunction, parameters: *mut *mut c_void, extra: *mut *mut c_void);
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode);
     fn cuStreamGetCaptureInfo_v2(

@@ -18,6 +18,7 @@ mod pool;
 mod spare;
 mod stream;
 mod sys;
+mod tensor_map;
 
 pub(crate) use card::Card;
 pub(crate) use cublas::CublasHandle;
@@ -31,3 +32,4 @@ pub use kernel::{Args, Grid, Kernel};
 pub use nvrtc::compile;
 pub use stream::Launcher;
 pub(crate) use stream::OwnedStream;
+pub use tensor_map::TensorMap;

@@ -46,9 +46,12 @@ pub fn compile(source: &str, architecture: u32) -> Result<Vec<u8>> {
     // The version leaves out the patch level, which the file's size stands in for.
     let size = std::fs::metadata(nvrtc.library.path()).map_or(0, |file| file.len());
     let compiler = format!("NVRTC {major}.{minor} of {size} bytes");
+    // Only with the suffix does a Hopper have wgmma.
+    let suffix = if architecture == 90 { "a" } else { "" };
     // Without the last option, NVRTC takes a generic lambda for a host function.
-    let options = [&format!("--gpu-architecture=sm_{architecture}"), "--std=c++17", "-default-device"]
-        .map(String::from);
+    let options =
+        [&format!("--gpu-architecture=sm_{architecture}{suffix}"), "--std=c++17", "-default-device"]
+            .map(String::from);
 
     let cache = Cache::of_user();
     let key = [compiler.as_str(), &options.join(" "), source];

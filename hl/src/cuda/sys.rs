@@ -67,6 +67,11 @@ crate::bindings! {
             CU_STREAM_DEFAULT = 0,
             CU_STREAM_NON_BLOCKING = 1,
         }
+        CUtensorMapDataType { CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1, }
+        CUtensorMapFloatOOBfill { CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0, }
+        CUtensorMapInterleave { CU_TENSOR_MAP_INTERLEAVE_NONE = 0, }
+        CUtensorMapL2promotion { CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2, }
+        CUtensorMapSwizzle { CU_TENSOR_MAP_SWIZZLE_128B = 3, }
     }
     structs {
         CUDA_KERNEL_NODE_PARAMS {
@@ -88,6 +93,8 @@ crate::bindings! {
             attrs: *mut CUlaunchAttribute,
             numAttrs: u32,
         }
+        #[repr(align(64))]
+        CUtensorMap { opaque: [u64; 16], }
         CUmemAccessDesc { location: CUmemLocation, flags: CUmemAccess_flags, }
         CUmemLocation { type_: CUmemLocationType, id: i32, }
         #[repr(align(8))]

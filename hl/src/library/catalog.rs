@@ -19,7 +19,7 @@ pub enum Library {
     Cublas,
     /// Matmuls.
     CublasLt,
-    /// Convolutions, recurrent layers and attention.
+    /// Convolutions and recurrent layers.
     Cudnn,
     /// Fourier transforms.
     Cufft,
@@ -151,7 +151,7 @@ impl Library {
             Library::CublasLt => CUBLAS_LT,
             Library::Cudnn => Entry {
                 name: "cuDNN",
-                needed_for: "fast convolutions, recurrent layers and attention on a GPU",
+                needed_for: "fast convolutions and recurrent layers on a GPU",
                 minimum: Version::new(9, 0, 0),
                 version: Query::Property("cudnnGetProperty"),
                 files: &[("libcudnn.so.9", 12)],

@@ -7,14 +7,14 @@ mod generator;
 
 pub use generator::Generator;
 
-/// CUDA source of the `Philox` structure.
+/// CUDA source of the function `philox` and the structure `Philox`.
 pub const SOURCE: &str = include_str!("philox.cu");
 
 const LANES: usize = 16;
 
 /// The four words of each of `N` consecutive blocks, from block `first`.
 #[inline(always)]
-fn blocks<const N: usize>(seed: u64, first: u64) -> [[u32; N]; 4] {
+pub fn blocks<const N: usize>(seed: u64, first: u64) -> [[u32; N]; 4] {
     let mut words = [[0; N]; 4];
     let [a, b, c, d] = &mut words;
     for lane in 0..N {

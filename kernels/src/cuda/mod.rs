@@ -1,5 +1,7 @@
 //! What the CUDA forms of operations share: putting source together, and choosing launch shapes.
 
+pub(crate) mod launches;
+
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::fmt::{Display, Write};
@@ -11,6 +13,10 @@ use crate::{Call, CudaPlan, DType, Tuning, View};
 
 /// The threads of a block, unless a kernel has a reason for another number.
 pub(crate) const THREADS: usize = 256;
+
+/// Tiles in shared memory and in registers, for tensor cores; and after that, Hopper's barriers, TMA and wgmma.
+pub(crate) const TILE_SOURCE: &str = include_str!("tile.cuh");
+pub(crate) const HOPPER_SOURCE: &str = include_str!("hopper.cuh");
 
 /// Before compute capability 7.0, a kernel's arguments cannot hold the optimizer's table of tensors.
 const OLDEST_ARCHITECTURE: u32 = 70;

@@ -113,6 +113,8 @@ INLINE void pdl_wait() {
 #endif
 }
 
+INLINE u32 divide_up(u32 count, u32 unit) { return (count + unit - 1) / unit; }
+
 INLINE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 
 // Max and Min give NaN if either operand is.

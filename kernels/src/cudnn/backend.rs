@@ -36,15 +36,12 @@ macro_rules! attributes {
 attributes! {
     i64 => CUDNN_TYPE_INT64,
     f32 => CUDNN_TYPE_FLOAT,
-    bool => CUDNN_TYPE_BOOLEAN,
     usize => CUDNN_TYPE_VOID_PTR,
     Descriptor => CUDNN_TYPE_BACKEND_DESCRIPTOR,
     cudnnHandle_t => CUDNN_TYPE_HANDLE,
     sys::cudnnDataType_t => CUDNN_TYPE_DATA_TYPE,
     sys::cudnnConvolutionMode_t => CUDNN_TYPE_CONVOLUTION_MODE,
     sys::cudnnBackendHeurMode_t => CUDNN_TYPE_HEUR_MODE,
-    sys::cudnnPointwiseMode_t => CUDNN_TYPE_POINTWISE_MODE,
-    sys::cudnnReduceTensorOp_t => CUDNN_TYPE_REDUCTION_OPERATOR_TYPE,
 }
 
 /// One descriptor, destroyed when dropped.

@@ -18,7 +18,7 @@ mod order;
 pub(crate) mod pool;
 pub mod recurrent;
 mod reduce;
-mod rotary;
+pub(crate) mod rotary;
 mod sequence;
 mod softmax;
 pub mod update;

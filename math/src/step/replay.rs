@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hotloop_hl::trace::{self, Cause};
 use hotloop_hl::{Buffer, ErrorKind, Result, Stream, Worker};
 use hotloop_kernels::program::{Feed, Instruction, Place, Program};
-use hotloop_kernels::{Prepared, Tuning, View};
+use hotloop_kernels::{Call, Prepared, Tuning, View};
+use rustc_hash::FxHashSet;
 
 use super::arena::{Block, lay_out};
 use super::labels::Labels;
@@ -33,11 +34,17 @@ pub(super) struct Replay {
 }
 
 /// Prepares each node. For a GPU that means compiling, which several threads do at once.
-fn prepare_all(nodes: &[Node], stream: &Stream, tuning: Tuning) -> Result<Vec<Prepared>> {
-    let next = AtomicUsize::new(0);
+fn prepare_all<'a>(nodes: &'a [Node], stream: &Stream, tuning: Tuning) -> Result<Vec<Prepared>> {
+    let (next, mut order) = (AtomicUsize::new(0), Vec::from_iter(0..nodes.len()));
+    if stream.gpu().is_some() {
+        // The first of each kind go first. Otherwise all threads would wait for one layer's slow kernel, and the next
+        // slow one would start only after it.
+        let mut seen = FxHashSet::default();
+        let kind = |call: &'a Call| (call.op().name(), Vec::from_iter(call.inputs().iter().map(View::shape)));
+        order.sort_by_cached_key(|&index| !seen.insert(kind(&nodes[index].call)));
+    }
     let work = || {
-        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-            .take_while(|&index| index < nodes.len());
+        let indices = std::iter::from_fn(|| order.get(next.fetch_add(1, Ordering::Relaxed)).copied());
         indices.map(|index| (index, nodes[index].call.clone().prepare(stream, tuning))).collect::<Vec<_>>()
     };
     let helpers = if stream.gpu().is_some() {

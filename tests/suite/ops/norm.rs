@@ -2,11 +2,11 @@
 
 use std::f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2};
 
-use hotloop::{DType, Result, Tensor};
+use hotloop::{DType, Result, Rotary, Tensor};
 
 use crate::support::assert_fails;
 use crate::support::check::{assert_close, assert_values, both_ways, with_all_passes, with_slope};
-use crate::support::reference::Array;
+use crate::support::reference::{Array, Inputs};
 
 impl Array {
     fn rms_norm(&self, weight: Option<&Array>, epsilon: f64) -> Result<Array> {
@@ -70,6 +70,51 @@ check_op!(silu, [[3, 8]], |x| x.silu());
 check_op!(gelu, [[5, 8]], |x| x.gelu());
 check_op!(gelu_tanh, [[5, 8]], |x| x.gelu_tanh());
 check_op!(rotary, [[2, 3, 5, 16], [5, 6], [0, 5, 4]], |x| x.rotary(&x.integers(&[5], 20)?, 10_000.0));
+/// Turns the first six elements of `[2, heads, 5, size]`, by position ids and given frequencies.
+trait Turn: Sized {
+    fn turn(&self, interleaved: bool) -> Result<Self>;
+}
+
+const FREQUENCIES: [f32; 3] = [1.0, 0.375, -0.03125];
+
+impl Turn for Tensor {
+    fn turn(&self, interleaved: bool) -> Result<Tensor> {
+        let rotary = Rotary::with_frequencies(&Tensor::from_slice(&FREQUENCIES, [3])?);
+        rotary.interleaved(interleaved).forward(self, &self.integers(&[2, 1, 5], 50)?)
+    }
+}
+
+impl Turn for Array {
+    fn turn(&self, interleaved: bool) -> Result<Array> {
+        let (ids, mut turned) = (self.integers(&[2, 1, 5], 50)?, self.clone());
+        for (row, values) in turned.values.chunks_mut(self.shape()[3]).enumerate() {
+            for (pair, frequency) in FREQUENCIES.into_iter().enumerate() {
+                let (sin, cos) =
+                    (ids.at(&[row / 5 / self.shape()[1], 0, row % 5]) * f64::from(frequency)).sin_cos();
+                let [a, b] = if interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pair + 3] };
+                (values[a], values[b]) =
+                    (values[a] * cos - values[b] * sin, values[b] * cos + values[a] * sin);
+            }
+        }
+        Ok(turned)
+    }
+}
+
+check_op!(rotary_by_halves, [[2, 2, 5, 6], [2, 3, 5, 9]], |x| x.turn(false));
+check_op!(rotary_interleaved, [[2, 2, 5, 6], [2, 3, 5, 12]], |x| x.turn(true));
+on_each_device! {
+    fn a_partial_rotation_has_the_frequencies_of_its_width_and_misfits_are_errors(_) {
+        let (x, ids) = (Tensor::normal([2, 2, 5, 8], 0.0, 1.0)?, Tensor::arange(5, DType::I64)?);
+        let expected = Tensor::concat(&[x.slice(3, ..4)?.rotary(&ids, 100.0)?, x.slice(3, 4..)?], 3)?;
+        assert_values(&Rotary::new(100.0).width(4).forward(&x, &ids)?, &Array::of(&expected)?.values);
+        assert_fails(Rotary::new(100.0).forward(&x, &ids.broadcast_to([2, 5])?), &["shape [2, 5] are ambiguous"]);
+        assert_fails(Rotary::new(100.0).width(10).forward(&x, &ids), &["a width of 10 does not fit"]);
+        assert_fails(Rotary::new(100.0).width(3).forward(&x, &ids), &["an even last axis or width"]);
+        let given = Rotary::with_frequencies(&Tensor::ones([3], DType::F32)?);
+        assert_fails(given.width(8).forward(&x, &ids), &["needs 4 floats as its frequencies"]);
+    }
+}
+
 check_op!(group_norm, [([2, 6, 3, 5], [6], [6]), ([0, 4, 3], [4], [4])], |x, w, b| x.group_norm(
     2,
     Some(w),

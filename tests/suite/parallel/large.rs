@@ -113,8 +113,9 @@ fn a_process_whose_peer_falls_silent_in_a_replay_gives_up_with_its_weights_whole
         let at_wait = Worker::synchronize().unwrap_err();
         println!("after {:?}: {error}; then {at_wait}", began.elapsed());
         assert!((LIMIT..LIMIT + Duration::from_secs(2)).contains(&began.elapsed()));
-        assert!(error.kind() == ErrorKind::Peer && error.to_string().starts_with("all_reduce: "));
-        assert!(at_wait.to_string().starts_with("all_reduce: "));
+        // The step begins by gathering the ranks' weights for the loss.
+        assert!(error.kind() == ErrorKind::Peer && error.to_string().starts_with("all_gather: "));
+        assert!(at_wait.to_string().starts_with("all_gather: "));
         assert!(weights()?.iter().all(|&weight| weight == 0.5));
         Ok(())
     })?;

@@ -1,244 +1,235 @@
-//! The graphs that cuDNN's fused attention engines recognise, and the process's cache of their plans.
-//!
-//! The engines match operation by operation, so even a product with 1 has to stay.
+//! What an attention is asked for: its settings, its optional inputs and its sizes.
 
-use std::sync::Arc;
+use hotloop_hl::{Result, ensure, error};
 
-use hotloop_hl::{Device, Result, error};
+use crate::{DType, View};
 
-use super::Sizes;
-use super::graph::{Compiled, Extents, Graph, Layout, Value};
-use crate::cache::{Cache, or_refusal};
-use crate::cudnn::sys::cudnnDataType_t::{CUDNN_DATA_FLOAT as F32, CUDNN_DATA_INT32};
-use crate::cudnn::sys::cudnnPointwiseMode_t::*;
-use crate::cudnn::sys::cudnnReduceTensorOp_t::{
-    CUDNN_REDUCE_TENSOR_ADD as SUM, CUDNN_REDUCE_TENSOR_MAX as MAX,
-};
-use crate::cudnn::{Handle, data_type};
+/// How results lie in memory: `[batch, position, head, size]`.
+pub(super) const ORDER: [usize; 4] = [0, 2, 1, 3];
 
-/// The tensors in device memory. The first [`STRIDED`] are `[batch, heads, positions, size]`.
-#[derive(Clone, Copy)]
-pub(super) enum Slot {
-    Q,
-    K,
-    V,
-    Output,
-    OutputGradient,
-    QGradient,
-    KGradient,
-    VGradient,
-    /// Dense f32, one for each query.
-    Stats,
-    /// What is added to each key's scores, in rows of [`bias_stride`].
-    Bias,
-    /// Scratch, as large as the statistics.
-    Means,
-    /// For each item of the batch, an i32: the number of queries, and that of keys. See [`needs_lengths`].
-    QueryLengths,
-    KeyLengths,
-    /// Zeroed scratch: an f32 for each element of the queries.
-    Sums,
+/// The inputs of the backward pass that come before those of the forward pass.
+pub(super) const SAVED: usize = 3;
+
+/// Positions fit in an i32 with room for an offset and a window, which count as no more than twice this.
+pub(super) const LONGEST: usize = 1 << 28;
+
+/// The kernels of a GPU, fastest first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum AttentionKernel {
+    /// wgmma and TMA, on compute capability 9.0.
+    #[default]
+    Hopper,
+    /// `mma.sync`, on compute capability 8.0 and later.
+    Ampere,
+    /// f32 arithmetic with no tensor cores: for any card, type and head size.
+    Simt,
 }
 
-pub(super) const STRIDED: usize = Slot::Stats as usize;
-pub(super) const SLOTS: usize = Slot::Sums as usize + 1;
-
-/// The elements between rows of the bias, which keep each row aligned.
-pub(super) fn bias_stride(keys: usize) -> usize {
-    keys.next_multiple_of(128)
+/// The inputs that may follow the queries, keys and values, in this order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Extras<T> {
+    /// Dense bool `[batch, keys]`: which keys are real.
+    pub padding: Option<T>,
+    /// Dense i64 `[batch, keys]`. A run of equal ids is a document, and no query attends outside its own.
+    pub documents: Option<T>,
+    /// Dense i64 `[]` or `[batch]`: the position of query 0 among the keys.
+    pub offsets: Option<T>,
+    /// Bool `[batch, heads, queries, keys]`, where any size may be 1: which scores count.
+    pub mask: Option<T>,
+    /// Shaped as a mask, in f32 or the queries' type. It is added to the scores.
+    pub bias: Option<T>,
+    /// Dense i64 `[2]`: the seed and the position of the dropout's random numbers.
+    pub generator: Option<T>,
 }
 
-/// Whether the backward pass needs cuDNN's padding mask, though nothing is padded.
+impl<T> Default for Extras<T> {
+    fn default() -> Self {
+        Extras { padding: None, documents: None, offsets: None, mask: None, bias: None, generator: None }
+    }
+}
+
+impl<T> Extras<T> {
+    /// Those that are there.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        [&self.padding, &self.documents, &self.offsets, &self.mask, &self.bias, &self.generator]
+            .into_iter()
+            .flatten()
+    }
+
+    /// With the next of `values` in place of each that is there.
+    pub fn filled<U>(&self, values: impl IntoIterator<Item = U>) -> Extras<U> {
+        let mut values = values.into_iter();
+        let mut next = |own: &Option<T>| own.as_ref().and_then(|_| values.next());
+        Extras {
+            padding: next(&self.padding),
+            documents: next(&self.documents),
+            offsets: next(&self.offsets),
+            mask: next(&self.mask),
+            bias: next(&self.bias),
+            generator: next(&self.generator),
+        }
+    }
+}
+
+/// From `[batch, heads, positions, size]` queries, keys and values, and the [`Extras`]: the result, and f32
+/// `[batch, heads, queries, 2]` statistics. Nothing is empty.
 ///
-/// Without one, the places past the end of the last tile of keys score 0. Their weights, `exp(0 - statistic)`, overflow
-/// once the real scores are all under -89, or about -11 in f16, and make the gradient NaN. A causal mask hides them
-/// already, unless there are more queries than keys. cuDNN 9.26 is reported to do the same beside a single query.
-pub(super) fn needs_lengths(Sizes { queries, keys, .. }: Sizes, causal: bool) -> bool {
-    queries == 1 || !keys.is_multiple_of(128) && (!causal || queries > keys)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Pass {
-    Forward,
-    /// Adds up the queries' gradient with atomics.
-    Backward,
-    /// Keeps the gradient of every score in the workspace instead.
-    DeterministicBackward,
-}
-
-/// All that a plan depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Problem {
-    pub device: Device,
-    pub pass: Pass,
-    pub sizes: Sizes,
+/// A score is scaled, soft-capped, biased and masked, in that order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attention {
+    /// Whether a query attends to no key after its own position.
     pub causal: bool,
-    /// The bits of an f32.
-    pub scale: u32,
-    pub strides: [[usize; 4]; STRIDED],
+    /// A sliding window: a query attends to no key that is further than this from its own position.
+    pub reach: Option<usize>,
+    /// What the scores are multiplied by.
+    pub scale: f32,
+    /// Scores become `cap * tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    /// With a generator: the share of weights that is dropped, in 65,536ths.
+    pub dropped: u32,
+    /// Which inputs there are.
+    pub extras: Extras<()>,
+    /// No GPU kernel that comes before this one is used.
+    pub kernel: AttentionKernel,
 }
 
-impl Problem {
-    /// The plan, or cuDNN's refusal.
-    pub fn plan(&self, handle: &Handle) -> Result<Arc<Compiled>> {
-        static PLANS: Cache<Problem, Result<Arc<Compiled>>> = Cache::new("plans for attention", 1024);
-        let compile = || {
-            log::debug!("planning {self:?}");
-            let graph = if self.pass == Pass::Forward { self.forward() } else { self.backward() };
-            let plan = graph.and_then(|graph| graph.compile(handle, self.pass != Pass::Backward));
-            let pass = if self.pass == Pass::Forward { "forward" } else { "backward" };
-            Ok(or_refusal(self.device, plan.map(Arc::new))?
-                .map_err(|why| error!(Unavailable, "cuDNN refuses the {pass} pass: {}", why.message())))
-        };
-        PLANS.get(*self, compile)?
+impl Attention {
+    /// How many random numbers dropout sets aside. Each 16 x 16 square of scores takes 32 Philox blocks of four, and the
+    /// first of those begins at a multiple of four.
+    pub fn draws([batch, heads, queries, keys]: [usize; 4]) -> usize {
+        [queries.div_ceil(16), keys.div_ceil(16), 128]
+            .into_iter()
+            .fold(batch * heads, usize::wrapping_mul)
+            .wrapping_add(3)
     }
 
-    fn layout(&self, slot: Slot) -> Layout {
-        let Sizes { batch, heads, key_heads, queries, keys, size, .. } = self.sizes;
-        let shape = match slot {
-            Slot::K | Slot::V | Slot::KGradient | Slot::VGradient => [batch, key_heads, keys, size],
-            Slot::Q | Slot::Output | Slot::OutputGradient | Slot::QGradient => [batch, heads, queries, size],
-            Slot::Stats | Slot::Means => return Layout::dense([batch, heads, queries, 1]),
-            Slot::QueryLengths | Slot::KeyLengths => return Layout::dense([batch, 1, 1, 1]),
-            Slot::Sums => return Layout::dense([batch, heads, queries, size]),
-            Slot::Bias => {
-                // cuDNN 9.14 accepts a query axis of size 1 too, but then its gradients are wrong.
-                let row = bias_stride(keys);
-                return Layout { shape: [batch, 1, queries, keys], strides: [row, row, 0, 1] };
+    /// What the weights that dropout keeps are multiplied by.
+    pub(super) fn keep_scale(&self) -> f32 {
+        if self.dropped < 1 << 16 { 65536.0 / (65536 - self.dropped) as f32 } else { 0.0 }
+    }
+}
+
+/// From the result, the statistics, the result's gradient (laid out as the result) and then the inputs of
+/// an [`Attention`]: the gradients of the queries, the keys and the values.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AttentionBackward {
+    /// The operation whose gradients these are.
+    pub forward: Attention,
+    /// Gives the three as one dense `[batch, position, 3, head, size]` output.
+    pub packed: bool,
+    /// Gives the bias's gradient as a last output, in f32.
+    pub of_bias: bool,
+}
+
+impl AttentionBackward {
+    /// For each of the three gradients: which output holds it, and its `[batch, heads, positions, size]` view.
+    pub(super) fn gradients(self, outputs: &[View]) -> Result<[(usize, View); 3]> {
+        let place = |part: usize| -> Result<(usize, View)> {
+            if !self.packed {
+                return Ok((part, outputs[part].clone()));
             }
+            let (whole, axes) = (&outputs[0], [0, 3, 1, 4]);
+            let (shape, strides) =
+                (axes.map(|axis| whole.shape()[axis]), axes.map(|axis| whole.strides()[axis]));
+            Ok((0, View::strided(whole.dtype(), &shape, &strides, part * whole.strides()[2])?))
         };
-        Layout { shape, strides: self.strides[slot as usize] }
+        Ok([place(0)?, place(1)?, place(2)?])
     }
+}
 
-    fn real(&self, graph: &mut Graph, slot: Slot) -> Result<Value> {
-        let of = match slot {
-            Slot::Stats | Slot::Means | Slot::Sums => F32,
-            Slot::QueryLengths | Slot::KeyLengths => CUDNN_DATA_INT32,
-            _ => data_type(self.sizes.dtype),
+/// The strides of a view of four axes, with 0 where it is broadcast.
+pub(super) fn steps(view: &View) -> [usize; 4] {
+    std::array::from_fn(|axis| if view.shape()[axis] > 1 { view.strides()[axis] } else { 0 })
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    pub dtype: DType,
+    pub batch: usize,
+    pub heads: usize,
+    pub key_heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub size: usize,
+}
+
+impl Sizes {
+    /// Checks the inputs of a forward pass.
+    pub fn of(op: &Attention, inputs: &[View]) -> Result<Sizes> {
+        let count = 3 + op.extras.iter().count();
+        ensure!(inputs.len() == count, "expected {count} inputs, found {}", inputs.len());
+        let (q, k, v, dtype) = (inputs[0].shape(), inputs[1].shape(), inputs[2].shape(), inputs[0].dtype());
+        let (&[batch, heads, queries, size], &[_, key_heads, keys, _]) = (q, k) else {
+            return Err(error!(
+                Invalid,
+                "expected [batch, heads, positions, size], found shapes {q:?} and {k:?}"
+            ));
         };
-        graph.real(slot as usize, of, self.layout(slot))
+        let [of_keys, of_values] = [1, 2].map(|input| inputs[input].dtype());
+        let is_one_type = dtype.is_float() && [of_keys, of_values] == [dtype; 2];
+        ensure!(is_one_type, "needs one float type, not {dtype}, {of_keys} and {of_values}");
+        ensure!(k == v, "keys {k:?} and values {v:?} differ in shape");
+        ensure!(k == [batch, key_heads, keys, size], "queries {q:?} and keys {k:?} differ in batch or size");
+        ensure!(
+            heads.is_multiple_of(key_heads),
+            "{heads} query heads cannot share {key_heads} key heads evenly"
+        );
+        ensure!(queries.max(keys) <= LONGEST, "{} positions are more than {LONGEST}", queries.max(keys));
+
+        let expect =
+            |view: Option<&View>, fits: &dyn Fn(DType, &[usize]) -> bool, what: std::fmt::Arguments| {
+                let Some(view) = view.filter(|view| !fits(view.dtype(), view.shape())) else { return Ok(()) };
+                Err(error!(Invalid, "{what}, not {}{:?}", view.dtype(), view.shape()))
+            };
+        let (extras, rows, scores) =
+            (op.extras.filled(&inputs[3..]), [batch, keys], [batch, heads, queries, keys]);
+        let spreads = |shape: &[usize]| {
+            shape.len() == 4 && shape.iter().zip(scores).all(|(&own, all)| own == 1 || own == all)
+        };
+        expect(
+            extras.padding,
+            &|own, shape| own == DType::Bool && shape == rows,
+            format_args!("the padding mask must be bool{rows:?}"),
+        )?;
+        expect(
+            extras.documents,
+            &|own, shape| own.is_integer() && shape == rows,
+            format_args!("the documents' ids must be integers of shape {rows:?}"),
+        )?;
+        expect(
+            extras.offsets,
+            &|own, shape| {
+                own.is_integer() && matches!(*shape, [] | [1]) || own.is_integer() && shape == [batch]
+            },
+            format_args!("the offset must be an integer of shape [] or [{batch}]"),
+        )?;
+        expect(
+            extras.mask,
+            &|own, shape| own == DType::Bool && spreads(shape),
+            format_args!("the mask must be bools that broadcast to {scores:?}"),
+        )?;
+        expect(
+            extras.bias,
+            &|own, shape| [dtype, DType::F32].contains(&own) && spreads(shape),
+            format_args!("the bias must be floats that broadcast to {scores:?}"),
+        )?;
+        Ok(Sizes { dtype, batch, heads, key_heads, queries, keys, size })
     }
 
-    fn transposed(&self, graph: &mut Graph, slot: Slot) -> Result<Value> {
-        graph.real(slot as usize, data_type(self.sizes.dtype), self.layout(slot).transposed())
+    /// The query heads that share a key head, in grouped-query attention (GQA).
+    pub fn group(self) -> usize {
+        self.heads / self.key_heads
     }
 
-    fn scores(
-        &self,
-        graph: &mut Graph,
-        q: Value,
-        kt: Value,
-        extents: Extents,
-        scale: Value,
-    ) -> Result<Value> {
-        let products = graph.product(q, kt, extents, F32)?;
-        let scores = graph.map(CUDNN_POINTWISE_MUL, &[products, scale])?;
-        if !self.sizes.padded {
-            return Ok(scores);
-        }
-        let bias = self.real(graph, Slot::Bias)?;
-        graph.map(CUDNN_POINTWISE_ADD, &[scores, bias])
-    }
-
-    fn masked(&self, graph: &mut Graph, x: Value) -> Result<Value> {
-        if !self.causal {
-            return Ok(x);
-        }
-        let positions = [graph.positions(x, 2)?, graph.positions(x, 3)?];
-        let allowed = graph.test(CUDNN_POINTWISE_CMP_GE, &positions)?;
-        graph.only(x, allowed)
-    }
-
-    /// `x` behind the padding mask, if there are `lengths` of the queries and the keys.
-    fn within(graph: &mut Graph, x: Value, lengths: [Option<Value>; 2]) -> Result<Value> {
-        let [Some(queries), Some(keys)] = lengths else { return Ok(x) };
-        let (query, key) = (graph.positions(x, 2)?, graph.positions(x, 3)?);
-        let each = [
-            graph.test(CUDNN_POINTWISE_CMP_LT, &[query, queries])?,
-            graph.test(CUDNN_POINTWISE_CMP_LT, &[key, keys])?,
-        ];
-        let allowed = graph.test(CUDNN_POINTWISE_LOGICAL_AND, &each)?;
-        graph.only(x, allowed)
-    }
-
-    fn forward(&self) -> Result<Graph> {
-        let mut built = Graph::default();
-        let graph = &mut built;
-        let (q, kt, v) =
-            (self.real(graph, Slot::Q)?, self.transposed(graph, Slot::K)?, self.real(graph, Slot::V)?);
-        let (output, stats) = (self.real(graph, Slot::Output)?, self.real(graph, Slot::Stats)?);
-        let scale = graph.constant(f32::from_bits(self.scale))?;
-
-        let scores = self.scores(graph, q, kt, [None; 3], scale)?;
-        let scores = self.masked(graph, scores)?;
-        let max = graph.reduce_rows(MAX, scores)?;
-        let shifted = graph.map(CUDNN_POINTWISE_SUB, &[scores, max])?;
-        let exponentials = graph.map(CUDNN_POINTWISE_EXP, &[shifted])?;
-        let total = graph.reduce_rows(SUM, exponentials)?;
-        let log_total = graph.map(CUDNN_POINTWISE_LOG, &[total])?;
-        graph.map_into(CUDNN_POINTWISE_ADD, &[max, log_total], stats)?;
-        let weights = graph.inner(data_type(self.sizes.dtype), scores.layout.shape)?;
-        graph.map_into(CUDNN_POINTWISE_DIV, &[exponentials, total], weights)?;
-        graph.product_into(weights, v, [None; 3], output)?;
-        Ok(built)
-    }
-
-    /// Writes the transpose of `weights` times `rows` to `slot`, summed over the heads of each group.
-    fn per_key(
-        &self,
-        graph: &mut Graph,
-        weights: Value,
-        rows: Value,
-        extents: Extents,
-        slot: Slot,
-    ) -> Result<Value> {
-        let narrow = data_type(self.sizes.dtype);
-        let (weights, out) = (graph.transpose(weights, narrow)?, self.real(graph, slot)?);
-        if self.sizes.group() == 1 {
-            return graph.product_into(weights, rows, extents, out);
-        }
-        let each_head = graph.product(weights, rows, extents, narrow)?;
-        graph.reduce_into(SUM, each_head, out)
-    }
-
-    fn backward(&self) -> Result<Graph> {
-        let mut built = Graph::default();
-        let graph = &mut built;
-        let (q, kt, vt) =
-            (self.real(graph, Slot::Q)?, self.transposed(graph, Slot::K)?, self.transposed(graph, Slot::V)?);
-        let (output, gradient) = (self.real(graph, Slot::Output)?, self.real(graph, Slot::OutputGradient)?);
-        let (stats, means) = (self.real(graph, Slot::Stats)?, self.real(graph, Slot::Means)?);
-        let (scale, one) = (graph.constant(f32::from_bits(self.scale))?, graph.constant(1.0)?);
-        let mut lengths =
-            |slot| needs_lengths(self.sizes, self.causal).then(|| self.real(graph, slot)).transpose();
-        let (queries, keys) = (lengths(Slot::QueryLengths)?, lengths(Slot::KeyLengths)?);
-
-        let terms = graph.map(CUDNN_POINTWISE_MUL, &[gradient, output])?;
-        let dots = graph.reduce_rows(SUM, terms)?;
-        graph.map_into(CUDNN_POINTWISE_MUL, &[dots, one], means)?;
-
-        let scores = self.scores(graph, q, kt, [queries, keys, None], scale)?;
-        let logs = graph.map(CUDNN_POINTWISE_SUB, &[scores, stats])?;
-        let logs = Self::within(graph, logs, [queries, keys])?;
-        let logs = self.masked(graph, logs)?;
-        let weights = graph.map(CUDNN_POINTWISE_EXP, &[logs])?;
-        self.per_key(graph, weights, gradient, [keys, None, queries], Slot::VGradient)?;
-
-        let slopes = graph.product(gradient, vt, [queries, keys, None], F32)?;
-        let slopes = graph.map(CUDNN_POINTWISE_SUB, &[slopes, means])?;
-        let slopes = graph.map(CUDNN_POINTWISE_MUL, &[slopes, weights])?;
-        let slopes = graph.map(CUDNN_POINTWISE_MUL, &[slopes, scale])?;
-        self.per_key(graph, slopes, q, [keys, None, queries], Slot::KGradient)?;
-
-        let k = graph.transpose(kt, F32)?;
-        let dq = self.real(graph, Slot::QGradient)?;
-        if self.pass == Pass::DeterministicBackward {
-            graph.product_into(slopes, k, [queries, None, keys], dq)?;
-        } else {
-            let sums = self.real(graph, Slot::Sums)?;
-            graph.product_into(slopes, k, [queries, None, keys], sums)?;
-            graph.map_into(CUDNN_POINTWISE_IDENTITY, &[sums], dq)?;
-        }
-        Ok(built)
+    /// The arithmetic of so many matmuls over the scores that count. What only the device knows is taken to hide none.
+    pub fn flops(self, op: &Attention, matmuls: u128) -> u64 {
+        let (queries, keys) = (self.queries as u128, self.keys as u128);
+        let side = queries.min(keys);
+        let is_triangle = op.causal && op.extras.offsets.is_none();
+        let scores =
+            if is_triangle { side * (side + 1) / 2 + (queries - side) * keys } else { queries * keys };
+        let window = op.reach.map_or(keys, |reach| 1 + reach as u128 * if op.causal { 1 } else { 2 });
+        let each = scores.min(queries.saturating_mul(window));
+        (2 * matmuls * each * (self.batch * self.heads * self.size) as u128).try_into().unwrap_or(u64::MAX)
     }
 }

@@ -314,7 +314,7 @@ on_each_device! {
     }
 }
 
-/// On the CPU only: cuDNN's backward pass reads the rounded result.
+/// On the CPU only: a GPU's backward pass reads the rounded result.
 #[test]
 fn attentions_gradient_does_not_depend_on_its_rounded_result() {
     crate::support::on_cpu(|_| {
