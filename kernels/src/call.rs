@@ -17,13 +17,26 @@ use crate::{Cost, CpuFrame, CpuPlan, CudaPlan, Frame, Op, Tuning, View, Views};
 const SMALL_WORK: u64 = 1 << 17;
 
 /// An operation whose shape rule has accepted these inputs.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Call {
     op: Arc<dyn Op>,
     /// The inputs' and then the outputs'. They are shared, so that the step compiler moves and clones little.
     views: Arc<[View]>,
     inputs: usize,
     caller: &'static Location<'static>,
+}
+
+/// Equal calls give equal results from the same memory, whoever made them.
+impl PartialEq for Call {
+    fn eq(&self, other: &Call) -> bool {
+        self.inputs() == other.inputs() && self.op.equals(&*other.op)
+    }
+}
+
+impl std::fmt::Debug for Call {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?} of {:?}", self.op, self.inputs())
+    }
 }
 
 pub(crate) enum Plan {

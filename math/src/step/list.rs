@@ -1,6 +1,7 @@
 //! The IR: a recorded step as a single-assignment (SSA) list. Each value is written by one node, or comes from outside.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use hotloop_hl::{Buffer, Result};
@@ -49,11 +50,15 @@ pub(crate) struct Node {
 }
 
 /// Use lists: for each value, the nodes that read it, each once and in order. A root has one past the last node too.
-pub(crate) struct Uses(Vec<SmallVec<[usize; 2]>>);
+pub(crate) struct Uses {
+    readers: Vec<usize>,
+    /// Each value's part of the readers.
+    ranges: Vec<Range<u32>>,
+}
 
 impl Uses {
     pub fn of(&self, value: ValueId) -> &[usize] {
-        &self.0[value]
+        &self.readers[self.ranges[value].start as usize..self.ranges[value].end as usize]
     }
 }
 
@@ -163,19 +168,29 @@ impl List {
         self.outputs.iter().map(|output| output.0).chain(self.writes.iter().map(|write| write.1))
     }
 
-    pub fn uses(&self) -> Uses {
-        let mut readers = vec![SmallVec::new(); self.values.len()];
+    /// Each reading of a value, in order, with the node that reads. A root is read by one past the last.
+    pub fn readings(&self) -> impl Iterator<Item = (ValueId, usize)> {
         let by_nodes = self
             .nodes
             .iter()
-            .enumerate()
-            .flat_map(|(index, node)| node.inputs.iter().map(move |&value| (value, index)));
-        for (value, index) in by_nodes.chain(self.roots().map(|value| (value, self.nodes.len()))) {
-            if readers[value].last() != Some(&index) {
-                readers[value].push(index);
+            .zip(0..)
+            .flat_map(|(node, index)| node.inputs.iter().map(move |&value| (value, index)));
+        by_nodes.chain(self.roots().map(|value| (value, self.nodes.len())))
+    }
+
+    pub fn uses(&self) -> Uses {
+        let (mut ranges, mut total) = (vec![0..0; self.values.len()], 0);
+        self.readings().for_each(|(value, _)| ranges[value].end += 1);
+        ranges.iter_mut().for_each(|range| (*range, total) = (total..total, total + range.end));
+        let mut readers = vec![0; total as usize];
+        self.readings().for_each(|(value, index)| {
+            let Range { start, end } = &mut ranges[value];
+            if start == end || readers[*end as usize - 1] != index {
+                readers[*end as usize] = index;
+                *end += 1;
             }
-        }
-        Uses(readers)
+        });
+        Uses { readers, ranges }
     }
 
     /// For each value, the node that writes it.

@@ -65,12 +65,7 @@ impl Lowered {
 pub(super) fn lower(mut list: List) -> Result<Lowered> {
     // For each value, the last node that reads it, and how many of that node's operands it is.
     let mut last_use = vec![(None, 0); list.values.len()];
-    let by_nodes = list
-        .nodes
-        .iter()
-        .enumerate()
-        .flat_map(|(index, node)| node.inputs.iter().map(move |&value| (value, index)));
-    for (value, index) in by_nodes.chain(list.roots().map(|value| (value, list.nodes.len()))) {
+    for (value, index) in list.readings() {
         let (last, count) = last_use[value];
         last_use[value] = (Some(index), if last == Some(index) { count + 1 } else { 1 });
     }

@@ -24,7 +24,8 @@ pub(super) fn rewrite(
     mut rule: impl FnMut(&mut Rewriter, Node) -> Result<()>,
 ) -> Result<List> {
     let (uses, origins, values) = (list.uses(), list.writers(), list.values.len());
-    let pending = std::mem::take(&mut list.nodes).into_iter().map(Some).collect();
+    let emitted = Vec::with_capacity(list.nodes.len());
+    let pending = std::mem::replace(&mut list.nodes, emitted).into_iter().map(Some).collect();
     let mut graph =
         Rewriter { list, pending, uses, origins, writers: Vec::new(), replacements: (0..values).collect() };
     for index in 0..graph.pending.len() {

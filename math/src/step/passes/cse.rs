@@ -1,9 +1,12 @@
 //! Common subexpression elimination (CSE): the readers of an operation take an earlier equal one's results.
 
-use hotloop_hl::Result;
-use rustc_hash::FxHashMap;
+use std::hash::BuildHasher;
 
-use crate::step::list::{List, ValueId};
+use hotloop_hl::Result;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
+
+use crate::step::list::{List, Node, ValueId};
 use crate::step::rewrite::rewrite;
 
 /// How many of the latest operations on the same operands are compared with a new one.
@@ -15,22 +18,21 @@ pub(super) fn run(list: List) -> Result<List> {
     let changed = list.nodes.iter().flat_map(|node| &node.inputs[node.call.first_updated()..]);
     changed.copied().chain(list.roots()).for_each(|value| is_taken[value] = true);
 
-    // The first result of each operation so far, by its operands.
-    let mut known: FxHashMap<_, Vec<ValueId>> = FxHashMap::default();
+    // The first result of each operation so far, by a hash of its operands.
+    let mut known: FxHashMap<u64, SmallVec<[ValueId; 2]>> = FxHashMap::default();
     rewrite(list, |graph, node| {
         // Constants are cheaper to make again than to keep.
         let is_shared =
             node.is_pure() && !node.inputs.is_empty() && !node.results.iter().any(|&value| is_taken[value]);
         let Some(&first) = node.results.first().filter(|_| is_shared) else { return graph.keep(node) };
         // A result that two checkpoints shared would be kept, not computed again.
-        let alike = known
-            .entry((node.inputs.clone(), node.call.inputs().to_vec(), node.region.checkpoint))
-            .or_default();
+        let (checkpoint, views) = (node.region.checkpoint, node.call.inputs());
+        let alike = known.entry(FxBuildHasher.hash_one((&node.inputs, views, checkpoint))).or_default();
         let mut earlier = alike.iter().rev().take(REACH).filter_map(|&value| graph.writer(value));
-        match earlier
-            .find(|earlier| earlier.call.op().equals(&**node.call.op()))
-            .map(|equal| equal.results.clone())
-        {
+        let is_equal = |own: &&Node| {
+            own.inputs == node.inputs && own.region.checkpoint == checkpoint && own.call == node.call
+        };
+        match earlier.find(is_equal).map(|equal| equal.results.clone()) {
             Some(results) => {
                 node.results.iter().zip(results).for_each(|(&own, equal)| graph.replace(own, equal))
             }

@@ -11,7 +11,7 @@ use hotloop_kernels::ops::pool::Pool;
 use hotloop_kernels::{DType, Dims, View};
 use rustc_hash::FxHashMap;
 
-use crate::step::list::{Emitter, List, Operand};
+use crate::step::list::{Emitter, List, Node, Operand};
 use crate::step::rewrite::rewrite;
 
 /// An expression reads all its choices at each position, so it stands for no more parts or taps than this.
@@ -51,13 +51,17 @@ pub(super) fn run(list: List) -> Result<List> {
 fn stages(to: &mut Emitter, op: &FusedReduction, inputs: &[Operand], outputs: &[Operand]) -> Result<bool> {
     let known = op.inputs().map(|(value, _)| value).zip(inputs).chain(op.stored().zip(outputs));
     let mut values = FxHashMap::from_iter(known.map(|(inner, outer)| (inner, outer.value)));
-    for (op, views) in op.stages() {
-        let mut operand = |(inner, view): (usize, &View)| Operand {
-            value: *values.entry(inner).or_insert_with(|| to.fresh(view).value),
-            view: view.clone(),
-        };
-        let [inputs, outputs] = views.map(|views| Vec::from_iter(views.into_iter().map(&mut operand)));
-        to.push_into(op.clone(), inputs, &Vec::from_iter(outputs.iter().map(|output| output.value)))?;
+    for (call, inputs, results) in op.stages() {
+        let inputs = inputs.map(|inner| values[&inner]).collect();
+        let outer = |(inner, view)| *values.entry(inner).or_insert_with(|| to.fresh(view).value);
+        let results = results.zip(call.outputs()).map(outer).collect();
+        to.list.nodes.push(Node {
+            call: call.clone(),
+            inputs,
+            results,
+            region: to.like.region,
+            label: to.like.label.clone(),
+        });
     }
     Ok(true)
 }

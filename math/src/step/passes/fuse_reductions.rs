@@ -20,11 +20,7 @@ const LONG_SUM: usize = 8 << 20;
 
 pub(super) fn run(mut list: List, target: Option<Target>) -> Result<List> {
     let mut reads = vec![0usize; list.values.len()];
-    list.nodes
-        .iter()
-        .flat_map(|node| node.inputs.iter().copied())
-        .chain(list.roots())
-        .for_each(|value| reads[value] += 1);
+    list.readings().for_each(|(value, _)| reads[value] += 1);
     // Nodes that have been found to begin no group are not tried again.
     let mut pending: VecDeque<(Node, bool)> = list.nodes.drain(..).map(|node| (node, true)).collect();
     while let Some((_, is_open)) = pending.front() {
@@ -79,13 +75,12 @@ fn grow(
             node.region.phase == Phase::Backward || node.region.checkpoint == seed.region.checkpoint;
         let is_near = node.call.op_as::<Elementwise>().is_some()
             && (is_fed || members.iter().any(|member| share_an_input(member, node)));
-        let with = [&members[..], &[node]].concat();
-        if let Some(fused) =
-            (!is_late && is_same_region && is_near).then(|| join(&with, reads, target)).flatten()
-        {
+        let joined = || join(&[&members[..], &[node]].concat(), reads, target);
+        if let Some(fused) = (!is_late && is_same_region && is_near).then(joined).flatten() {
             own.extend(&node.results);
             roles.push(Role::Member);
-            (members, best, len) = (with, Some(fused), roles.len());
+            members.push(node);
+            (best, len) = (Some(fused), roles.len());
         } else if is_fed || is_late {
             late.extend(&node.results);
             roles.push(Role::After);
@@ -105,15 +100,14 @@ fn grow(
 
 /// Whether both read the same value, and neither repeats its elements.
 fn share_an_input(a: &Node, b: &Node) -> bool {
-    let whole = |node: &Node| {
+    fn whole(node: &Node) -> impl Iterator<Item = ValueId> {
         let inputs = node.inputs.iter().zip(node.call.inputs());
-        Vec::from_iter(
-            inputs
-                .filter(|(_, view)| view.distinct_bytes() == view.len() * view.dtype().size())
-                .map(|input| *input.0),
-        )
-    };
-    whole(a).iter().any(|value| b.inputs.contains(value) && whole(b).contains(value))
+        inputs
+            .filter(|(_, view)| view.distinct_bytes() == view.len() * view.dtype().size())
+            .map(|input| *input.0)
+    }
+    a.inputs.iter().any(|value| b.inputs.contains(value))
+        && whole(a).any(|value| whole(b).any(|other| other == value))
 }
 
 fn join(nodes: &[&Node], reads: &[usize], target: Option<Target>) -> Option<FusedReduction> {

@@ -301,7 +301,7 @@ macro_rules! cases {
 cases! {
     a_window: [Case { window: Some(70), ..CAUSAL }, Case { window: Some(1), ..CAUSAL }, Case { window: Some(usize::MAX), ..CAUSAL }];
     an_offset: [100, -20, 1000].map(|offset| Case { sizes: [2, 4, 2, 90, 300, 64], offset: Some(offset), ..CAUSAL });
-    documents: [3, 150].map(|len| Case { sizes: [2, 2, 1, 1100, 1100, 16], documents: Some(len), ..CAUSAL });
+    documents: [3, 150, 5000].map(|len| Case { sizes: [2, 2, 1, 1100, 1100, 16], documents: Some(len), ..CAUSAL });
     a_mask: ["bhqk", "bk"].map(|axes| Case { mask: Some(axes), ..PLAIN });
     a_mask_of_queries: [Case { mask: Some("bq"), ..PLAIN }];
     a_bias: ["bhqk", "hqk", "hk"].map(|axes| Case { bias: Some(axes), ..CAUSAL });

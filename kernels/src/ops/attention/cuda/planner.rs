@@ -192,7 +192,8 @@ impl<'a> Planner<'a> {
         if !has_spans && !resets_tickets {
             return Ok(());
         }
-        let (blocks, threads) = if has_spans { (self.sizes.batch, 1024) } else { (1, 32) };
+        let per_entry = self.spans[1].map_or(1, |_| self.sizes.keys.div_ceil(1024));
+        let (blocks, threads) = if has_spans { (self.sizes.batch * per_entry, 1024) } else { (1, 32) };
         let source = self.source("u16", &[("THREADS", threads)]).text(include_str!("prepare.cu"));
         let ids = self.extras.documents.as_ref().map(|ids| ids.place);
         let argument = self.problem(None).address(ids).address(self.tickets);

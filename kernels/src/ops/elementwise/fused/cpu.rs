@@ -6,7 +6,7 @@ use super::{FusedReduction, Origin};
 use crate::cpu::slice_mut;
 use crate::op::Scratch;
 use crate::ops::elementwise;
-use crate::{CpuPlan, DType, View};
+use crate::{CpuPlan, DType};
 
 /// An output's position or the workspace, and an offset in it.
 type Home = (Option<usize>, usize);
@@ -24,10 +24,10 @@ pub(super) fn plan(op: &FusedReduction) -> Result<CpuPlan> {
     }
     let mut stages = Vec::new();
     for stage in &op.stages {
-        let (origins, inputs): (Vec<Origin>, Vec<View>) = stage.inputs.iter().cloned().unzip();
-        let (mut own, outputs) = (stage.op.clone(), &views[stage.results.clone()]);
+        let (mut own, outputs) = (stage.op().clone(), &views[stage.results.clone()]);
         own.results.iter_mut().zip(outputs).for_each(|(result, view)| result.1 = view.dtype());
-        stages.push((origins, stage.results.clone(), elementwise::cpu::plan(&own, &inputs, outputs)));
+        let plan = elementwise::cpu::plan(&own, stage.call.inputs(), outputs);
+        stages.push((stage.origins.clone(), stage.results.clone(), plan));
     }
     let workspace = scratch.take(stages.iter().map(|stage| stage.2.workspace).max().unwrap_or(0));
     let (parts, last) = (op.tiling.parts * op.sums.len() * op.matrix.width, op.stored.len());

@@ -14,6 +14,7 @@ mod walk;
 use hotloop_hl::cuda::Target;
 use hotloop_hl::{Result, ensure};
 pub use parts::SumParts;
+use smallvec::SmallVec;
 use tiling::{Needs, Tiling};
 use walk::{Kind, Matrix, Walk};
 
@@ -46,12 +47,19 @@ enum Origin {
 
 #[derive(Clone, Debug, PartialEq)]
 struct Stage {
-    op: Elementwise,
+    /// Of an [`Elementwise`].
+    call: Call,
     kind: Kind,
-    inputs: Vec<(Origin, View)>,
+    origins: SmallVec<[Origin; 6]>,
     ramps: Vec<Walk>,
     /// Its positions among the results of all stages.
     results: std::ops::Range<usize>,
+}
+
+impl Stage {
+    fn op(&self) -> &Elementwise {
+        self.call.op_as().expect("only elementwise calls become stages")
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -85,13 +93,13 @@ impl FusedReduction {
         target: Option<Target>,
     ) -> Option<FusedReduction> {
         let matrix = Matrix::of(members)?;
-        let (mut stages, mut sums) = (Vec::<Stage>::new(), Vec::new());
-        let (mut inputs, mut results) = (Vec::<Operand>::new(), Vec::<Operand>::new());
+        let (mut stages, mut sums) = (Vec::<Stage>::with_capacity(members.len()), Vec::new());
+        let (mut inputs, mut results) = (Vec::<Operand>::new(), Vec::<Operand>::with_capacity(members.len()));
         for member in members {
             let op = member.call.op_as::<Elementwise>()?;
             let (kind, order) = matrix.place(op, member.call)?;
             let walk = |view: &View| matrix.walk(kind, &order, &view.broadcast_to(op.shape()).ok()?);
-            let mut own = Vec::new();
+            let mut origins = SmallVec::new();
             for (&value, view) in member.inputs.iter().zip(member.call.inputs()) {
                 let operand = Operand { value, view: view.clone(), walk: walk(view)? };
                 let origin = match results.iter().position(|result| result.value == value) {
@@ -104,7 +112,7 @@ impl FusedReduction {
                         },
                     )),
                 };
-                own.push((origin, view.clone()));
+                origins.push(origin);
             }
             let first = results.len();
             for (&value, view) in member.results.iter().zip(member.call.outputs()) {
@@ -114,9 +122,15 @@ impl FusedReduction {
                 (results[first].walk.columns[..] == [(matrix.width, 1)]).then(|| sums.push(first))?;
             }
             let ramps = op.ramps.iter().map(walk).collect::<Option<_>>()?;
-            stages.push(Stage { op: op.clone(), kind, inputs: own, ramps, results: first..results.len() });
+            stages.push(Stage {
+                call: member.call.clone(),
+                kind,
+                origins,
+                ramps,
+                results: first..results.len(),
+            });
         }
-        let weight: usize = stages.iter().map(|stage| stage.op.weight()).sum();
+        let weight: usize = stages.iter().map(|stage| stage.op().weight()).sum();
         if inputs.len() > MOST_INPUTS || sums.len() > MOST_SUMS || weight > HEAVIEST {
             return None;
         }
@@ -135,23 +149,24 @@ impl FusedReduction {
             (0..results.len()).filter(|at| !sums.contains(at) && is_needed(results[*at].value)).collect();
         let mut names: Vec<&str> = Vec::new();
         for stage in &stages {
-            if !names.contains(&stage.op.name) {
-                names.push(stage.op.name);
+            if !names.contains(&stage.op().name) {
+                names.push(stage.op().name);
             }
         }
         Some(FusedReduction { name: names.join("+"), matrix, stages, inputs, results, stored, sums, tiling })
     }
 
-    /// The operations that it stands for, in order, with the value and the view of each input and of each output.
-    pub fn stages(&self) -> impl Iterator<Item = (&Elementwise, [Vec<(usize, &View)>; 2])> {
-        let value = |origin: Origin| match origin {
+    /// The calls that it stands for, in order, with the values of their inputs and of their outputs.
+    pub fn stages(
+        &self,
+    ) -> impl Iterator<Item = (&Call, impl Iterator<Item = usize>, impl Iterator<Item = usize>)> {
+        let value = |origin: &Origin| match *origin {
             Origin::Input(position) => self.inputs[position].value,
             Origin::Result(position) => self.results[position].value,
         };
         self.stages.iter().map(move |stage| {
-            let inputs = stage.inputs.iter().map(|(origin, view)| (value(*origin), view));
-            let outputs = self.results[stage.results.clone()].iter().map(|own| (own.value, &own.view));
-            (&stage.op, [inputs.collect(), outputs.collect()])
+            let results = self.results[stage.results.clone()].iter().map(|own| own.value);
+            (&stage.call, stage.origins.iter().map(value), results)
         })
     }
 
@@ -194,7 +209,7 @@ unsafe impl Op for FusedReduction {
     }
 
     fn flops(&self, _: &Call) -> u64 {
-        self.stages.iter().fold(0, |flops, stage| flops.saturating_add(stage.op.total_weight()))
+        self.stages.iter().fold(0, |flops, stage| flops.saturating_add(stage.op().total_weight()))
     }
 
     fn prepare_cpu(&self, _: &Call) -> Result<CpuPlan> {

@@ -26,15 +26,15 @@ fn merge(op: &FusedReduction) -> Merged<'_> {
     let (builder, mut ramps, mut reductions) = (Builder::new(), Vec::new(), Vec::new());
     let mut results: Vec<Term> = Vec::new();
     for stage in &op.stages {
-        let input = |(origin, view): &(Origin, crate::View)| match *origin {
+        let input = |(origin, view): (&Origin, &crate::View)| match *origin {
             Origin::Input(position) => builder.input(position, view.dtype()),
             Origin::Result(position) => results[position].cast(view.dtype()),
         };
-        let inputs = Vec::from_iter(stage.inputs.iter().map(input));
+        let inputs = Vec::from_iter(stage.origins.iter().zip(stage.call.inputs()).map(input));
         let own_ramps = Vec::from_iter((0..stage.ramps.len()).map(|index| builder.ramp(ramps.len() + index)));
         ramps.extend(&stage.ramps);
-        let mut terms = stage.op.emit(&builder, &inputs, &own_ramps);
-        if let (Kind::ReduceRows, Some((combine, _))) = (stage.kind, &stage.op.reduce) {
+        let mut terms = stage.op().emit(&builder, &inputs, &own_ramps);
+        if let (Kind::ReduceRows, Some((combine, _))) = (stage.kind, &stage.op().reduce) {
             let wide =
                 if op.results[results.len()].view.dtype().is_integer() { DType::I64 } else { DType::F32 };
             reductions.push((*combine, terms[0].id));
