@@ -86,7 +86,7 @@ EPILOGUES = {
         (Operand("PerElement", "gate"), Operand("PerElement", "up"), Operand("Stored", "d_gate"), Operand("Stored", "d_up")),
         "const f32 s = sigmoid(gate), silu = gate * s; d_gate = product * up * (s + silu * (1 - s)), d_up = product * silu;",
     ),
-    # The gradient of the input that attention gave, with the sums of its products with that input.
+    # Like attention's D = rowsum(dO * O), where dO is made.
     "row_dots": Epilogue(
         (Operand("PerElement", "other"), OUT, Operand("RowSum", "dots", "f32")), "out = product, dots = product * other;"
     ),

@@ -12,6 +12,7 @@
 // SPLIT_K                      some tiles are divided along K
 // DIRECT                       there is no generated epilogue: TMA stores the product (1), or adds it to the result (2)
 // PREFETCH                     the epilogue asks the L2 cache for its inputs a piece ahead
+// MATH_REGISTERS               of each math thread; the epilogue gets what is left
 
 constexpr int STEP = 64;
 constexpr int PANELS = TILE_COLUMNS / PANEL, PIECES = TILE_COLUMNS / PIECE_COLUMNS;
@@ -268,7 +269,7 @@ INLINE void multiply_tiles(const Arguments &a, Shared &s, int warp) {
     Sums sums;
     Handover handover{s, warp};
     u32 use = 0;
-    // Never read, but if it is undefined the NVRTC of CUDA 12 serialises the matmuls.
+    // The first wgmma ignores these, but the compiler takes them for its inputs.
     sums.fill(0);
     pin(sums);
 
@@ -379,7 +380,7 @@ template <int COUNT> INLINE void set_registers() {
 
 extern "C" __global__ void __launch_bounds__(4 * WARPGROUP, 1) gemm(const __grid_constant__ Arguments a) {
     Shared &s = shared_as<Shared>();
-    const int warp = warp_index() ^ SWAP;
+    const int warp = warp_index();
     if (warp == LOAD_WARP && elect_one()) {
         UNROLL for (const Pair &pair : a.pairs) pair.a.prefetch(), pair.b[Schedule::rank() % PRODUCTS].prefetch();
         s.loads.init(1, CLUSTER * MATH_WARPS);

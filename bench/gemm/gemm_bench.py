@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3600, help="stop after this long")
     options = parser.parse_args()
     end, jobs = time.monotonic() + options.seconds, parse_jobs(options.words)
-    # The workspace that NVIDIA advises for Hopper, in KiB.
+    # In KiB, and as much as cublas_epilogues.py gives.
     os.environ.setdefault("CUBLASLT_WORKSPACE_SIZE", "32768")
     if all(action == "launch" for action, _ in jobs):
         # In this one process, for the tool that watches it.

@@ -1,4 +1,4 @@
-"""A case, and the choices for it: tile, ring depths, registers, split-K and grid. They depend on shapes alone, never on timing."""
+"""A case, and the choices for it: tile, ring depths, registers and split-K. They depend on shapes alone, never on timing."""
 
 import functools
 import math
@@ -188,7 +188,6 @@ def gemm_kernel(case: Case) -> Kernel:
         "MATH_REGISTERS": max(math_registers, 128),
         # A longer matmul hides the inputs' latency anyway.
         "PREFETCH": has_matrix_input and chosen.steps <= 16,
-        "SWAP": 0,
         "FMA": 0,
         "DEADLINE": 0,
     }
