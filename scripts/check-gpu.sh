@@ -11,6 +11,7 @@
 #   check.sh parallel   two ranks on one GPU, as threads and as processes; needs torchrun and mpirun
 #   check.sh sparse [T] 2:4 sparse matmuls beside PyTorch and the bare library; with a text, gpt-mini --sparse too
 #   check.sh embedding  the C trainer, PyTorch through DLPack, cust, and latency beside training; needs cmake and PyTorch
+#   check.sh attention  attention's times and errors, beside PyTorch's
 #   check.sh bench W..  those workloads, beside PyTorch
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -73,6 +74,13 @@ embedding)
 parallel)
     scripts/check-parallel.sh "${@:2}"
     ;;
+attention)
+    folder=$(mktemp -d)
+    trap 'rm -r "$folder"' EXIT
+    ./attention-cost "$folder"
+    python3 bench/attention.py times
+    python3 bench/attention.py errors "$folder"
+    ;;
 sparse)
     scripts/check-sparse.sh "${@:2}"
     ;;
@@ -88,7 +96,7 @@ bench)
     python3 bench/peer.py "${@:2}" --modes eager compile
     ;;
 *)
-    echo "usage: $0 [tests | memcheck | racecheck | runtime | saving | endurance | profile | parallel | embedding | sparse [TEXT] | bench WORKLOAD...]" >&2
+    echo "usage: $0 [tests | memcheck | racecheck | runtime | saving | endurance | profile | parallel | embedding | attention | sparse [TEXT] | bench WORKLOAD...]" >&2
     exit 2
     ;;
 esac

@@ -76,7 +76,7 @@ fn equal_operations_of_any_family_merge_and_unequal_ones_do_not() {
     on_cpu(|_| {
         type Operation = fn(&Tensor, bool) -> Result<Tensor>;
         let operations: [(&str, Operation); 3] = [
-            ("softmax", |x, other| x.softmax(usize::from(other))),
+            ("softmax", |x, other| if other { x.log_softmax(1) } else { x.softmax(1) }),
             ("cumsum", |x, other| x.cumsum(usize::from(other))),
             ("attention", |x, other| {
                 let x = x.reshape([1, 1, 16, 16])?;

@@ -199,6 +199,7 @@ on_each_device! {
             assert_values(&step.run([x.slice(0, ..rows)?])?, &[rows as f64]);
         }
         let held = device.memory()?.live - before;
-        assert!((2 * BYTES..2 * BYTES + 4096).contains(&held), "{held}");
+        // Two matrices, and the rows' statistics.
+        assert!((2 * BYTES..2 * BYTES + 8192).contains(&held), "{held}");
     }
 }

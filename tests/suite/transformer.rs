@@ -146,7 +146,7 @@ on_each_device! {
                 let x = x.tracked()?;
                 let block = |y: Tensor| {
                     calls.assign(&calls.get()?.add(1)?)?;
-                    y.matmul(&x)?.dropout(0.3)?.softmax(1)?.with_slice(0, 1, &y.slice(0, ..2)?)?.matmul(&x)?.tanh()?.add(y)
+                    y.matmul(&x)?.dropout(0.3)?.cumsum(1)?.softmax(1)?.with_slice(0, 1, &y.slice(0, ..2)?)?.matmul(&x)?.tanh()?.add(y)
                 };
                 let layer = |y, _| if checkpointed { checkpoint(|| block(y)) } else { block(y) };
                 let loss = (0..3).try_fold(x.clone(), layer)?.square()?.mean()?;
@@ -154,12 +154,13 @@ on_each_device! {
             });
             Worker::set_generator(Generator::new(5));
             let (gradient, loss) = step.run([&x])?;
-            let softmaxes = step.listing([&x])?.lines().filter(|line| line.contains("= softmax(") && line.matches("f32[").count() == 2).count();
-            Ok(((gradient.to_bytes()?, loss.to_bytes()?, calls.get()?.item::<i64>()?), softmaxes))
+            // Each block has one, and so has its gradient.
+            let scans = step.listing([&x])?.matches("= cumsum(").count();
+            Ok(((gradient.to_bytes()?, loss.to_bytes()?, calls.get()?.item::<i64>()?), scans))
         };
         let (plain, checkpointed) = (run(false)?, run(true)?);
         assert_eq!(checkpointed.0, plain.0);
-        assert_eq!((plain.0.2, plain.1, checkpointed.1), (3, 3, 6));
+        assert_eq!((plain.0.2, plain.1, checkpointed.1), (3, 6, 9));
     }
 }
 

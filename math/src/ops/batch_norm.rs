@@ -1,12 +1,13 @@
 //! Batch normalisation of images, for the layer that owns its parameters.
 
 use hotloop_hl::Result;
-use hotloop_kernels::ops::batch_norm::{GradientSums, Statistics};
+use hotloop_kernels::ops::batch_norm::Statistics;
+use hotloop_kernels::ops::elementwise::Combine;
 use hotloop_kernels::{DType, View};
 
 use crate::autograd::attach;
 use crate::dispatch::apply_n;
-use crate::formula::map;
+use crate::formula::{map, reduce};
 use crate::tensor::require;
 use crate::{Modes, State, Tensor, transaction};
 
@@ -36,6 +37,7 @@ impl BatchNorm {
     #[track_caller]
     pub fn forward(&self, input: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<Tensor> {
         const NAME: &str = "batch_norm";
+        const GRADIENT: &str = "batch_norm_gradient";
         let (momentum, epsilon, dtype) = (self.momentum, self.epsilon, input.dtype());
         let channels = self.running_mean.shape().iter().product();
         require!(input, NAME, dtype.is_float(), "needs floats, not {dtype}");
@@ -84,16 +86,27 @@ impl BatchNorm {
             let _while_the_graph_lives = &provisional;
             let Some(gradient) = &back.gradients[0] else { return Ok(Vec::new()) };
             let (gradient, input) = (gradient.channels_last(dtype)?, &back.inputs[0]);
-            let [weight, bias, slope] =
-                apply_n(GradientSums, &[&gradient, input, &statistics[0], &statistics[1]])?;
-            let share = channels as f64 / input.len() as f64;
-            let operands = [&gradient, input, &mean, &scale, &per_channel(&bias)?, &per_channel(&slope)?];
+            let (sums, inverse) = ((Combine::Sum, &[0, 2, 3][..]), per_channel(&statistics[1])?);
+            let weight = reduce(
+                GRADIENT,
+                [&gradient, input, &mean, &inverse],
+                DType::F32,
+                sums,
+                |[g, x, mean, inverse]| g * (x - mean) * inverse,
+            )?;
+            let (bias, share) = (
+                gradient.reduced(GRADIENT, sums.0, sums.1, DType::F32)?,
+                channels as f64 / input.len() as f64,
+            );
+            let slope =
+                map(GRADIENT, [&weight, &inverse], DType::F32, |[weight, inverse]| weight * inverse * share)?;
+            let operands = [&gradient, input, &mean, &scale, &bias, &slope];
             let input = back.needed[0].then(|| {
                 map(NAME, operands, dtype, |[g, x, mean, scale, total, slope]| {
                     (g - total * share - (x - mean) * slope) * scale
                 })
             });
-            Ok(vec![input.transpose()?, Some(weight), Some(bias)])
+            Ok(vec![input.transpose()?, Some(weight.flatten(0)?), Some(bias.flatten(0)?)])
         });
         let [output] = output;
         Ok(output)

@@ -3,8 +3,9 @@
 pub use hotloop_hl::collective::Reduction;
 use hotloop_hl::collective::{Collective, Communicator, Number};
 use hotloop_hl::{Result, ensure};
-use hotloop_kernels::ops::collective::{Communicate, OwnFault, Pack, SharedFault};
+use hotloop_kernels::ops::collective::{Communicate, OwnFault, Pack};
 use hotloop_kernels::ops::elementwise::{Builder, Combine};
+use hotloop_kernels::ops::indices::CheckIndices;
 use hotloop_kernels::{DType, View};
 
 use crate::autograd::{attach, no_gradient};
@@ -99,7 +100,11 @@ pub fn sum_with_faults(ranks: &Communicator, loss: &Tensor, others: &Tensor) -> 
     let (rank, ranks) = (ranks.rank(), ranks.ranks());
     let [flags] = apply_n(OwnFault { rank, ranks }, &[loss])?;
     let sums = all_reduce(&Tensor::concat(&[&flags, &loss.reshape([1])?, others], 0)?, Reduction::Sum)?;
-    let [loss] = apply_n(SharedFault, &[&sums.slice(0, ..ranks)?, &sums.index(0, ranks)?])?;
+    let message = "rank {0} met bad data, so all ranks skipped the update";
+    let check = CheckIndices { name: "update", message, bound: 1, inclusive: false, ignore: None };
+    let [_, count] = apply_n(check, &[&sums.slice(0, ..ranks)?.cast(DType::I64)?])?;
+    // Adding a zero that comes from the check puts the update after it.
+    let loss = sums.index(0, ranks)?.add(count.mul(0)?)?;
     Ok((loss, sums.slice(0, ranks + 1..)?))
 }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
+use hotloop_kernels::ops::cross_entropy;
 use hotloop_kernels::ops::elementwise::{Builder, Combine};
-use hotloop_kernels::ops::softmax;
+use hotloop_kernels::ops::indices::CheckIndices;
 
 use super::arithmetic::weighted;
 use crate::Tensor;
@@ -85,21 +86,22 @@ impl CrossEntropy {
     #[track_caller]
     fn operands(self, logits: &Tensor, labels: &Tensor) -> Result<(Tensor, Tensor, Tensor)> {
         logits.check_labels(NAME, labels)?;
-        let check = softmax::Targets { classes: logits.size(-1)?, ignore: self.ignore };
-        require!(logits, NAME, check.classes > 0, "there are no classes");
+        let (bound, message) = (logits.size(-1)?, "label {1} in row {0} is outside 0..{2}");
+        let check = CheckIndices { name: NAME, message, bound, inclusive: false, ignore: self.ignore };
+        require!(logits, NAME, bound > 0, "there are no classes");
         let [targets, count] = apply_n(check, &[&labels.as_indices()?])?;
         Ok((logits.as_rows()?, targets, count))
     }
 
     #[track_caller]
     fn losses(self, rows: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let op = softmax::CrossEntropy { smoothing: self.smoothing, gradient: false };
+        let op = cross_entropy::CrossEntropy { smoothing: self.smoothing, gradient: false };
         apply_n(op, &[rows, targets]).map(|[losses]| losses)
     }
 
     /// This finds the losses again, and a recorded step keeps only that one pass.
     fn gradient(self, rows: &Tensor, targets: &Tensor, shares: &Tensor) -> Result<Tensor> {
-        let op = softmax::CrossEntropy { smoothing: self.smoothing, gradient: true };
+        let op = cross_entropy::CrossEntropy { smoothing: self.smoothing, gradient: true };
         apply_n(op, &[rows, targets, shares]).map(|[_, gradient]| gradient)
     }
 }
@@ -126,7 +128,7 @@ impl Tensor {
         const NAME: &str = "binary_cross_entropy";
         self.check_targets(NAME, targets)?;
         let verdict = targets
-            .verdict(NAME, "the target at position {0} is outside 0 to 1", |t| t.ge(0.0) * t.le(1.0))?;
+            .verdict(NAME, "the target at position {1} is outside 0 to 1", |t| t.ge(0.0) * t.le(1.0))?;
         // In this form no exponential overflows and nothing cancels, however large the logit.
         let losses = map(NAME, [self, targets, &verdict], DType::F32, |[x, t, verdict]| {
             weighted(x.gt(0.0).select(1.0 - t, t), x.abs()) + (-x.abs()).exp().ln_1p() + verdict

@@ -18,10 +18,8 @@ impl Tensor {
     pub fn cumsum(&self, axis: impl Axis) -> Result<Tensor> {
         let axis = axis.resolve(self.shape()).map_err(self.blame("cumsum"))?;
         let wide = self.detach().cast(if self.dtype().is_float() { DType::F32 } else { DType::I64 })?;
-        let sums = wide.along_rows(axis, CumulativeSum { reverse: false })?;
-        Ok(sums.with_gradient(&[self], move |back, _| {
-            back.gradient.along_rows(axis, CumulativeSum { reverse: true })
-        }))
+        let sums = wide.running_sums(axis, false)?;
+        Ok(sums.with_gradient(&[self], move |back, _| back.gradient.running_sums(axis, true)))
     }
 
     /// The `k` largest floats along `axis`, largest first, and their i64 positions.
@@ -53,6 +51,13 @@ impl Tensor {
         .eq(0)
     }
 
+    #[track_caller]
+    fn running_sums(&self, axis: usize, reverse: bool) -> Result<Tensor> {
+        let moved = self.detach().transpose(axis, -1)?;
+        let [result] = apply_n(CumulativeSum { reverse }, &[&moved.as_rows()?])?;
+        result.reshape(moved.shape())?.transpose(axis, -1)
+    }
+
     /// With this tensor as logits: one i64 position along `axis`, drawn with the probabilities of their
     /// softmax by the worker's generator. The axis is removed.
     ///
@@ -64,7 +69,7 @@ impl Tensor {
         let axis = axis.resolve(self.shape()).map_err(self.blame(NAME))?;
         let largest = self.reduced(NAME, Combine::Max, &[axis], self.dtype())?;
         let verdict = largest
-            .verdict(NAME, "the logits of draw {0} hold NaN, or are all -inf", |x| x.gt(f64::NEG_INFINITY))?;
+            .verdict(NAME, "the logits of draw {1} hold NaN, or are all -inf", |x| x.gt(f64::NEG_INFINITY))?;
         // The largest logit after adding Gumbel noise. A draw of exactly 1 would make that infinite, and large
         // logits would round it away unless they were shifted first.
         let below_one = 1.0 - f64::from(f32::EPSILON) / 2.0;

@@ -2,7 +2,7 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::ops::elementwise::{Builder, Combine, Term};
-use hotloop_kernels::ops::verdict::Verdict;
+use hotloop_kernels::ops::indices::CheckIndices;
 use hotloop_kernels::{DType, View};
 
 use super::arithmetic::weighted;
@@ -44,15 +44,8 @@ impl Tensor {
         Ok([largest, total])
     }
 
-    /// The first element along `axes`, which keep size 1, with no gradient. Distances from it have a mean that f32
-    /// holds well, however far from 0 the elements lie.
-    #[track_caller]
-    pub(super) fn pivot(&self, axes: &[usize]) -> Result<Tensor> {
-        axes.iter().try_fold(self.detach(), |part, &axis| part.slice(axis, ..part.shape()[axis].min(1)))
-    }
-
     /// An f32 scalar that is 0 if every element `is_good`. Else it is NaN, and the stream's error is `message` with
-    /// the first bad row-major position for `{0}`. A recorded step makes the check only if the scalar is used.
+    /// the first bad row-major position for `{1}`. A recorded step makes the check only if the scalar is used.
     #[track_caller]
     pub(super) fn verdict(
         &self,
@@ -66,9 +59,11 @@ impl Tensor {
         let builder = Builder::new();
         let mut formula = Formula::new(name, &builder, self.shape(), self.device());
         let (value, position) = (formula.input(self)?, formula.ramp(View::dense(DType::U8, self.shape())?));
-        let (bad, axes) = (is_good(value).select(Verdict::NONE, position), Vec::from_iter(0..self.rank()));
+        let (bad, axes) = (is_good(value).select(i64::MAX, position), Vec::from_iter(0..self.rank()));
         let first = formula.reduce(bad, DType::I64, Combine::Min, &axes)?;
-        apply_n(Verdict { name, message }, &[&first]).map(|[verdict]| verdict)
+        let check = CheckIndices { name, message, bound: 0, inclusive: false, ignore: Some(i64::MAX) };
+        let [_, is_bad] = apply_n(check, &[&first.reshape([1])?])?;
+        map(name, [&is_bad], DType::F32, |[is_bad]| is_bad.select(f64::NAN, 0.0))
     }
 
     /// The sum over `axes`, which keep size 1, stored as `dtype`.
@@ -113,7 +108,9 @@ impl Tensor {
         let count: usize = axes.iter().map(|&axis| self.shape()[axis]).product();
         let factor = (count.isqrt() + 1).next_power_of_two() as f64;
         let shrunk = self.cast(DType::F32)?.mul(1.0 / factor)?;
-        let moved = shrunk.sub(shrunk.pivot(&axes)?)?;
+        // Distances from the first element have a mean that f32 holds well, however far from 0 the elements lie.
+        let first = |part: Tensor, &axis: &usize| part.slice(axis, ..part.shape()[axis].min(1));
+        let moved = shrunk.sub(axes.iter().try_fold(shrunk.detach(), first)?)?;
         // Centre first: E[x^2] - E[x]^2 cancels to noise once the mean is large.
         moved.sub(moved.mean_keepdim(&axes[..])?)?.square()?.mean_keepdim(&axes[..])?.mul(factor * factor)
     }

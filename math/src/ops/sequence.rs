@@ -3,7 +3,7 @@
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
 use hotloop_kernels::ops::elementwise::{Builder, Combine};
-use hotloop_kernels::ops::lengths::CheckLengths;
+use hotloop_kernels::ops::indices::CheckIndices;
 
 use crate::Tensor;
 use crate::dispatch::apply_n;
@@ -83,8 +83,10 @@ impl Tensor {
         require!(self, name, lengths.device() == self.device(), "the lengths are on {}", lengths.device());
         let (steps, mut shape) = (self.shape()[1], vec![1; self.rank()]);
         shape[0] = lengths.len();
-        let [lengths] = apply_n(CheckLengths { name, steps }, &[&lengths.as_indices()?])?;
-        let lengths = lengths.reshape(&shape)?;
+        let message = "length {1} of sequence {0} is outside 0..={2}";
+        let check = CheckIndices { name, message, bound: steps, inclusive: true, ignore: None };
+        let [lengths, _] = apply_n(check, &[&lengths.as_indices()?])?;
+        let lengths = lengths.maximum(0)?.reshape(&shape)?;
         shape[1] = steps;
         let builder = Builder::new();
         let mut formula = Formula::new(name, &builder, &shape, self.device());

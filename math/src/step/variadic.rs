@@ -106,14 +106,14 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     /// As [`Step::listing`](super::Step::listing).
     pub fn listing(&mut self, inputs: &[impl AsRef<Tensor>]) -> Result<String> {
         let inputs = &borrowed(inputs)[..];
-        let list = self.record(inputs)?.list;
+        let list = Self::record(&mut *self.body, inputs, None)?.list;
         Ok(self.passes(&stream_for(inputs)?).run(list, |_, _| {})?.to_string())
     }
 
     /// As [`Step::explain`](super::Step::explain).
     pub fn explain(&mut self, inputs: &[impl AsRef<Tensor>]) -> Result<String> {
         let inputs = &borrowed(inputs)[..];
-        let list = self.record(inputs)?.list;
+        let list = Self::record(&mut *self.body, inputs, None)?.list;
         let mut latest = list.to_string();
         let mut text = format!("## recorded: {} operations\n{latest}", list.nodes.len());
         self.passes(&stream_for(inputs)?).run(list, |pass, list| {
@@ -132,7 +132,8 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     /// present: `architecture` is 90 for sm_90. The project's tests use this where there is no GPU.
     #[doc(hidden)]
     pub fn compile_for(&mut self, inputs: &[impl AsRef<Tensor>], architecture: u32) -> Result<()> {
-        let (list, target) = (self.record(&borrowed(inputs))?.list, Target::new(architecture, 132));
+        let (list, target) =
+            (Self::record(&mut *self.body, &borrowed(inputs), None)?.list, Target::new(architecture, 132));
         let lowered = lower::lower(
             Passes { chosen: &self.chosen, target: Some(target) }.run(list.clone(), |_, _| {})?,
         )?;
@@ -140,15 +141,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         hotloop_kernels::program::Program::compile_for(target)
     }
 
-    fn record(&mut self, inputs: &[&Tensor]) -> Result<Recording> {
-        Self::record_with(&mut *self.body, inputs, None)
-    }
-
-    fn record_with(
-        body: &mut Body<'a, O>,
-        inputs: &[&Tensor],
-        checked: Option<&Recording>,
-    ) -> Result<Recording> {
+    fn record(body: &mut Body<'a, O>, inputs: &[&Tensor], checked: Option<&Recording>) -> Result<Recording> {
         let _wait = profile::wait(Cause::Recording);
         let stand_ins = |tensors: &[Tensor]| Ok(body(tensors)?.into_tensors());
         let made = checked.map(|recording| recording.made.clone()).unwrap_or_default();
@@ -161,7 +154,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         let is_checked = !is_new && self.recordings.is_check_due();
         if is_checked {
             let old = &self.recordings.latest().recording;
-            let new = Self::record_with(&mut *self.body, inputs, Some(old))?;
+            let new = Self::record(&mut *self.body, inputs, Some(old))?;
             if let Some(error) = check::difference(old, &new, &stream)? {
                 self.recordings.clear();
                 return Err(error);
@@ -180,7 +173,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         }
         let (_wait, key) = (profile::wait(Cause::Recording), Key::new(inputs, stream)?);
         log::debug!("recording a step for inputs {:?}", key.inputs);
-        let replay = Replay::new(self.record(inputs)?, stream, self.passes(stream))?;
+        let replay = Replay::new(Self::record(&mut *self.body, inputs, None)?, stream, self.passes(stream))?;
         self.recordings.insert(key, replay);
         Ok(true)
     }

@@ -1,4 +1,4 @@
-// Batch normalisation's sums. Each column is V channels, and each row a pixel. The parts' results are
+// Batch normalisation's statistics. Each column is V channels, and each row a pixel. The parts' results are
 // [channels, parts], and one block joins each channel's.
 
 #define EACH UNROLL for (int i = 0; i < V; i++)
@@ -92,45 +92,4 @@ KERNEL(THREADS) statistics_join(const T *images, const f32 *weight,
     scales[channel] = inverse * gain;
     new_mean[channel] = unbiased < INF ? (1.0f - momentum) * old_mean + momentum * mean : old_mean;
     new_variance[channel] = unbiased < INF ? (1.0f - momentum) * old_variance + momentum * unbiased : old_variance;
-}
-
-// A part's sums of the gradient times the centred input, and of the gradient.
-KERNEL(THREADS) gradient_parts(const T *gradient, const T *images, const f32 *mean,
-                               float2 *parts, u64 rows) {
-    const Column column;
-    pdl_wait();
-    f32 means[V], sums[2 * V] = {};
-    load(mean + column.index * V, means);
-    for (u64 row = column.first_row; row < rows; row += DEPTH * column.row_step) {
-        f32 gradients[DEPTH][V], values[DEPTH][V];
-        load_rows(gradient, column, row, rows, gradients);
-        load_rows(images, column, row, rows, values);
-        UNROLL for (int d = 0; d < DEPTH; d++) EACH {
-            const f32 own = row + d * column.row_step < rows ? gradients[d][i] : 0.0f;
-            sums[i] += own * (values[d][i] - means[i]);
-            sums[V + i] += own;
-        }
-    }
-    sum_lanes(sums);
-    if (!column.writes) return;
-    EACH parts[(column.index * V + i) * gridDim.y + blockIdx.y] = make_float2(sums[i], sums[V + i]);
-}
-
-KERNEL(THREADS) gradient_join(const f32 *inverses, f32 *weights, f32 *biases, f32 *slopes, const float2 *parts, u64 count,
-                              u64 rows) {
-    const u64 channel = blockIdx.x;
-    pdl_wait();
-    const f32 inverse = inverses[channel];
-    f32 product = 0.0f, total = 0.0f;
-    for (u32 part = threadIdx.x; part < count; part += THREADS) {
-        const float2 own = parts[channel * count + part];
-        product += own.x;
-        total += own.y;
-    }
-    product = across<THREADS>(product, Sum()) * inverse;
-    total = across<THREADS>(total, Sum());
-    if (threadIdx.x != 0) return;
-    weights[channel] = product;
-    biases[channel] = total;
-    slopes[channel] = product * inverse / rows;
 }

@@ -1,4 +1,4 @@
-//! Batch normalisation's sums on the CPU, for f32. Each part of the rows is summed in f64 by one task.
+//! Batch normalisation's statistics on the CPU, for f32. Each part of the rows is summed in f64 by one task.
 
 use std::ops::Range;
 
@@ -89,34 +89,6 @@ pub(super) fn statistics(Statistics { epsilon, momentum }: Statistics, images: &
                 running_means[c] = (1.0 - momentum) * running_means[c] + momentum * means[c];
                 running_variances[c] = (1.0 - momentum) * running_variances[c] + momentum * unbiased;
             }
-        }
-        Ok(())
-    })
-}
-
-pub(super) fn gradient_sums(images: &View) -> CpuPlan {
-    let parts @ Parts { rows, channels, .. } = Parts::of(images);
-    // SAFETY: a frame holds the views that its plan was made for, and each output is a different one.
-    CpuPlan::new(8 * parts.len(), move |frame| unsafe {
-        let [gradient, images] = [0, 1].map(|input| slice::<f32>(frame.inputs[input], rows * channels));
-        let [means, inverses] = [2, 3].map(|input| slice::<f32>(frame.inputs[input], channels));
-        let sums = parts.sum(frame, |range, products, totals| {
-            let rows =
-                gradient[range.clone()].chunks_exact(channels).zip(images[range].chunks_exact(channels));
-            simd!(for (gradient, row) in rows {
-                let sums = products.iter_mut().zip(totals.iter_mut());
-                for ((product, total), ((&g, x), mean)) in sums.zip(gradient.iter().zip(row).zip(means)) {
-                    *product += f64::from(g * (x - mean));
-                    *total += f64::from(g);
-                }
-            })
-        });
-        let [weights, biases, slopes] =
-            [0, 1, 2].map(|output| slice_mut::<f32>(frame.outputs[output], channels));
-        for c in 0..channels {
-            weights[c] = sums.clone().map(|(_, (products, _))| products[c]).sum::<f64>() as f32 * inverses[c];
-            biases[c] = sums.clone().map(|(_, (_, totals))| totals[c]).sum::<f64>() as f32;
-            slopes[c] = weights[c] * inverses[c] / rows as f32;
         }
         Ok(())
     })

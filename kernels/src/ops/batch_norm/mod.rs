@@ -1,4 +1,4 @@
-//! The sums over each channel of [channels-last](crate::ops::image) images that batch normalisation needs.
+//! The statistics of each channel of [channels-last](crate::ops::image) images that batch normalisation needs.
 //!
 //! Applying them is elementwise, and is left to expressions that a step can join with their neighbours.
 
@@ -8,7 +8,7 @@ mod cuda;
 use hotloop_hl::{Result, ensure};
 
 use crate::cuda::Compiler;
-use crate::op::exactly;
+use crate::op::{exactly, expect_dense};
 use crate::ops::image;
 use crate::ops::widened::in_f32;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
@@ -25,32 +25,10 @@ pub struct Statistics {
     pub momentum: f32,
 }
 
-/// From the output's gradient, the images, and the mean and inverse deviation of [`Statistics`]: the weight's
-/// gradient, the bias's, and the weight's times the inverse deviation over the number of pixels.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct GradientSums;
-
 /// The pixels and the channels of a batch of images.
 fn rows_and_channels(images: &View) -> [usize; 2] {
     let shape = images.shape();
     [shape[0] * shape[2] * shape[3], shape[1]]
-}
-
-/// Checks the inputs, and gives `outputs` vectors.
-fn check(images: &[&View], vectors: &[&View], outputs: usize) -> Result<Views> {
-    let (dtype, shape) = (images[0].dtype(), images[0].dims()?);
-    ensure!(dtype.is_float(), "needs floats, not {dtype}");
-    images.iter().try_for_each(|view| image::expect(view, dtype, shape))?;
-    ensure!(
-        rows_and_channels(images[0])[0] > 1,
-        "training needs more than one value in each channel, but the shape is {shape:?}"
-    );
-    let vector = View::dense(DType::F32, &[shape[1]])?;
-    for view in vectors {
-        let fits = view.dtype() == DType::F32 && view.is_packed() && view.shape() == vector.shape();
-        ensure!(fits, "expected {vector:?}, found {view:?}");
-    }
-    Ok(Views::from_elem(vector, outputs))
 }
 
 // SAFETY: the plans read whole images, and write one element of each vector for each channel.
@@ -61,7 +39,13 @@ unsafe impl Op for Statistics {
 
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
         let [images, weight, mean, variance] = exactly(inputs)?;
-        check(&[images], &[weight, mean, variance], 5)
+        let (dtype, shape) = (images.dtype(), images.dims()?);
+        ensure!(dtype.is_float(), "needs floats, not {dtype}");
+        image::expect(images, dtype, shape)?;
+        let pixels = rows_and_channels(images)[0];
+        ensure!(pixels > 1, "training needs more than one value in each channel, but the shape is {shape:?}");
+        [weight, mean, variance].iter().try_for_each(|view| expect_dense(view, DType::F32, &[shape[1]]))?;
+        Ok(Views::from_elem(View::dense(DType::F32, &[shape[1]])?, 5))
     }
 
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
@@ -70,25 +54,5 @@ unsafe impl Op for Statistics {
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
         cuda::statistics(*self, &call.inputs()[0], compiler)
-    }
-}
-
-// SAFETY: as above.
-unsafe impl Op for GradientSums {
-    fn name(&self) -> &str {
-        "batch_norm_gradient"
-    }
-
-    fn outputs(&self, inputs: &[View]) -> Result<Views> {
-        let [gradient, images, mean, inverse] = exactly(inputs)?;
-        check(&[gradient, images], &[mean, inverse], 3)
-    }
-
-    fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
-        in_f32(call, cpu::gradient_sums(&call.inputs()[0]))
-    }
-
-    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        cuda::gradient_sums(&call.inputs()[0], compiler)
     }
 }

@@ -4,7 +4,7 @@
 mod faults;
 mod pack;
 
-pub use faults::{OwnFault, SharedFault};
+pub use faults::OwnFault;
 use hotloop_hl::collective::{Collective, Communicator, Message, Number};
 use hotloop_hl::{Access, Result, Stream, ensure, error};
 pub use pack::Pack;

@@ -13,7 +13,6 @@ use crate::{CpuPlan, View};
 pub(super) trait Reducible: Wide + 'static {
     type Total: Copy + Send + Sync;
 
-    fn start(combine: Combine) -> Self::Total;
     fn widen(self) -> Self::Total;
     fn merge(combine: Combine, a: Self::Total, b: Self::Total) -> Self::Total;
     fn fold(combine: Combine, values: &[Self]) -> Self::Total;
@@ -22,14 +21,6 @@ pub(super) trait Reducible: Wide + 'static {
 
 impl Reducible for f32 {
     type Total = f64;
-
-    fn start(combine: Combine) -> f64 {
-        match combine {
-            Combine::Sum | Combine::Mean => 0.0,
-            Combine::Max => f64::NEG_INFINITY,
-            Combine::Min => f64::INFINITY,
-        }
-    }
 
     #[inline(always)]
     fn widen(self) -> f64 {
@@ -66,14 +57,6 @@ impl Reducible for f32 {
 impl Reducible for i64 {
     type Total = i64;
 
-    fn start(combine: Combine) -> i64 {
-        match combine {
-            Combine::Sum | Combine::Mean => 0,
-            Combine::Max => i64::MIN,
-            Combine::Min => i64::MAX,
-        }
-    }
-
     #[inline(always)]
     fn widen(self) -> i64 {
         self
@@ -90,7 +73,11 @@ impl Reducible for i64 {
 
     #[inline(always)]
     fn fold(combine: Combine, values: &[i64]) -> i64 {
-        values.iter().fold(Self::start(combine), |a, &b| Self::merge(combine, a, b))
+        match combine {
+            Combine::Sum | Combine::Mean => values.iter().copied().fold(0, i64::wrapping_add),
+            Combine::Max => values.iter().copied().fold(i64::MIN, i64::max),
+            Combine::Min => values.iter().copied().fold(i64::MAX, i64::min),
+        }
     }
 
     fn finish(_: Combine, total: i64, _: usize) -> i64 {
@@ -184,7 +171,7 @@ pub(super) fn plan<T: Reducible>(
             // SAFETY: each task has its own totals, and its tile is inside the nest.
             unsafe {
                 let totals = slice_mut(totals_at(part, first), outputs.len());
-                totals.fill(T::start(combine));
+                totals.fill(T::fold(combine, &[]));
                 simd!(tiling.reduce::<T>(frame.inputs, outputs, values, totals));
             }
         });

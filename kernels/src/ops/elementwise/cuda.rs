@@ -15,37 +15,6 @@ use super::{Builder, Combine, Elementwise};
 use crate::cuda::{Compiler, THREADS};
 use crate::{CudaPlan, DType, Frame, View};
 
-/// One launch, but for the addresses.
-struct Launch {
-    kernel: Kernel,
-    grid: Grid,
-    /// The kernel's `Params`, with zeros for the addresses.
-    words: Vec<u64>,
-    first_output: usize,
-}
-
-impl Launch {
-    /// # Safety
-    /// The addresses hold the views that this launch was made for.
-    #[inline]
-    unsafe fn run(
-        &self,
-        stream: &hotloop_hl::cuda::Launcher,
-        inputs: &[usize],
-        outputs: &[usize],
-    ) -> Result<()> {
-        let mut args = Args::new();
-        let words = args.structure(&self.words);
-        words.iter_mut().zip(inputs).for_each(|(word, &address)| *word = address as u64);
-        words[self.first_output..]
-            .iter_mut()
-            .zip(outputs)
-            .for_each(|(word, &address)| *word = address as u64);
-        // SAFETY: these are the words of `Params`; the rest is the caller's promise.
-        unsafe { stream.launch(self.kernel, self.grid, &args) }
-    }
-}
-
 /// The outputs may have any strides that do not repeat an element.
 pub(crate) fn plan(
     op: &Elementwise,
@@ -57,11 +26,7 @@ pub(crate) fn plan(
     let vector = vector_width(op, &nest, inputs, outputs);
     let Some((combine, _)) = op.reduce else {
         let grid = Grid::linear((nest.kept_len() / vector).div_ceil(THREADS), THREADS as u32)?;
-        let launch = prepare(op, &nest, inputs, outputs, vector, grid, &[], compiler)?;
-        // SAFETY: a frame holds the views that its plan was made for.
-        return Ok(CudaPlan::new(0, move |stream, frame| unsafe {
-            launch.run(stream, frame.inputs, frame.outputs)
-        }));
+        return one_launch(op, &nest, inputs, outputs, vector, grid, &[], compiler);
     };
     let divisor = if combine == Combine::Mean { nest.reduced_len() as f32 } else { 1.0 };
     reduction(op, &nest, inputs, &outputs[0], vector, divisor, compiler)
@@ -101,18 +66,23 @@ fn reduction(
         |divisor: f32| [reduced, turns.div_ceil(parts) * lanes, output.len(), divisor.to_bits() as usize];
 
     if parts == 1 {
-        let launch =
-            prepare(op, nest, inputs, std::slice::from_ref(output), vector, grid, &tail(divisor), compiler)?;
-        // SAFETY: a frame holds the views that its plan was made for.
-        return Ok(CudaPlan::new(0, move |stream, frame| unsafe {
-            launch.run(stream, frame.inputs, frame.outputs)
-        }));
+        return one_launch(
+            op,
+            nest,
+            inputs,
+            std::slice::from_ref(output),
+            vector,
+            grid,
+            &tail(divisor),
+            compiler,
+        );
     }
     // Each part is laid out as the output is, so the second launch sees both as flat rows.
     let wide = if Class::of(output.dtype()) == Class::Float { DType::F32 } else { DType::I64 };
     // A mean's parts are divided by a power of two, which is exact, so that they do not overflow.
     let early = (divisor.ceil() as u64).next_power_of_two() as f32;
-    let first = prepare(op, nest, inputs, &[output.packed_as(wide)?], vector, grid, &tail(early), compiler)?;
+    let first =
+        one_launch(op, nest, inputs, &[output.packed_as(wide)?], vector, grid, &tail(early), compiler)?;
     let partials = [View::dense(wide, &[parts, output.len()])?];
     let flat = [View::dense(output.dtype(), &[1, output.len()])?];
     let builder = Builder::new();
@@ -135,7 +105,7 @@ fn reduction(
         let partials = [frame.workspace];
         // SAFETY: as above; the workspace holds the parts, and then the second launch's own.
         unsafe {
-            first.run(stream, frame.inputs, &partials)?;
+            first.run(stream, &Frame { outputs: &partials, ..*frame })?;
             second.run(stream, &Frame { inputs: &partials, workspace: frame.workspace + rest, ..*frame })
         }
     }))
@@ -155,7 +125,7 @@ pub(super) fn vector_width(op: &Elementwise, nest: &Nest, inputs: &[View], outpu
 
 #[inline]
 #[allow(clippy::too_many_arguments)]
-fn prepare(
+fn one_launch(
     op: &Elementwise,
     nest: &Nest,
     inputs: &[View],
@@ -164,7 +134,7 @@ fn prepare(
     grid: Grid,
     tail: &[usize],
     compiler: &Compiler,
-) -> Result<Launch> {
+) -> Result<CudaPlan> {
     let (inner, rank) = (nest.inner_axis(), nest.sizes.len());
     let first_output = inputs.len() + op.ramps.len();
     let mut words = Vec::with_capacity(32);
@@ -201,7 +171,18 @@ fn prepare(
         wide_index: furthest >= 1 << 31,
         reduce: op.reduce.as_ref().map(|(combine, _)| (*combine, nest.kept_is_inner)),
     };
-    Ok(Launch { kernel: kernel(variant, compiler)?, grid, words, first_output })
+    let kernel = kernel(variant, compiler)?;
+    Ok(CudaPlan::new(0, move |stream, frame| {
+        let mut args = Args::new();
+        let words = args.structure(&words);
+        words.iter_mut().zip(frame.inputs).for_each(|(word, &address)| *word = address as u64);
+        words[first_output..]
+            .iter_mut()
+            .zip(frame.outputs)
+            .for_each(|(word, &address)| *word = address as u64);
+        // SAFETY: these are the words of `Params`, and a frame holds the views that its plan was made for.
+        unsafe { stream.launch(kernel, grid, &args) }
+    }))
 }
 
 /// Looks the kernel up by its variant, since writing the source takes longer than a launch.

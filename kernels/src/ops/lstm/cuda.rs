@@ -5,7 +5,7 @@ use hotloop_hl::{Access, Buffer, Result, Stream, ensure, error};
 use super::cudnn::{Method, Network};
 use super::{Lstm, LstmGradient, Sizes};
 use crate::cache::{Cache, or_refusal};
-use crate::cuda::{Compiler, Source, grid_of, launch, without_gpu};
+use crate::cuda::{Compiler, without_gpu};
 use crate::cudnn::Handle;
 use crate::cudnn::sys::cudnnRNNAlgo_t;
 use crate::op::Scratch;
@@ -117,14 +117,14 @@ pub(super) fn forward(op: &Lstm, compiler: &Compiler) -> Result<CudaPlan> {
 }
 
 pub(super) fn backward(op: &LstmGradient, compiler: &Compiler) -> Result<CudaPlan> {
-    let clear = compiler.kernel(&Source::new().text(include_str!("clear.cu")), "clear")?;
     let Some(network) = network(&op.of, compiler)? else { return Ok(without_gpu()) };
-    // Four gates of at least two bytes each, so the weights are a whole number of words.
-    let (weights, words) = (op.weights, if op.weights { network.weight_bytes / 8 } else { 0 });
-    let grid = grid_of(words)?;
-    // SAFETY: the arguments match the kernel, and the frame's views have the network's sizes.
+    let weights = op.weights;
+    // SAFETY: the frame's views have the network's sizes.
     Ok(CudaPlan::new(network.workspace, move |stream, frame| unsafe {
-        launch(stream, clear, grid, &[&[frame.outputs[1], words]])?;
+        if weights {
+            // cuDNN can only add the weights' gradient to what is there.
+            stream.fill_bytes(frame.outputs[1], network.weight_bytes, 0)?;
+        }
         network.backward(stream, frame, weights)
     }))
 }

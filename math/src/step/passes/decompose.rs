@@ -2,10 +2,9 @@
 //! with its residual and its weights' gradients, pooling with the activation before it, slices with arithmetic.
 
 use hotloop_hl::Result;
-use hotloop_kernels::ops::batch_norm::GradientSums;
 use hotloop_kernels::ops::copy::{Concat, Paste};
 use hotloop_kernels::ops::elementwise::fused::FusedReduction;
-use hotloop_kernels::ops::elementwise::{Builder, Combine, Elementwise, Term};
+use hotloop_kernels::ops::elementwise::{Builder, Elementwise};
 use hotloop_kernels::ops::matmul::Thin;
 use hotloop_kernels::ops::pool::Pool;
 use hotloop_kernels::{DType, Dims, View};
@@ -28,8 +27,6 @@ pub(super) fn run(list: List) -> Result<List> {
             false
         } else if let Some(op) = call.op_as::<FusedReduction>() {
             stages(&mut to, op, &inputs, &outputs)?
-        } else if call.op_as::<GradientSums>().is_some() {
-            gradient_sums(&mut to, &inputs, &outputs)?
         } else if let Some(size) = call.op_as::<Pool>().and_then(Pool::max_of_tiles) {
             size[0] * size[1] <= MOST_CHOICES && pool(&mut to, size, &inputs, &outputs)?
         } else if let Some(thin) = Thin::of(call)?.filter(|thin| !thin.op.reduces()) {
@@ -63,35 +60,6 @@ fn stages(to: &mut Emitter, op: &FusedReduction, inputs: &[Operand], outputs: &[
             label: to.like.label.clone(),
         });
     }
-    Ok(true)
-}
-
-/// Appends a stage of batch norm's gradient: `expression` of `inputs`, broadcast to the first, and summed over the
-/// axes where `output` is smaller.
-fn write<const N: usize>(
-    to: &mut Emitter,
-    inputs: [&Operand; N],
-    output: &Operand,
-    expression: impl for<'a> FnOnce([Term<'a>; N]) -> Term<'a>,
-) -> Result<()> {
-    let (builder, shape) = (Builder::new(), inputs[0].view.shape());
-    let result = expression(std::array::from_fn(|index| builder.input(index, inputs[index].view.dtype())));
-    let op = Elementwise::new("batch_norm_gradient", shape, &builder, &[(result, output.view.dtype())]);
-    let kept = output.view.broadcast_to(shape)?;
-    let axes: Dims = (0..shape.len()).filter(|&axis| kept.strides()[axis] == 0).collect();
-    let op = if output.view.len() < kept.len() { op.reduced(Combine::Sum, &axes) } else { op };
-    let inputs = inputs.iter().map(|input| input.seen(|view| view.broadcast_to(shape)));
-    to.push_into(op, inputs.collect::<Result<_>>()?, &[output.value])
-}
-
-fn gradient_sums(to: &mut Emitter, inputs: &[Operand], outputs: &[Operand]) -> Result<bool> {
-    let per_channel = |vector: &Operand| vector.seen(|view| View::dense(view.dtype(), &[view.len(), 1, 1]));
-    let vectors = inputs[2..].iter().chain(outputs).map(per_channel).collect::<Result<Vec<_>>>()?;
-    let ([g, x, ..], [mean, inverse, weight, bias, slope]) = (inputs, &vectors[..]) else { return Ok(false) };
-    let share = mean.view.len() as f64 / x.view.len() as f64;
-    write(to, [g, x, mean, inverse], weight, |[g, x, mean, inverse]| g * (x - mean) * inverse)?;
-    write(to, [g], bias, |[g]| g)?;
-    write(to, [weight, inverse], slope, |[weight, inverse]| weight * inverse * share)?;
     Ok(true)
 }
 

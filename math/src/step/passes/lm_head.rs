@@ -4,9 +4,9 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::ops::copy::Concat;
+use hotloop_kernels::ops::cross_entropy::CrossEntropy;
 use hotloop_kernels::ops::elementwise::{Builder, Combine, Elementwise};
 use hotloop_kernels::ops::matmul::Matmul;
-use hotloop_kernels::ops::softmax::CrossEntropy;
 use hotloop_kernels::{DType, View};
 
 use crate::step::list::{Emitter, List, Node, Operand};

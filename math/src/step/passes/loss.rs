@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use hotloop_hl::Result;
-use hotloop_kernels::ops::softmax::CrossEntropy;
+use hotloop_kernels::ops::cross_entropy::CrossEntropy;
 
 use crate::step::list::{List, Node};
 use crate::step::rewrite::rewrite;

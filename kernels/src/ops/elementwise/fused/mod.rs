@@ -7,7 +7,6 @@
 mod cpu;
 mod cuda;
 mod parts;
-mod source;
 mod tiling;
 mod walk;
 

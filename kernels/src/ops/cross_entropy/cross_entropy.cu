@@ -1,4 +1,4 @@
-// Softmax and cross-entropy over dense rows of T, read V elements at a time.
+// Cross-entropy over dense rows of T, read V elements at a time.
 
 INLINE f32 finite_or_zero(f32 max) { return max == -INF ? 0.0f : max; }
 
@@ -39,20 +39,6 @@ struct Statistics {
     // x - shift, but 0 where both are +inf, so that such elements share all the weight.
     INLINE f32 shifted(f32 x) const { return x == shift ? 0.0f : x - shift; }
 };
-
-KERNEL(THREADS) softmax(const T *in, T *out, u64 rows, u64 width, u32 log) {
-    const Row row(rows);
-    in += row.index * width, out += row.index * width;
-    const Statistics statistics(in, width, row.lane);
-    if (!row.is_real) return;
-    const f32 log_total = logf(statistics.total), scale = 1.0f / statistics.total;
-    for (u64 column = row.lane * V; column < width; column += LANES * V) {
-        f32 x[V];
-        load(in + column, x);
-        UNROLL for (int i = 0; i < V; i++) x[i] = log ? statistics.shifted(x[i]) - log_total : __expf(statistics.shifted(x[i])) * scale;
-        store(out + column, x);
-    }
-}
 
 // `shares` and `gradient` are null where only the losses are wanted.
 extern "C" __global__ void __launch_bounds__(THREADS, THREADS < 1024 ? 1 : 2)

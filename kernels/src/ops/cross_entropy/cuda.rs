@@ -1,0 +1,28 @@
+//! Cross-entropy on a GPU.
+
+use hotloop_hl::Result;
+use hotloop_hl::cuda::Args;
+
+use super::CrossEntropy;
+use crate::cuda::{Compiler, Rows, Source, row_vector};
+use crate::ops::indices::IGNORED;
+use crate::{CudaPlan, View};
+
+pub(super) fn plan(op: CrossEntropy, inputs: &[View], compiler: &Compiler) -> Result<CudaPlan> {
+    let [rows, classes] = inputs[0].dims()?;
+    let vector = row_vector(classes, &[&inputs[0]]);
+    let shape = Rows::new(classes / vector);
+    let source =
+        Source::new().element("T", inputs[0].dtype()).constant("V", vector).constant("IGNORED", IGNORED);
+    let (source, grid) = (shape.define(source).text(include_str!("cross_entropy.cu")), shape.grid(rows)?);
+    let kernel = compiler.pdl_kernel(&source, "cross_entropy")?;
+    let share_stride = inputs.get(2).map_or(0, |shares| shares.strides()[0]);
+    Ok(CudaPlan::new(0, move |stream, frame| {
+        let (shares, gradient) = if op.gradient { (frame.inputs[2], frame.outputs[1]) } else { (0, 0) };
+        let mut args = Args::new();
+        args.address(frame.inputs[0]).address(frame.inputs[1]).address(shares).address(frame.outputs[0]);
+        args.address(gradient).size(rows).size(classes).size(share_stride).float(op.smoothing);
+        // SAFETY: the arguments match the kernel, and describe the frame's views.
+        unsafe { stream.launch(kernel, grid, &args) }
+    }))
+}
