@@ -124,8 +124,8 @@ impl Stages {
         let is_wanted = |array: usize| wanted.contains(&Value::Array(array, self.views[array].dtype()));
         let members = self.stages.iter().map(|(call, inputs, results)| Member { call, inputs, results });
         let target = Worker::stream_on(self.device)?.gpu().map(|gpu| gpu.target());
-        let fused =
-            (self.stages.len() > 1).then(|| FusedReduction::new(&Vec::from_iter(members), is_wanted, target));
+        let fused = (self.stages.len() > 1)
+            .then(|| FusedReduction::new(&Vec::from_iter(members), is_wanted, target, None));
         if let Some(fused) = fused.flatten().filter(|fused| fused.sum_parts().is_none()) {
             let inputs = fused.inputs().map(|(array, view)| (&self.tensors[&array].data, view.clone()));
             let ((data, views), stored): ((Vec<_>, Views), Vec<_>) =

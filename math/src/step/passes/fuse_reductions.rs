@@ -33,7 +33,18 @@ pub(super) fn run(mut list: List, target: Option<Target>) -> Result<List> {
         pending.drain(..roles.len()).zip(roles).for_each(|(node, role)| by_role[role as usize].push(node));
         let [before, members, after] = by_role;
         let first = list.nodes.len();
-        emit(Emitter { list: &mut list, like: &members[0].0 }, fused)?;
+        // A node belongs to one checkpoint. A group is cut only now, so that checkpoints change the order of no sum.
+        let checkpoint = |(node, _): &(Node, bool)| {
+            node.region.checkpoint.filter(|_| node.region.phase != Phase::Backward)
+        };
+        if members.iter().all(|member| checkpoint(member) == checkpoint(&members[0])) {
+            emit(Emitter { list: &mut list, like: &members[0].0 }, fused)?;
+        } else {
+            for run in members.chunk_by(|a, b| checkpoint(a) == checkpoint(b)) {
+                let part = join(&Vec::from_iter(run.iter().map(|own| &own.0)), &reads, target, Some(&fused));
+                emit(Emitter { list: &mut list, like: &run[0].0 }, part.expect("a part of a group fits"))?;
+            }
+        }
         let emitted = list.nodes.drain(first..).map(|node| (node, false));
         before.into_iter().chain(emitted).chain(after).rev().for_each(|node| pending.push_front(node));
     }
@@ -71,12 +82,10 @@ fn grow(
         }
         let [is_fed, is_late] =
             [&own, &late].map(|values| node.inputs.iter().any(|value| values.contains(value)));
-        let is_same_region =
-            node.region.phase == Phase::Backward || node.region.checkpoint == seed.region.checkpoint;
         let is_near = node.call.op_as::<Elementwise>().is_some()
             && (is_fed || members.iter().any(|member| share_an_input(member, node)));
-        let joined = || join(&[&members[..], &[node]].concat(), reads, target);
-        if let Some(fused) = (!is_late && is_same_region && is_near).then(joined).flatten() {
+        let joined = || join(&[&members[..], &[node]].concat(), reads, target, None);
+        if let Some(fused) = (!is_late && is_near).then(joined).flatten() {
             own.extend(&node.results);
             roles.push(Role::Member);
             members.push(node);
@@ -93,7 +102,7 @@ fn grow(
     let (read, sums) = (seed.call.cost().bytes as usize, seed.call.outputs()[0].len());
     let is_long = read >= LONG_SUM.max(sums.saturating_mul(1024));
     if best.is_none() && is_long {
-        best = join(&members, reads, target).filter(|fused| fused.sum_parts().is_some());
+        best = join(&members, reads, target, None).filter(|fused| fused.sum_parts().is_some());
     }
     best.map(|fused| (fused, roles))
 }
@@ -110,12 +119,17 @@ fn share_an_input(a: &Node, b: &Node) -> bool {
         && whole(a).any(|value| whole(b).any(|other| other == value))
 }
 
-fn join(nodes: &[&Node], reads: &[usize], target: Option<Target>) -> Option<FusedReduction> {
+fn join(
+    nodes: &[&Node],
+    reads: &[usize],
+    target: Option<Target>,
+    whole: Option<&FusedReduction>,
+) -> Option<FusedReduction> {
     let members =
         nodes.iter().map(|node| Member { call: &node.call, inputs: &node.inputs, results: &node.results });
     let inside =
         |value: ValueId| nodes.iter().flat_map(|node| &node.inputs).filter(|&&input| input == value).count();
-    FusedReduction::new(&Vec::from_iter(members), |value| reads[value] > inside(value), target)
+    FusedReduction::new(&Vec::from_iter(members), |value| reads[value] > inside(value), target, whole)
 }
 
 fn emit(mut to: Emitter, fused: FusedReduction) -> Result<()> {

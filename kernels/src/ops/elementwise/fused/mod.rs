@@ -85,13 +85,15 @@ pub struct FusedReduction {
 
 impl FusedReduction {
     /// `members`, in order, as one operation that stores the values for which `is_needed` holds; none if they
-    /// cannot be walked together. Column sums are cut into enough parts for `target`.
+    /// cannot be walked together. Column sums are cut into enough parts for `target`. As some of the members of a
+    /// `whole`, they keep the order of its sums.
     pub fn new(
         members: &[Member],
         is_needed: impl Fn(usize) -> bool,
         target: Option<Target>,
+        whole: Option<&FusedReduction>,
     ) -> Option<FusedReduction> {
-        let matrix = Matrix::of(members)?;
+        let matrix = whole.map(|whole| whole.matrix).or_else(|| Matrix::of(members))?;
         let (mut stages, mut sums) = (Vec::<Stage>::with_capacity(members.len()), Vec::new());
         let (mut inputs, mut results) = (Vec::<Operand>::new(), Vec::<Operand>::with_capacity(members.len()));
         for member in members {
@@ -130,7 +132,7 @@ impl FusedReduction {
             });
         }
         let weight: usize = stages.iter().map(|stage| stage.op().weight()).sum();
-        if inputs.len() > MOST_INPUTS || sums.len() > MOST_SUMS || weight > HEAVIEST {
+        if whole.is_none() && (inputs.len() > MOST_INPUTS || sums.len() > MOST_SUMS || weight > HEAVIEST) {
             return None;
         }
 
@@ -143,7 +145,8 @@ impl FusedReduction {
         let reduces = stages.iter().any(|stage| stage.kind == Kind::ReduceRows);
         let varies = |input: &&Operand| !input.walk.is_per_row() && !input.walk.is_per_column();
         let fetched = inputs.iter().filter(varies).map(|input| input.view.dtype().size()).sum();
-        let tiling = Tiling::new(matrix, Needs { runs, fetched, reduces, sums: sums.len() }, target)?;
+        let needs = Needs { runs, fetched, reduces, sums: sums.len() };
+        let tiling = whole.map(|whole| whole.tiling).or_else(|| Tiling::new(matrix, needs, target))?;
         let stored =
             (0..results.len()).filter(|at| !sums.contains(at) && is_needed(results[*at].value)).collect();
         let mut names: Vec<&str> = Vec::new();
