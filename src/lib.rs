@@ -102,9 +102,9 @@ pub use hotloop_math::{
 };
 pub use nn::*;
 pub use optim::{AdamW, Sgd};
-pub use params::{Param, Params, Precision};
+pub use params::{BaseStorage, Param, Params, Precision};
 pub use run::Run;
-pub use weights::Weights;
+pub use weights::{WeightFiles, Weights};
 
 /// Runs `action`, and makes its error name `operation` and the caller. Errors that its kernels raise later name the
 /// caller too.

@@ -13,7 +13,7 @@ use crate::{Device, Result, Tensor};
 /// The most batches that are made at once.
 const MOST_AT_ONCE: usize = 1024;
 
-/// An iterator over `[inputs, labels]` batches that runs on through the epochs.
+/// An iterator over batches that runs on through the epochs. Each is `[inputs, labels]`, or the `N` fields of a [`Source`].
 ///
 /// Each epoch has a new order, which depends on the seed and the epoch's number alone, so a loader that
 /// [`seek`](Self::seek)s to another's [`position`](Self::position) goes on with the same batches. The last batch of
@@ -38,20 +38,20 @@ const MOST_AT_ONCE: usize = 1024;
 #[derive(derive_more::Debug)]
 #[must_use]
 #[debug("a loader of batches of {} on {device} at {position:?}", plan.size)]
-pub struct Loader {
-    origin: Origin,
+pub struct Loader<const N: usize = 2> {
+    origin: Origin<N>,
     plan: Plan,
     device: Device,
     position: Position,
     /// The batches from `position` on that are made already.
-    ready: VecDeque<[Tensor; 2]>,
+    ready: VecDeque<[Tensor; N]>,
     failed: bool,
 }
 
-enum Origin {
+enum Origin<const N: usize> {
     Dataset { data: Box<Dataset>, uploads: Option<Stream> },
     Tokens { tokens: Tokens, context: usize },
-    Source(Prefetcher),
+    Source(Prefetcher<N>),
 }
 
 impl Loader {
@@ -78,30 +78,33 @@ impl Loader {
             Ok(Loader::with(Origin::Tokens { tokens: tokens.clone(), context }, plan))
         })
     }
+}
 
+impl<const N: usize> Loader<N> {
     /// Shuffled batches of `size` samples of your own, which [`threads`](Self::threads) make ahead of their use.
     #[track_caller]
-    pub fn from_source(source: impl Source, size: usize) -> Result<Loader> {
+    pub fn from_source(source: impl Source<N>, size: usize) -> Result<Self> {
+        const { assert!(N > 0, "a batch has at least one field") };
         crate::check("loader", || {
             let plan = Plan::of_samples(source.samples(), size)?;
             Ok(Loader::with(Origin::Source(Prefetcher::new(source)), plan))
         })
     }
 
-    fn with(origin: Origin, plan: Plan) -> Loader {
+    fn with(origin: Origin<N>, plan: Plan) -> Self {
         let (device, position) = (Worker::device(), Position::default());
         Loader { origin, plan, device, position, ready: VecDeque::new(), failed: false }
     }
 
     /// Sets the seed of the order, in place of the worker's.
-    pub fn seed(mut self, seed: u64) -> Loader {
+    pub fn seed(mut self, seed: u64) -> Self {
         self.plan.seed = seed;
         self.restart(self.position);
         self
     }
 
     /// Keeps the stored order in every epoch, as for evaluation, and goes back to the start.
-    pub fn in_order(mut self) -> Loader {
+    pub fn in_order(mut self) -> Self {
         self.plan.shuffled = false;
         self.restart(Position::default());
         self
@@ -109,7 +112,7 @@ impl Loader {
 
     /// Sets how many threads call a [`Source`]: at least one, and by default one for each core, up to four.
     /// Each works up to two batches ahead. The number changes no batch, and other data needs no threads.
-    pub fn threads(mut self, threads: usize) -> Loader {
+    pub fn threads(mut self, threads: usize) -> Self {
         if let Origin::Source(prefetcher) = &mut self.origin {
             prefetcher.set_threads(threads);
         }
@@ -122,7 +125,7 @@ impl Loader {
     /// need the same seed. In a [job](crate::parallel) a loader starts with its rank's share, and `share(0, 1)`
     /// gives whole batches.
     #[track_caller]
-    pub fn share(mut self, rank: usize, ranks: usize) -> Result<Loader> {
+    pub fn share(mut self, rank: usize, ranks: usize) -> Result<Self> {
         crate::check("loader", || {
             ensure!(rank < ranks, "there is no rank {rank} among {ranks}");
             (self.plan.rank, self.plan.ranks) = (rank, ranks);
@@ -150,7 +153,7 @@ impl Loader {
     }
 
     /// The batches that are left of the current epoch.
-    pub fn epoch(&mut self) -> impl Iterator<Item = Result<[Tensor; 2]>> {
+    pub fn epoch(&mut self) -> impl Iterator<Item = Result<[Tensor; N]>> {
         let left = self.plan.steps_from(self.position);
         self.take(left)
     }
@@ -192,7 +195,9 @@ impl Loader {
             }
             let [inputs, labels] = gather(&indices)?;
             for part in parts {
-                ready.push_back([inputs.slice(0, part.clone())?, labels.slice(0, part)?]);
+                let batch = [inputs.slice(0, part.clone())?, labels.slice(0, part)?];
+                // Only a loader of two fields has these origins.
+                ready.push_back(std::array::from_fn(|field| batch[field].clone()));
             }
             Ok(())
         };
@@ -208,8 +213,8 @@ impl Loader {
     }
 }
 
-impl Iterator for Loader {
-    type Item = Result<[Tensor; 2]>;
+impl<const N: usize> Iterator for Loader<N> {
+    type Item = Result<[Tensor; N]>;
 
     fn next(&mut self) -> Option<Self::Item> {
         if self.ready.is_empty() && !self.failed {
@@ -224,5 +229,31 @@ impl Iterator for Loader {
         let batch = self.ready.pop_front()?;
         self.position = self.plan.after(self.position);
         Some(Ok(batch))
+    }
+}
+
+/// A loader with any number of fields, as a run holds it.
+pub(crate) trait AnyLoader: Send + Sync {
+    fn next_fields(&mut self) -> Option<Result<Vec<Tensor>>>;
+    fn position(&self) -> Position;
+    fn seek(&mut self, position: Position) -> Result<()>;
+    fn fingerprint(&self) -> Result<String>;
+}
+
+impl<const N: usize> AnyLoader for Loader<N> {
+    fn next_fields(&mut self) -> Option<Result<Vec<Tensor>>> {
+        self.next().map(|batch| batch.map(Vec::from))
+    }
+
+    fn position(&self) -> Position {
+        self.position
+    }
+
+    fn seek(&mut self, position: Position) -> Result<()> {
+        Loader::seek(self, position)
+    }
+
+    fn fingerprint(&self) -> Result<String> {
+        Loader::fingerprint(self)
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
-use hotloop_hl::{ensure, error, panic_text};
+use hotloop_hl::{error, panic_text};
 
 use super::plan::{Plan, Position};
 use super::shuffle::SplitMix64;
@@ -19,6 +19,8 @@ const AHEAD: usize = 2;
 
 /// A data set of your own, such as files that are decoded as they are needed.
 /// [`Loader::from_source`](super::Loader::from_source) shuffles it and calls it on several threads.
+///
+/// A batch has `N` fields: inputs and labels, unless you implement `Source<3>` or another number.
 ///
 /// ```
 /// use hotloop::Tensor;
@@ -46,18 +48,18 @@ const AHEAD: usize = 2;
 /// }
 /// # Ok::<(), hotloop::Error>(())
 /// ```
-pub trait Source: Send + Sync + 'static {
+pub trait Source<const N: usize = 2>: Send + Sync + 'static {
     /// The number of samples. It must not change.
     fn samples(&self) -> usize;
 
-    /// The `[inputs, labels]` of these samples, of which there is at least one, along the first axis of both.
-    /// The loader moves them to its device, and makes integer labels i64.
+    /// The fields of these samples, of which there is at least one, along the first axis of each. The loader moves
+    /// them to its device. The second is for labels, so its integers become i64.
     ///
     /// The calling thread has the device, sync flag and modes of the worker that made the loader, and a stream of
     /// its own. Its generator is seeded from the loader's seed and the samples' place in the run, so random
     /// tensors repeat after a resume and with any number of threads. An error or a panic is returned by the
     /// loader when this batch is due.
-    fn batch(&self, indices: &[usize]) -> Result<[Tensor; 2], Box<dyn std::error::Error + Send + Sync>>;
+    fn batch(&self, indices: &[usize]) -> Result<[Tensor; N], Box<dyn std::error::Error + Send + Sync>>;
 
     /// Text that changes when the samples do, such as a version, for [`Loader::fingerprint`](super::Loader::fingerprint).
     fn fingerprint(&self) -> String {
@@ -65,12 +67,12 @@ pub trait Source: Send + Sync + 'static {
     }
 }
 
-impl<S: Source + ?Sized> Source for Arc<S> {
+impl<const N: usize, S: Source<N> + ?Sized> Source<N> for Arc<S> {
     fn samples(&self) -> usize {
         S::samples(self)
     }
 
-    fn batch(&self, indices: &[usize]) -> Result<[Tensor; 2], Box<dyn std::error::Error + Send + Sync>> {
+    fn batch(&self, indices: &[usize]) -> Result<[Tensor; N], Box<dyn std::error::Error + Send + Sync>> {
         S::batch(self, indices)
     }
 
@@ -86,19 +88,19 @@ struct Job {
     seed: u64,
 }
 
-struct Thread {
+struct Thread<const N: usize> {
     jobs: Sender<Job>,
-    batches: Receiver<Result<[Tensor; 2]>>,
+    batches: Receiver<Result<[Tensor; N]>>,
     handle: JoinHandle<()>,
 }
 
-pub(super) struct Prefetcher {
-    source: Arc<dyn Source>,
+pub(super) struct Prefetcher<const N: usize> {
+    source: Arc<dyn Source<N>>,
     worker: Worker,
     modes: Modes,
     wanted: usize,
     /// Empty until the first batch is asked for.
-    threads: Vec<Thread>,
+    threads: Vec<Thread<N>>,
     stopping: Arc<AtomicBool>,
     /// The thread that has the next batch.
     next_thread: usize,
@@ -106,8 +108,8 @@ pub(super) struct Prefetcher {
     ahead: Position,
 }
 
-impl Prefetcher {
-    pub fn new(source: impl Source) -> Prefetcher {
+impl<const N: usize> Prefetcher<N> {
+    pub fn new(source: impl Source<N>) -> Self {
         Prefetcher {
             source: Arc::new(source),
             worker: Worker::inherited(),
@@ -130,7 +132,7 @@ impl Prefetcher {
     }
 
     /// Waits for the batch at `position`, which follows the one taken last unless the threads are stopped.
-    pub fn take(&mut self, plan: &mut Plan, position: Position) -> Result<[Tensor; 2]> {
+    pub fn take(&mut self, plan: &mut Plan, position: Position) -> Result<[Tensor; N]> {
         if self.threads.is_empty() {
             (self.next_thread, self.ahead) = (0, position);
             for _ in 0..self.wanted {
@@ -171,7 +173,7 @@ impl Prefetcher {
         Ok(())
     }
 
-    fn spawn(&self) -> Result<Thread> {
+    fn spawn(&self) -> Result<Thread<N>> {
         let ((jobs, own_jobs), (own_batches, batches)) = (unbounded::<Job>(), unbounded());
         let (source, stopping) = (self.source.clone(), self.stopping.clone());
         let (worker, modes) = (self.worker.clone(), self.modes);
@@ -189,15 +191,15 @@ impl Prefetcher {
     }
 }
 
-impl Drop for Prefetcher {
+impl<const N: usize> Drop for Prefetcher<N> {
     fn drop(&mut self) {
         self.stop();
     }
 }
 
-fn make(source: &dyn Source, job: &Job, device: Device) -> Result<[Tensor; 2]> {
+fn make<const N: usize>(source: &dyn Source<N>, job: &Job, device: Device) -> Result<[Tensor; N]> {
     Worker::set_generator(Generator::new(job.seed));
-    let [inputs, labels] = match catch_unwind(AssertUnwindSafe(|| source.batch(&job.indices))) {
+    let mut batch = match catch_unwind(AssertUnwindSafe(|| source.batch(&job.indices))) {
         Ok(Ok(batch)) => batch,
         Ok(Err(cause)) => {
             let kind = if cause.is::<std::io::Error>() { ErrorKind::Io } else { ErrorKind::Data };
@@ -207,15 +209,17 @@ fn make(source: &dyn Source, job: &Job, device: Device) -> Result<[Tensor; 2]> {
         }
         Err(panic) => return Err(error!(Invalid, "it panicked: {}", panic_text(panic))),
     };
-    let (count, shapes) = (job.indices.len(), [inputs.shape(), labels.shape()]);
-    ensure!(
-        shapes.iter().all(|shape| shape.first() == Some(&count)),
-        "asked for {count} samples, but got inputs of shape {:?} and labels of shape {:?}",
-        shapes[0],
-        shapes[1]
-    );
-    let kept = |tensor: &Tensor| tensor.detach().slice(0, ..job.keep)?.to_device(device);
-    let label_type = if labels.dtype().is_integer() { DType::I64 } else { labels.dtype() };
-    let batch = [kept(&inputs)?, kept(&labels)?.cast(label_type)?];
+    let (count, shapes) = (job.indices.len(), batch.each_ref().map(Tensor::shape));
+    if shapes.iter().any(|shape| shape.first() != Some(&count)) {
+        let found = match &shapes[..] {
+            [inputs, labels] => format!("inputs of shape {inputs:?} and labels of shape {labels:?}"),
+            _ => format!("fields of the shapes {shapes:?}"),
+        };
+        return Err(error!(Invalid, "asked for {count} samples, but got {found}"));
+    }
+    for (index, field) in batch.iter_mut().enumerate() {
+        let dtype = if index == 1 && field.dtype().is_integer() { DType::I64 } else { field.dtype() };
+        *field = field.detach().slice(0, ..job.keep)?.to_device(device)?.cast(dtype)?;
+    }
     Worker::synchronize().map(|()| batch)
 }

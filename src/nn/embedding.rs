@@ -13,7 +13,7 @@ impl Embedding {
     /// A table of `count` rows, drawn from the standard normal distribution.
     #[track_caller]
     pub fn new(params: Params, count: usize, width: usize) -> Result<Embedding> {
-        let weight = params.param("weight", || Tensor::normal([count, width], 0.0, 1.0))?;
+        let weight = params.shaped("weight", &[count, width], |shape| Tensor::normal(shape, 0.0, 1.0))?;
         Ok(Embedding { params, weight })
     }
 

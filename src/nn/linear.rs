@@ -31,7 +31,7 @@ impl Linear {
     /// A layer with only a weight.
     #[track_caller]
     pub fn without_bias(params: Params, inputs: usize, outputs: usize) -> Result<Linear> {
-        let weight = params.param("weight", || default_init(&[outputs, inputs], inputs))?;
+        let weight = params.shaped("weight", &[outputs, inputs], |shape| default_init(shape, inputs))?;
         Ok(Linear { params, weight, bias: None })
     }
 

@@ -6,6 +6,7 @@ mod conv;
 mod dropout;
 mod embedding;
 mod linear;
+mod lora;
 mod lstm;
 mod norm;
 pub(crate) mod sparsity;
@@ -15,6 +16,7 @@ pub use conv::{Conv2d, ConvTranspose2d};
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use linear::Linear;
+pub use lora::Lora;
 pub use lstm::{Lstm, LstmState};
 pub use norm::{GroupNorm, LayerNorm, RmsNorm};
 

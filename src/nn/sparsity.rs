@@ -72,6 +72,7 @@ impl Sparsity {
     /// Gives `weight` its sparse form. The mask's states go into `params`.
     pub(super) fn apply(&self, weight: &Param, params: &Params) -> Result<()> {
         ensure!(weight.shape().len() == 2, "{weight:?} is not a matrix");
+        ensure!(!weight.is_base(), "{weight:?} belongs to a base model, which never changes");
         ensure!(!weight.has_form(SPARSE), "{weight:?} is sparse already");
         weight.add_form(Pruner::new(self, params, weight.master_state())?);
         Ok(())

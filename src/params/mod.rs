@@ -1,20 +1,23 @@
 //! A model's parameters and buffers, by name.
 
+mod base;
 pub(crate) mod form;
+mod nf4;
 mod param;
 
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
+pub use base::BaseStorage;
 use hotloop_hl::{Result, ensure};
 use hotloop_math::{DType, Scope, State, Tensor};
 use indexmap::IndexMap;
 pub use param::Param;
 use parking_lot::Mutex;
 
-use crate::Device;
 use crate::parallel::of_first_rank;
+use crate::{Device, Worker};
 
 /// The type that layers compute in. Master weights, sums and moments are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,7 +65,13 @@ pub struct Params {
     precision: Precision,
     path: Arc<str>,
     entries: Arc<Mutex<IndexMap<String, Entry>>>,
+    /// Where new parameters get their values, if not from their layers.
+    values: Option<Arc<Values>>,
+    /// Set if new parameters belong to a base model.
+    base: Option<BaseStorage>,
 }
+
+type Values = dyn Fn(&str, &[usize]) -> Result<Tensor> + Send + Sync;
 
 #[derive(Clone)]
 enum Entry {
@@ -83,12 +92,24 @@ impl Entry {
 impl Params {
     /// An empty set whose layers compute in `precision`.
     pub fn new(precision: Precision) -> Params {
-        Params { precision, path: "".into(), entries: Arc::default() }
+        Params { precision, path: "".into(), entries: Arc::default(), values: None, base: None }
     }
 
     /// The same set, one level further down.
     pub fn at(&self, name: impl fmt::Display) -> Params {
         Params { path: self.full_name(&name.to_string()).into(), ..self.clone() }
+    }
+
+    /// The same set. Parameters that are added through the result start as what `values` returns for their name
+    /// below this path and their shape. With [`WeightFiles`](crate::WeightFiles), a model is thus loaded while it is built, a tensor at a time.
+    #[must_use]
+    pub fn starting_from(
+        &self,
+        values: impl Fn(&str, &[usize]) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Params {
+        let prefix = self.full_name("").len();
+        let values = move |name: &str, shape: &[usize]| values(&name[prefix..], shape);
+        Params { values: Some(Arc::new(values)), ..self.clone() }
     }
 
     /// The type that layers compute in.
@@ -114,8 +135,47 @@ impl Params {
     /// ```
     #[track_caller]
     pub fn param(&self, name: &str, init: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
-        let master = State::init(|| of_first_rank(init()?.cast(DType::F32)?))?;
-        let param = Param::new(self.full_name(name), master, self.precision)?;
+        self.add_param(name, || {
+            let own = init()?;
+            self.given(name, own.shape()).unwrap_or(Ok(own))
+        })
+    }
+
+    /// As [`param`](Self::param), but `init` does not run if the value comes from elsewhere.
+    #[track_caller]
+    pub(crate) fn shaped(
+        &self,
+        name: &str,
+        shape: &[usize],
+        init: impl FnOnce(&[usize]) -> Result<Tensor>,
+    ) -> Result<Param> {
+        self.add_param(name, || self.given(name, shape).unwrap_or_else(|| init(shape)))
+    }
+
+    /// What [`starting_from`](Self::starting_from) has for a parameter.
+    fn given(&self, name: &str, shape: &[usize]) -> Option<Result<Tensor>> {
+        let (values, name) = (self.values.as_ref()?, self.full_name(name));
+        Some(values(&name, shape).and_then(|value| {
+            ensure!(
+                value.shape() == shape,
+                "the value for {name} has shape {:?}, not {shape:?}",
+                value.shape()
+            );
+            value.detach().to_device(Worker::device())
+        }))
+    }
+
+    #[track_caller]
+    fn add_param(&self, name: &str, value: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
+        let param = match self.base {
+            Some(storage) => {
+                Param::of_base(self.full_name(name), &of_first_rank(value()?)?, self.precision, storage)?
+            }
+            None => {
+                let master = State::init(|| of_first_rank(value()?.cast(DType::F32)?))?;
+                Param::trainable(self.full_name(name), master, self.precision)?
+            }
+        };
         match self.add(name, Entry::Param(param.clone()))? {
             Some(Entry::Param(known)) => Ok(known),
             _ => Ok(param),
@@ -154,7 +214,7 @@ impl Params {
         }
     }
 
-    /// Each parameter below this path once, in the order in which they were added.
+    /// Each parameter below this path once, in the order in which they were added, but for a [base](Self::as_base).
     pub fn all(&self) -> Vec<Param> {
         self.distinct().into_iter().map(|(_, param)| param).collect()
     }
@@ -167,7 +227,10 @@ impl Params {
 
     /// The parameters below this path by their full names. A tied one appears under each of its names.
     pub fn named(&self) -> Vec<(String, Param)> {
-        self.below(|entry| if let Entry::Param(param) = entry { Some(param.clone()) } else { None })
+        self.below(|entry| match entry {
+            Entry::Param(param) if !param.is_base() => Some(param.clone()),
+            _ => None,
+        })
     }
 
     /// The buffers below this path by their full names.

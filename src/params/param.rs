@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use hotloop_hl::Result;
-use hotloop_math::{Gradients, Leaf, Modes, State, Switch, Tensor};
+use hotloop_hl::{Result, ensure};
+use hotloop_math::{DType, Gradients, Leaf, Modes, State, Switch, Tensor};
 
-use super::Precision;
 use super::form::{Form, Forms, Rounded};
+use super::{BaseStorage, Precision};
 
 /// One trainable tensor: f32 master weights and, in mixed precision, a bf16 copy. Clones refer to the same one.
 #[derive(Clone)]
@@ -15,7 +15,12 @@ pub struct Param(Arc<Inner>);
 
 struct Inner {
     name: String,
+    shape: Vec<usize>,
+    /// What layers compute in.
+    dtype: DType,
+    /// For a base's matrix, this is whatever is stored.
     master: State,
+    is_base: bool,
     leaf: Leaf,
     frozen: Switch,
     forms: Forms,
@@ -23,16 +28,54 @@ struct Inner {
     form_count: Switch,
 }
 
+impl Inner {
+    fn new(name: String, master: State, precision: Precision) -> Inner {
+        Inner {
+            name,
+            shape: master.shape().to_vec(),
+            dtype: precision.dtype(),
+            master,
+            is_base: false,
+            leaf: Leaf::new(),
+            frozen: Switch::new(false),
+            forms: Forms::default(),
+            form_count: Switch::new(0u8),
+        }
+    }
+}
+
 impl Param {
     #[track_caller]
-    pub(super) fn new(name: String, master: State, precision: Precision) -> Result<Param> {
-        let (frozen, forms, form_count) = (Switch::new(false), Forms::default(), Switch::new(0u8));
-        let param = Param(Arc::new(Inner { name, master, leaf: Leaf::new(), frozen, forms, form_count }));
-        if precision != Precision::F32 {
-            let copy = State::init(|| param.master_state().get()?.cast(precision.dtype()))?;
-            param.add_form(Rounded(copy));
+    pub(super) fn trainable(name: String, master: State, precision: Precision) -> Result<Param> {
+        Param(Arc::new(Inner::new(name, master, precision))).with_rounded_copy()
+    }
+
+    #[track_caller]
+    pub(super) fn of_base(
+        name: String,
+        value: &Tensor,
+        precision: Precision,
+        storage: BaseStorage,
+    ) -> Result<Param> {
+        let (value, shape) = (value.detach(), value.shape().to_vec());
+        let with =
+            |stored| Param(Arc::new(Inner { shape, is_base: true, ..Inner::new(name, stored, precision) }));
+        // Vectors take no room to speak of, and norms use theirs in f32.
+        if value.rank() < 2 {
+            return with(State::new(&value.cast(DType::F32)?)?).with_rounded_copy();
         }
+        let (stored, form) = storage.store(&value, precision.dtype())?;
+        let param = with(stored);
+        form.into_iter().for_each(|form| param.add_form(form));
         Ok(param)
+    }
+
+    #[track_caller]
+    fn with_rounded_copy(self) -> Result<Param> {
+        if self.0.dtype != DType::F32 {
+            self.add_form(Rounded(State::init(|| self.master_state().get()?.cast(self.0.dtype))?));
+        }
+        Ok(self)
     }
 
     /// The same for clones, and for no other parameter that is alive.
@@ -47,7 +90,7 @@ impl Param {
 
     /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
-        self.0.master.shape()
+        &self.0.shape
     }
 
     /// The value to compute with, in the set's precision, and pruned if it is sparse. It is tracked unless the
@@ -64,7 +107,7 @@ impl Param {
     #[track_caller]
     pub(crate) fn linear(&self, input: &Tensor, bias: Option<&Param>) -> Result<Tensor> {
         let ((source, form), bias) = (self.last_form()?, bias.map(Param::value).transpose()?);
-        let input = input.cast(source.dtype())?;
+        let input = input.cast(self.0.dtype)?;
         match form {
             Some(form) => form.linear(&input, &source, bias.as_ref()),
             None => input.linear(&source, bias.as_ref()),
@@ -91,12 +134,16 @@ impl Param {
     /// The f32 value. It is tracked unless the parameter is frozen.
     #[track_caller]
     pub fn master(&self) -> Result<Tensor> {
+        if self.is_base() && self.shape().len() >= 2 {
+            return self.value()?.cast(DType::F32);
+        }
         Ok(self.tracked(self.master_state().get()?))
     }
 
     /// Replaces the value, and refreshes the bf16 copy.
     #[track_caller]
     pub fn assign(&self, value: &Tensor) -> Result<()> {
+        ensure!(!self.is_base(), "cannot assign to {self:?}, which belongs to a base model");
         for state in self.states() {
             state.assign(value)?;
         }
@@ -108,14 +155,19 @@ impl Param {
         gradients.of_leaf(&self.0.leaf)
     }
 
-    /// A frozen parameter gets no gradient and no update. Steps that use it are recorded again.
+    /// A frozen parameter gets no gradient and no update. Steps that use it are recorded again. A base stays frozen.
     pub fn set_frozen(&self, frozen: bool) {
         self.0.frozen.set(frozen);
     }
 
     /// Whether the parameter is frozen.
     pub fn is_frozen(&self) -> bool {
-        self.0.frozen.is_on()
+        self.is_base() || self.0.frozen.is_on()
+    }
+
+    /// Whether the parameter belongs to a [base model](crate::Params::as_base), and so never changes.
+    pub fn is_base(&self) -> bool {
+        self.0.is_base
     }
 
     pub(crate) fn has_form(&self, name: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,8 +17,8 @@ use super::ranks::{self, Votes};
 use super::record::{Settings, differences};
 use super::throttle::Throttle;
 use super::writer::{Files, Writer};
-use super::{Phase, Run, Stop};
-use crate::data::Loader;
+use super::{Export, Phase, Run, Stop};
+use crate::data::{AnyLoader, Loader};
 use crate::optim::{Optimizer, Rule};
 use crate::parallel::{self, alone};
 use crate::{Error, Params, Result, Worker};
@@ -29,7 +29,8 @@ use crate::{Error, Params, Result, Worker};
 #[debug("Builder {{ steps: {steps}, out: {out:?}, .. }}")]
 pub struct Builder {
     parts: Parts,
-    loader: Option<Loader>,
+    loader: Option<Box<dyn AnyLoader>>,
+    export: Option<Export>,
     steps: u64,
     out: Option<PathBuf>,
     resume: bool,
@@ -46,6 +47,7 @@ impl Builder {
         Builder {
             parts: Parts::default(),
             loader: None,
+            export: None,
             steps: u64::MAX,
             out: None,
             resume: false,
@@ -58,8 +60,14 @@ impl Builder {
     }
 
     /// Sets where [`Run::batch`] gets its batches. Checkpoints hold the loader's position.
-    pub fn data(self, loader: Loader) -> Builder {
-        Builder { loader: Some(loader), ..self }
+    pub fn data<const N: usize>(self, loader: Loader<N>) -> Builder {
+        Builder { loader: Some(Box::new(loader)), ..self }
+    }
+
+    /// Has [`Run::finish`] call `export` with the run's folder, in place of writing `model.safetensors`: for weights in
+    /// another program's form. Of several ranks, only the first calls it.
+    pub fn export(self, export: impl Fn(&Path) -> Result<()> + Send + Sync + 'static) -> Builder {
+        Builder { export: Some(Box::new(export)), ..self }
     }
 
     /// Ends the run after this many steps in all, those before a resume included. At first there is no end.
@@ -130,9 +138,8 @@ impl Builder {
         let saves = self.out.is_some();
         let take = || self.out.as_ref().map(|path| Folder::take(path, self.resume)).transpose();
         let folder = alone(take)?.flatten().map(Arc::new);
-        if let Some(loader) = self.loader.as_ref().filter(|_| saves || parallel::ranks() > 1) {
-            let fingerprint = loader.fingerprint()?;
-            self = self.setting("data", fingerprint);
+        if saves || parallel::ranks() > 1 {
+            self = self.fingerprints()?.iter().fold(self, |all, (name, value)| all.setting(name, value));
             self.check()?;
         }
         let mut shared = self.recipe.clone();
@@ -163,6 +170,7 @@ impl Builder {
             throttle: Throttle::new(),
             parts: self.parts,
             loader: self.loader,
+            export: self.export,
             stop: self.stop,
             votes: Votes::new(),
             samples: None,
@@ -180,6 +188,18 @@ impl Builder {
             saving: None,
             warned: HashSet::new(),
         })
+    }
+
+    /// What stands for the things that a checkpoint does not hold: the data, and each model's base.
+    fn fingerprints(&self) -> Result<Settings> {
+        let mut found = Settings::new();
+        for (name, params) in &self.parts.models {
+            found.extend(params.base_fingerprint()?.map(|base| (format!("{name}.base"), base)));
+        }
+        if let Some(loader) = &self.loader {
+            found.insert("data".to_owned(), loader.fingerprint()?);
+        }
+        Ok(found)
     }
 
     fn check(&self) -> Result<()> {

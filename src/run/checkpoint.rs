@@ -165,7 +165,7 @@ impl Checkpoint {
 fn read(path: &Path) -> Result<(Record, BTreeMap<String, Tensor>)> {
     let (contents, shown) = (file::read(path)?, path.display());
     let foreign = || error!(Data, "{shown}: this file is damaged, or is not a checkpoint of Hotloop's");
-    if !(contents.is_checked && FORMAT.describes(path, &contents)?) {
+    if !(contents.is_checked && FORMAT.describes(path, &contents.metadata)?) {
         return Err(foreign());
     }
     let record = contents.metadata.get(RECORD_KEY).and_then(|text| Record::from_json(text));

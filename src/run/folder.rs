@@ -67,8 +67,8 @@ impl Folder {
             .and_then(|()| durable::sync_entry(&checkpoints))
             .and_then(|()| durable::sync_entry(&self.path))
             .map_err(|cause| Error::io(&checkpoints, &cause))?;
-        for (folder, prefix) in [(&self.path, WEIGHTS), (&checkpoints, "step-")] {
-            let is_partial = |name: &String| name.starts_with(prefix) && name.ends_with(durable::PARTIAL);
+        for (folder, part) in [(&self.path, WEIGHTS), (&checkpoints, "step-")] {
+            let is_partial = |name: &String| name.contains(part) && name.ends_with(durable::PARTIAL);
             names_in(folder)?.into_iter().filter(is_partial).for_each(|name| remove(&folder.join(name)));
         }
         Ok(())

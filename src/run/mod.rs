@@ -14,6 +14,7 @@ mod throttle;
 mod writer;
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -30,7 +31,7 @@ pub use stop::Stop;
 use throttle::Throttle;
 use writer::{Job, JobHandle, Writer};
 
-use crate::data::{Loader, Position};
+use crate::data::{AnyLoader, Position};
 use crate::optim::{Optimizer, Rule};
 use crate::parallel::{self, alone};
 use crate::{Error, ErrorKind, Generator, Params, Result, Tensor, Worker};
@@ -82,7 +83,8 @@ const LONG_WAIT: Duration = Duration::from_secs(1);
 #[debug("a run at step {step}")]
 pub struct Run {
     parts: Parts,
-    loader: Option<Loader>,
+    loader: Option<Box<dyn AnyLoader>>,
+    export: Option<Export>,
     recipe: Settings,
     machine: Settings,
     stop: Stop,
@@ -107,6 +109,9 @@ pub struct Run {
     saving: Option<JobHandle>,
     warned: HashSet<&'static str>,
 }
+
+/// Writes the final weights into a folder.
+type Export = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
 
 enum Phase {
     Between,
@@ -180,13 +185,20 @@ impl Run {
     /// The next batch of the run's [data](Builder::data). A step that accumulates gradients takes several.
     #[track_caller]
     pub fn batch(&mut self) -> Result<[Tensor; 2]> {
+        self.fields()
+    }
+
+    /// As [`batch`](Run::batch), for a loader of `N` fields.
+    #[track_caller]
+    pub fn fields<const N: usize>(&mut self) -> Result<[Tensor; N]> {
         self.guarded(|run| {
-            let batch = run.loader.as_mut().and_then(Loader::next);
+            let batch = run.loader.as_mut().and_then(|loader| loader.next_fields());
             let batch = batch.unwrap_or_else(|| {
                 Err(error!(Invalid, "this run has no batches; give it a loader with `data`"))
             })?;
             *run.samples.get_or_insert(0) += batch[0].shape().first().unwrap_or(&1);
-            Ok(batch)
+            let count = batch.len();
+            batch.try_into().map_err(|_| error!(Invalid, "the run's batches have {count} fields, not {N}"))
         })
     }
 
@@ -207,7 +219,7 @@ impl Run {
 
     /// The place of the next batch of the run's data. Its `samples` are 0 when an epoch has just ended.
     pub fn position(&self) -> Option<Position> {
-        self.loader.as_ref().map(Loader::position)
+        self.loader.as_ref().map(|loader| loader.position())
     }
 
     /// How the run ended, once [`next_step`](Run::next_step) has said that it has.
@@ -256,14 +268,17 @@ impl Run {
 
     fn save_weights(&self, folder: &Folder) -> Result<()> {
         let Some(((_, first), further)) = self.parts.models.split_first() else { return Ok(()) };
-        let saved = first.save(folder.weights());
+        let (saved, place) = match &self.export {
+            Some(export) => (export(folder.path()), folder.path().to_owned()),
+            None => (first.save(folder.weights()), folder.weights()),
+        };
         let Some(unwritten) = self.writer.unwritten() else { return saved };
         saved.map_err(|cause| error!(Io, "{unwritten}; nor could the weights be written: {cause}"))?;
         // Otherwise only a checkpoint holds these.
         for (name, params) in further {
             params.save(folder.path().join(format!("{name}.safetensors")))?;
         }
-        Err(error!(Io, "{unwritten}; the weights are in {}", folder.weights().display()))
+        Err(error!(Io, "{unwritten}; the weights are in {}", place.display()))
     }
 
     /// When a file first cannot be written, decides whether training is still worth its time.

@@ -7,17 +7,20 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use flate2::Crc;
-use hotloop_hl::{ensure, error};
-use safetensors::Dtype;
-use safetensors::tensor::Metadata;
+use hotloop_hl::{Buffer, ensure, error};
+use parking_lot::Mutex;
+use safetensors::tensor::{Metadata, TensorInfo};
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Value, json};
 
-use crate::{DType, Device, Error, Result, Tensor, durable};
+use super::stored::{StoredType, TYPES};
+use crate::{DType, Device, Error, Result, Tensor, View, Worker, durable};
 
 /// How each header that is written here begins. Eight hexadecimal digits follow: the CRC-32 of the whole file,
 /// with zeros in their place.
@@ -28,18 +31,6 @@ const BLANK: &str = "00000000";
 const LONGEST_HEADER: u64 = 100_000_000;
 /// The most bytes that are handled at once.
 pub(crate) const CHUNK: usize = 1 << 20;
-
-const TYPES: [(DType, Dtype); 9] = [
-    (DType::Bool, Dtype::BOOL),
-    (DType::U8, Dtype::U8),
-    (DType::I8, Dtype::I8),
-    (DType::U16, Dtype::U16),
-    (DType::I32, Dtype::I32),
-    (DType::I64, Dtype::I64),
-    (DType::F16, Dtype::F16),
-    (DType::Bf16, Dtype::BF16),
-    (DType::F32, Dtype::F32),
-];
 
 /// What a file holds, with its tensors on the CPU.
 pub(crate) struct Contents {
@@ -62,9 +53,9 @@ pub(crate) struct Format {
 
 impl Format {
     /// Whether the file says that it has this format. A later version of it is an error.
-    pub fn describes(&self, path: &Path, contents: &Contents) -> Result<bool> {
+    pub fn describes(&self, path: &Path, metadata: &BTreeMap<String, String>) -> Result<bool> {
         let Format { key, version, what } = *self;
-        match contents.metadata.get(key) {
+        match metadata.get(key) {
             Some(found) if !found.parse().is_ok_and(|found| (1..=version).contains(&found)) => {
                 let reason = format!(
                     "this {what} has format {found}, and this Hotloop reads only up to format {version}"
@@ -108,91 +99,167 @@ impl<'de> Visitor<'de> for Unique {
     }
 }
 
-/// Turns little-endian f64 into f32, in place. The error is a finite value that would become infinite.
-fn f64_to_f32(bytes: &mut Vec<u8>) -> Result<(), f64> {
-    for index in 0..bytes.len() / 8 {
-        let value = f64::from_le_bytes(bytes.as_chunks().0[index]);
-        if value.is_finite() && !(value as f32).is_finite() {
-            return Err(value);
-        }
-        bytes.as_chunks_mut().0[index] = (value as f32).to_le_bytes();
+/// What a file that begins with `head` is, if it is clearly not weights.
+fn foreign(head: &[u8]) -> Option<String> {
+    match head {
+        [b'P', b'K', 3, 4, ..] => Some("a zip archive, as torch.save and numpy.savez write".into()),
+        [0x80, 2, 0x8A, ..] => Some("a pickle, as early versions of torch.save wrote".into()),
+        [0x1F, 0x8B, 8, ..] => Some("compressed with gzip".into()),
+        [b'G', b'G', b'U', b'F', ..] => Some("a GGUF file".into()),
+        _ => crate::data::kind_in_words(head),
     }
-    bytes.truncate(bytes.len() / 2);
+}
+
+/// A file whose header has been read and checked. A damaged one is an error of kind `Data`.
+pub(super) struct Reader {
+    pub path: PathBuf,
+    pub tensors: BTreeMap<String, TensorInfo>,
+    pub metadata: BTreeMap<String, String>,
+    file: Mutex<File>,
+    /// Where the tensors lie in the file.
+    data: Range<u64>,
+    /// The checksum that the file states, and that of its header alone.
+    checksum: Option<(Vec<u8>, Crc)>,
+}
+
+/// Replaces `bytes` by those of `range`, which the file at `path` is known to have had.
+fn read_range(path: &Path, mut file: &File, range: Range<u64>, bytes: &mut Vec<u8>) -> Result<()> {
+    let (count, shown) = (range.end - range.start, path.display());
+    bytes.clear();
+    let no_room = |_| error!(OutOfMemory, "{shown}: the host has no room for {count} bytes");
+    bytes.try_reserve_exact(count as usize).map_err(no_room)?;
+    let found = file.seek(SeekFrom::Start(range.start)).and_then(|_| file.take(count).read_to_end(bytes));
+    if (found.map_err(|cause| Error::io(path, &cause))? as u64) < count {
+        return Err(error!(Data, "{shown}: the file has been cut while it was in use"));
+    }
     Ok(())
 }
 
-/// Reads a file. A damaged one is an error of kind `Data`.
-pub(crate) fn read(path: &Path) -> Result<Contents> {
-    let failed = |cause: io::Error| Error::io(path, &cause);
-    let broken =
-        |why: String| error!(Data, "{}: this is not a whole safetensors file: {why}", path.display());
-    let file = File::open(path).map_err(failed)?;
-    let (len, mut file) = (file.metadata().map_err(failed)?.len(), BufReader::new(file));
-    let mut next = |count: u64, bytes: &mut Vec<u8>| {
-        bytes.clear();
-        let no_room = |_| error!(OutOfMemory, "{}: the host has no room for {count} bytes", path.display());
-        bytes.try_reserve_exact(count as usize).map_err(no_room)?;
-        let found = file.by_ref().take(count).read_to_end(bytes).map_err(failed)?;
-        if (found as u64) < count { Err(broken(format!("it ends after {len} bytes"))) } else { Ok(()) }
-    };
-
-    let (mut bytes, mut crc) = (Vec::new(), Crc::new());
-    next(8, &mut bytes)?;
-    crc.update(&bytes);
-    let header_len = u64::from_le_bytes(bytes.as_chunks().0[0]);
-    if header_len > len.saturating_sub(8).min(LONGEST_HEADER) {
-        return Err(broken(match bytes[..] {
-            [b'P', b'K', 3, 4, ..] => "it is a zip archive, as torch.save and numpy.savez write".into(),
-            [0x1F, 0x8B, 8, ..] => "it is compressed with gzip".into(),
-            _ => format!("it has {len} bytes, and claims a header of {header_len}"),
-        }));
-    }
-    next(header_len, &mut bytes)?;
-    let header: Metadata = serde_json::from_slice(&bytes)
-        .and_then(|Unique| serde_json::from_slice(&bytes))
-        .map_err(|cause| broken(format!("its header is wrong: {cause}")))?;
-    let claimed = (header.data_len() as u64).saturating_add(8 + header_len);
-    if claimed != len {
-        return Err(broken(format!("it has {len} bytes, and its header describes {claimed}")));
-    }
-    let digits = bytes.strip_prefix(OPENING.as_bytes()).and_then(|rest| rest.get(..BLANK.len()));
-    let stored = digits.map(<[u8]>::to_vec);
-    if stored.is_some() {
-        bytes[OPENING.len()..][..BLANK.len()].copy_from_slice(BLANK.as_bytes());
-    }
-    crc.update(&bytes);
-
-    let mut infos = Vec::from_iter(header.tensors());
-    infos.sort_by_key(|(_, info)| info.data_offsets);
-    let mut tensors = BTreeMap::new();
-    for (name, info) in infos {
-        next((info.data_offsets.1 - info.data_offsets.0) as u64, &mut bytes)?;
-        crc.update(&bytes);
-        let dtype = match TYPES.iter().find(|(_, stored)| *stored == info.dtype) {
-            Some((dtype, _)) => *dtype,
-            None if info.dtype == Dtype::F64 => {
-                f64_to_f32(&mut bytes).map_err(|value| {
-                    error!(Data, "{}: {name} holds {value:e}, which is too large for an f32", path.display())
-                })?;
-                DType::F32
-            }
-            None => {
-                let (path, dtype) = (path.display(), info.dtype);
-                return Err(error!(Data, "{path}: {name} has the type {dtype}, which Hotloop does not read"));
-            }
+impl Reader {
+    pub fn open(path: &Path) -> Result<Reader> {
+        let failed = |cause: io::Error| Error::io(path, &cause);
+        let broken =
+            |why: String| error!(Data, "{}: this is not a whole safetensors file: {why}", path.display());
+        let file = File::open(path).map_err(failed)?;
+        let (len, mut bytes) = (file.metadata().map_err(failed)?.len(), Vec::new());
+        read_range(path, &file, 0..len.min(4096), &mut bytes)?;
+        let header_len = bytes.first_chunk().map(|&first| u64::from_le_bytes(first));
+        let Some(start) = header_len.filter(|&own| own <= (len - 8).min(LONGEST_HEADER)).map(|own| own + 8)
+        else {
+            return Err(match (foreign(&bytes), header_len) {
+                (Some(kind), _) => {
+                    error!(Data, "{}: this is not a safetensors file: it is {kind}", path.display())
+                }
+                (None, Some(claim)) => broken(format!("it has {len} bytes, and claims a header of {claim}")),
+                (None, None) => broken(format!("it ends after {len} bytes")),
+            });
         };
-        let tensor = Tensor::from_bytes(&bytes, dtype, &info.shape, Device::CPU).map_err(|cause| {
-            let is_memory = cause.kind() == crate::ErrorKind::OutOfMemory;
-            if is_memory { cause } else { broken(format!("{name}: {}", cause.message())) }
+        read_range(path, &file, 0..start, &mut bytes)?;
+        let header: Metadata = serde_json::from_slice(&bytes[8..])
+            .and_then(|Unique| serde_json::from_slice(&bytes[8..]))
+            .map_err(|cause| broken(format!("its header is wrong: {cause}")))?;
+        let claimed = (header.data_len() as u64).saturating_add(start);
+        if claimed != len {
+            return Err(broken(format!("it has {len} bytes, and its header describes {claimed}")));
+        }
+        let digits = bytes[8..].strip_prefix(OPENING.as_bytes()).and_then(|rest| rest.get(..BLANK.len()));
+        let checksum = digits.map(<[u8]>::to_vec).map(|stated| {
+            let mut crc = Crc::new();
+            bytes[8 + OPENING.len()..][..BLANK.len()].copy_from_slice(BLANK.as_bytes());
+            crc.update(&bytes);
+            (stated, crc)
+        });
+        Ok(Reader {
+            path: path.to_owned(),
+            tensors: header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect(),
+            metadata: header.metadata().clone().into_iter().flatten().collect(),
+            file: Mutex::new(file),
+            data: start..len,
+            checksum,
+        })
+    }
+
+    fn range_of(&self, info: &TensorInfo) -> Range<u64> {
+        self.data.start + info.data_offsets.0 as u64..self.data.start + info.data_offsets.1 as u64
+    }
+
+    /// Gives the bytes of `range` to `sink`, through a buffer that stays in the processor's cache.
+    fn stream(&self, range: Range<u64>, sink: &mut Sink) -> Result<()> {
+        let (file, mut bytes) = (self.file.lock(), Vec::new());
+        range.clone().step_by(CHUNK).try_for_each(|start| {
+            read_range(&self.path, &file, start..range.end.min(start + CHUNK as u64), &mut bytes)?;
+            sink(&bytes)
+        })
+    }
+
+    /// One of [`tensors`](Self::tensors), on `device`. `seen` gets its bytes as the file has them.
+    pub fn tensor(&self, name: &str, device: Device, seen: &mut dyn FnMut(&[u8])) -> Result<Tensor> {
+        let (info, stream) = (&self.tensors[name], Worker::stream_on(device)?);
+        let stored = StoredType::new(&self.path, name, info.dtype)?;
+        let view = View::dense(stored.dtype, &info.shape).map_err(|cause| {
+            error!(
+                Data,
+                "{}: this is not a whole safetensors file: {name}: {}",
+                self.path.display(),
+                cause.message()
+            )
         })?;
-        tensors.insert(name, tensor);
+        let (buffer, mut filled) = (Buffer::zeroed(&stream, view.byte_end())?, 0);
+        self.stream(self.range_of(info), &mut |chunk| {
+            seen(chunk);
+            let elements = stored.convert(chunk)?;
+            stream.write(&elements, &buffer, filled).map(|()| filled += elements.len())
+        })?;
+        Tensor::from_buffer(Arc::new(buffer), view)
     }
-    if stored.as_ref().is_some_and(|stored| stored != format!("{:08x}", crc.sum()).as_bytes()) {
-        let why = "its checksum is wrong, so it has changed since it was written";
-        return Err(error!(Data, "{}: this file is damaged: {why}", path.display()));
+
+    /// The checksum so far, at the start of the tensors.
+    fn after_header(&self) -> Crc {
+        let mut crc = Crc::new();
+        self.checksum.iter().for_each(|(_, header)| crc.combine(header));
+        crc
     }
-    let metadata = header.metadata().clone().into_iter().flatten().collect();
-    Ok(Contents { tensors, metadata, is_checked: stored.is_some() })
+
+    /// Fails if the file states another checksum than `whole`.
+    fn compare(&self, whole: &Crc) -> Result<()> {
+        if self
+            .checksum
+            .as_ref()
+            .is_some_and(|(stated, _)| stated != format!("{:08x}", whole.sum()).as_bytes())
+        {
+            let why = "its checksum is wrong, so it has changed since it was written";
+            return Err(error!(Data, "{}: this file is damaged: {why}", self.path.display()));
+        }
+        Ok(())
+    }
+
+    /// Checks the checksum, if the file has one, and keeps nothing.
+    pub fn verify(&self) -> Result<()> {
+        let (mut crc, checked) =
+            (self.after_header(), self.checksum.as_ref().map_or(0..0, |_| self.data.clone()));
+        self.stream(checked, &mut |chunk| {
+            crc.update(chunk);
+            Ok(())
+        })?;
+        self.compare(&crc)
+    }
+
+    /// Reads all tensors, and checks the checksum on the way.
+    pub fn contents(&self) -> Result<Contents> {
+        let mut infos = Vec::from_iter(&self.tensors);
+        infos.sort_by_key(|(_, info)| info.data_offsets);
+        let (mut tensors, mut crc) = (BTreeMap::new(), self.after_header());
+        for (name, _) in infos {
+            tensors.insert(name.clone(), self.tensor(name, Device::CPU, &mut |chunk| crc.update(chunk))?);
+        }
+        self.compare(&crc)?;
+        Ok(Contents { tensors, metadata: self.metadata.clone(), is_checked: self.checksum.is_some() })
+    }
+}
+
+/// Reads a whole file.
+pub(crate) fn read(path: &Path) -> Result<Contents> {
+    Reader::open(path)?.contents()
 }
 
 /// One tensor's place in a file's data.
@@ -200,7 +267,7 @@ pub(crate) struct Entry {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
-    pub bytes: std::ops::Range<usize>,
+    pub bytes: Range<usize>,
 }
 
 /// Takes the data of a file, in order, in chunks that split no element.

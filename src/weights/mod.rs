@@ -2,6 +2,8 @@
 
 pub(crate) mod file;
 pub(crate) mod load_plan;
+mod shards;
+mod stored;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,10 +11,20 @@ use std::sync::Arc;
 
 use hotloop_hl::{ensure, error};
 use load_plan::LoadPlan;
+pub use shards::WeightFiles;
 
 use crate::{Param, Params, Result, State, Stream, Tensor, Worker};
 
 const FORMAT: file::Format = file::Format { key: "hotloop_weights", version: 1, what: "file of weights" };
+
+/// Writes a file of weights. `data` gives the bytes of `entries`.
+fn write(
+    path: &Path,
+    entries: &[file::Entry],
+    data: impl FnOnce(&mut file::Sink) -> Result<()>,
+) -> Result<()> {
+    file::write(path, &[(FORMAT.key, &FORMAT.version.to_string()), ("format", "pt")], entries, data)
+}
 
 /// Tensors by name, which never change: a file's, on the CPU, or a [snapshot](Params::snapshot) of a model's.
 ///
@@ -58,15 +70,21 @@ impl Stored {
 }
 
 impl Weights {
-    /// Reads a safetensors file, and checks its checksum if Hotloop wrote it. f64 tensors become f32. The names that
+    /// Reads a safetensors file, the shards of an index such as `model.safetensors.index.json`, or a folder that holds
+    /// that or `model.safetensors`. [`WeightFiles`] reads one tensor at a time instead.
+    ///
+    /// The checksum is checked if Hotloop wrote the file. f64 tensors become f32, and fp8 ones bf16. The names that
     /// the metadata gives to tied tensors, as Python's `save_model` writes them, count like the others.
     pub fn read(path: impl AsRef<Path>) -> Result<Weights> {
-        let contents = file::read(path.as_ref())?;
-        FORMAT.describes(path.as_ref(), &contents)?;
-        let file::Contents { tensors, metadata, .. } = contents;
-        let mut stored = BTreeMap::from_iter(tensors.into_iter().map(|(name, own)| (name, Stored::new(own))));
+        let (mut stored, mut aliases) = (BTreeMap::new(), BTreeMap::new());
+        for shard in WeightFiles::headers(path.as_ref())?.shards {
+            let file::Contents { tensors, metadata, .. } = shard.contents()?;
+            FORMAT.describes(&shard.path, &metadata)?;
+            stored.extend(tensors.into_iter().map(|(name, own)| (name, Stored::new(own))));
+            aliases.extend(metadata);
+        }
         let alias = |(name, other): (String, String)| Some((name, stored.get(&other)?.alias()));
-        let mut tensors = BTreeMap::from_iter(metadata.into_iter().filter_map(alias));
+        let mut tensors = BTreeMap::from_iter(aliases.into_iter().filter_map(alias));
         tensors.append(&mut stored);
         Ok(Weights { source: path.as_ref().display().to_string(), tensors })
     }
@@ -133,8 +151,7 @@ impl Params {
             Ok(Vec::from_iter(weights.iter().map(|(name, tensor)| (name.to_owned(), tensor.clone()))))
         })?;
         let (entries, tensors) = file::lay_out(tensors);
-        let metadata = [(FORMAT.key, &*FORMAT.version.to_string()), ("format", "pt")];
-        file::write(path.as_ref(), &metadata, &entries, |sink| file::write_tensors(&tensors, sink))
+        write(path.as_ref(), &entries, |sink| file::write_tensors(&tensors, sink))
     }
 
     /// A copy of the parameters and buffers below this path, on their device. The copies are only queued. It holds one
@@ -186,10 +203,34 @@ impl Params {
     /// of the wrong shape, or if those of a tied parameter differ, the error lists them all, and nothing changes.
     #[track_caller]
     pub fn load(&self, weights: &Weights) -> Result<()> {
+        self.load_except(weights, &[])
+    }
+
+    /// As [`load`](Self::load), but all at or below `paths`, such as a new head, keeps its values, whatever `weights`
+    /// has there. A path with nothing at it in the model is an error.
+    #[track_caller]
+    pub fn load_except(&self, weights: &Weights, paths: &[&str]) -> Result<()> {
         crate::check("load", || {
-            let mut plan =
-                LoadPlan::new(weights.iter().map(|(name, own)| (name.to_owned(), own.clone())).collect());
-            for (names, param) in self.with_names() {
+            let is_at = |name: &str, path: &str| {
+                name.strip_prefix(path).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+            };
+            let is_wanted = |name: &str| !paths.iter().any(|path| is_at(name, path));
+            let (mut params, mut buffers) = (self.with_names(), self.buffers());
+            buffers.iter_mut().for_each(|(name, _)| *name = self.own_name(name));
+            for path in paths {
+                let mut names = params.iter().flat_map(|own| &own.0).chain(buffers.iter().map(|own| &own.0));
+                ensure!(
+                    names.any(|name| is_at(name, path)),
+                    "the model has nothing at {path:?} to leave out"
+                );
+            }
+            params.iter_mut().for_each(|(names, _)| names.retain(|name| is_wanted(name)));
+            params.retain(|(names, _)| !names.is_empty());
+            buffers.retain(|(name, _)| is_wanted(name));
+
+            let wanted = weights.iter().filter(|(name, _)| is_wanted(name));
+            let mut plan = LoadPlan::new(wanted.map(|(name, own)| (name.to_owned(), own.clone())).collect());
+            for (names, param) in params {
                 // Comparing a tensor with its own alias would wait for the device.
                 let mut distinct = Vec::<String>::new();
                 for name in names {
@@ -204,12 +245,10 @@ impl Params {
                     plan.write(Tensor::zeros(state.shape(), state.dtype())?, state);
                 }
             }
-            for (name, state) in self.buffers() {
-                plan.state(&self.own_name(&name), &state);
-            }
+            buffers.iter().for_each(|(name, state)| plan.state(name, state));
             // PyTorch's batch norm also counts its batches, which changes no output.
-            for (name, _) in self.buffers() {
-                if let Some(layer) = self.own_name(&name).strip_suffix("running_mean") {
+            for (name, _) in &buffers {
+                if let Some(layer) = name.strip_suffix("running_mean") {
                     plan.unused.remove(&format!("{layer}num_batches_tracked"));
                 }
             }

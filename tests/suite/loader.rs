@@ -235,3 +235,31 @@ fn sizes_that_cannot_work_are_errors() -> Outcome {
     assert_fails(Loader::from_source(Own(usize::MAX, counted), 1)?.next().unwrap(), &["out of memory"]);
     Ok(())
 }
+
+#[test]
+fn a_source_of_three_fields_is_shuffled_shared_and_run_as_one_of_two() -> Outcome {
+    struct Triples;
+    impl Source<3> for Triples {
+        fn samples(&self) -> usize {
+            10
+        }
+
+        fn batch(&self, indices: &[usize]) -> Outcome<[Tensor; 3]> {
+            let [inputs, labels] = counted(indices)?;
+            Ok([inputs, labels.clone(), labels.cast(DType::U8)?])
+        }
+    }
+    let [pairs, ..] = loaders(10, 4)?;
+    let expected = samples(pairs.seed(3).share(1, 2)?.take(4))?;
+    let params = hotloop::Params::new(hotloop::Precision::F32);
+    hotloop::Linear::new(params.clone(), 1, 1)?;
+    let triples = Loader::from_source(Triples, 4)?.seed(3).share(1, 2)?;
+    let mut run = hotloop::Run::of(&params, &hotloop::Sgd::new(&params)).data(triples).start()?;
+    for expected in expected {
+        let [inputs, labels, third] = run.fields()?;
+        assert_eq!(samples([Ok([inputs, labels.clone()])].into_iter())?, [expected]);
+        assert_eq!((third.dtype(), third.to_vec::<i64>()?), (DType::U8, labels.to_vec()?));
+    }
+    assert_fails(run.batch(), &["have 3 fields, not 2"]);
+    Ok(())
+}

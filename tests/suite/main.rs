@@ -17,6 +17,7 @@ mod failures;
 mod fallbacks;
 mod libraries;
 mod loader;
+mod lora;
 mod lstm;
 mod memory;
 mod nvidia;

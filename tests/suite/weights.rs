@@ -2,8 +2,8 @@
 
 use hotloop::models::{Gpt, GptConfig};
 use hotloop::{
-    BatchNorm2d, Conv2d, ConvOptions, DType, Embedding, Linear, Params, Precision, Result, Tensor, Weights,
-    bf16,
+    BatchNorm2d, Conv2d, ConvOptions, DType, Embedding, Linear, Params, Precision, Result, Tensor,
+    WeightFiles, Weights, bf16,
 };
 use serde_json::{Map, json};
 
@@ -261,6 +261,90 @@ fn the_published_gpt2_gives_the_logits_and_loss_of_transformers() {
             println!("{name}: relative error {error:.1e}");
             assert!(error < 1e-3, "{name}: {error}");
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn shards_are_read_by_their_index_or_their_folder() {
+    on_cpu(|_| {
+        let folder = tempfile::tempdir()?;
+        let at = |name| folder.path().join(name);
+        let shard = |name, own: &str, value| -> crate::support::Outcome {
+            Ok(std::fs::write(at(name), file(&[(own.to_owned(), Tensor::full([2], value, DType::F16)?)])?)?)
+        };
+        assert_fails(Weights::read(folder.path()), &["neither model.safetensors nor"]);
+        let index = json!({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}});
+        std::fs::write(at("model.safetensors.index.json"), format!("\u{FEFF}{index}\r\n"))?;
+        shard("1.safetensors", "a", 1)?;
+        assert_fails(Weights::read(folder.path()), &["2.safetensors: No such file"]);
+        for (own, reason) in [("a", "a is in both"), ("c", "b is missing, though the index places it here")] {
+            shard("2.safetensors", own, 2)?;
+            assert_fails(Weights::read(folder.path()), &[reason]);
+        }
+        shard("2.safetensors", "b", 2)?;
+        for path in [at("model.safetensors.index.json"), folder.path().to_owned()] {
+            let (weights, files) = (Weights::read(&path)?, WeightFiles::open(&path)?);
+            assert_eq!(Vec::from_iter(files.names()), ["a", "b"]);
+            assert_values(weights.get("a").unwrap(), &[1.0; 2]);
+            assert_values(weights.get("b").unwrap(), &[2.0; 2]);
+            assert_values(&files.read("b")?, &[2.0; 2]);
+        }
+        std::fs::write(at("config.json"), "{}")?;
+        assert_fails(Weights::read(at("config.json")), &["not an index of weights"]);
+
+        WeightFiles::write(at("own"), DType::F32, &[("a".into(), vec![2])], |_, shape| {
+            Tensor::ones(shape, DType::F32)
+        })?;
+        let mut bytes = std::fs::read(at("own"))?;
+        *bytes.last_mut().unwrap() ^= 1;
+        std::fs::write(at("own"), bytes)?;
+        assert_fails(WeightFiles::open(at("own")), &["checksum is wrong"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_file_that_is_not_weights_is_named_for_what_it_is() {
+    for (bytes, kind) in [
+        (&b"version https://git-lfs.github.com/spec/v1\n"[..], "a Git LFS pointer; run `git lfs pull`"),
+        (b"<!DOCTYPE html>\n<html></html>", "an HTML page"),
+        (b"{\"error\": \"Invalid credentials\"}", "JSON"),
+        (b"Entry not found", "text"),
+        (b"GGUF\x03\0\0\0\x01\0\0\0", "a GGUF file"),
+    ] {
+        assert_fails(read(bytes), &[&format!("not a safetensors file: it is {kind}")]);
+    }
+}
+
+#[test]
+fn fp8_weights_keep_their_values() {
+    for (dtype, expected) in [
+        ("F8_E4M3", [1.5, -448.0, 1.0 / 512.0, 256.0, f32::NAN]),
+        ("F8_E5M2", [1.0, f32::NAN, 1.0 / 65536.0, 32768.0, f32::NAN]),
+    ] {
+        let header = json!({"w": {"dtype": dtype, "shape": [5], "data_offsets": [0, 5]}}).to_string();
+        let bytes =
+            [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0x3C, 0xFE, 0x01, 0x78, 0x7F]]
+                .concat();
+        let found = read(&bytes).unwrap().get("w").unwrap().to_vec::<f32>().unwrap();
+        assert_eq!(format!("{found:?}"), format!("{expected:?}"));
+    }
+}
+
+#[test]
+fn a_load_can_leave_out_a_new_head() {
+    on_cpu(|_| {
+        let params = Params::new(Precision::F32);
+        let [body, head] =
+            [Linear::without_bias(params.at("header"), 1, 2)?, Linear::new(params.at("head"), 2, 3)?];
+        let (ones, before) = (Tensor::ones([2, 1], DType::F32)?, head.weight().master()?.to_vec::<f32>()?);
+        let stored = weights(&[("header.weight", &ones), ("head.weight", &ones), ("head.scale", &ones)])?;
+        assert_fails(params.load(&stored), &["head.weight has shape"]);
+        assert_fails(params.load_except(&stored, &["haed"]), &["nothing at \"haed\""]);
+        params.load_except(&stored, &["head"])?;
+        assert_values(&body.weight().master()?, &[1.0; 2]);
+        assert_eq!(head.weight().master()?.to_vec::<f32>()?, before);
         Ok(())
     });
 }

@@ -67,7 +67,7 @@ impl Input {
     pub fn new(name: String, mut bytes: Bytes, limit: usize) -> Result<Input> {
         // A download can add a second layer.
         for _ in 0..2 {
-            if matches!(*bytes, [0x1F, 0x8B, 8, 0..0x20, ..]) {
+            if is_gzip(&bytes) {
                 let damaged = |cause| bad(&name, format_args!("the gzip file is damaged or cut: {cause}"));
                 bytes =
                     Bytes::Owned(read_all(&name, MultiGzDecoder::new(&*bytes), Vec::new(), limit, damaged)?);
@@ -107,6 +107,10 @@ impl Input {
         };
         (promised != self.kind).then(|| format!("despite its name, the file is {}", self.kind))
     }
+}
+
+pub fn is_gzip(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x1F, 0x8B, 8, 0..0x20, ..])
 }
 
 pub fn extension(name: &str) -> String {

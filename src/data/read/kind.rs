@@ -9,6 +9,9 @@ pub const LLM_C_MARKS: [[u8; 4]; 2] = [20_240_520i32.to_le_bytes(), 20_240_801i3
 pub const AS_CSV: &str = "; save the table as CSV";
 pub const AS_NPZ: &str = "; save its arrays with numpy.savez";
 const AS_UTF8: &str = "; save it as UTF-8";
+const PULL: &str = "; run `git lfs pull`";
+const LFS_POINTER: Kind = Kind::Foreign("a Git LFS pointer", PULL);
+const SAFETENSORS: Kind = Kind::Foreign("a safetensors file", "");
 pub const WORKBOOK: Kind = Kind::Foreign("an Excel workbook", AS_CSV);
 
 #[derive(Clone, Copy, PartialEq, Eq, derive_more::Display)]
@@ -51,7 +54,7 @@ impl Kind {
             [] => Kind::Empty,
             _ if begins(b"\x93NUMPY") => Kind::Npy,
             _ if LLM_C_MARKS.iter().any(|mark| begins(mark)) => Kind::LlmC,
-            [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => Kind::Foreign("a safetensors file", ""),
+            [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => SAFETENSORS,
             [0, 0, 0x08 | 0x09 | 0x0B..=0x0E, ..] => Kind::Idx,
             _ if begins(b"PAR1\x15") => Kind::Foreign("a Parquet file", AS_CSV),
             _ if begins(b"ARROW1\0") => Kind::Foreign("an Arrow or Feather file", AS_CSV),
@@ -59,9 +62,7 @@ impl Kind {
             _ if begins(b"MATLAB 5.0 MAT") || begins(b"MATLAB 7.3 MAT") => {
                 Kind::Foreign("a MATLAB file", AS_NPZ)
             }
-            _ if begins(b"version https://git-lfs") => {
-                Kind::Foreign("a Git LFS pointer", "; run `git lfs pull`")
-            }
+            _ if begins(b"version https://git-lfs") => LFS_POINTER,
             [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => Kind::Foreign("UTF-32 text", AS_UTF8),
             [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => Kind::Text,
             [0x80, 2..=5, .., b'.'] => Kind::Likely("a Python pickle", AS_NPZ),
@@ -102,6 +103,17 @@ impl Kind {
             _ => "",
         };
         bad(name, format_args!("this is {self}, not {wanted}{advice}"))
+    }
+}
+
+/// What a file that begins with `head` is, unless it could be a damaged safetensors file.
+pub(crate) fn kind_in_words(head: &[u8]) -> Option<String> {
+    match Kind::of(head) {
+        Kind::Empty | Kind::Idx | Kind::Binary | Kind::Likely(..) | Kind::Inferred(_, None) => None,
+        Kind::Text if head.first().is_none_or(|first| !first.is_ascii()) => None,
+        SAFETENSORS => None,
+        LFS_POINTER => Some(format!("{LFS_POINTER}{PULL}")),
+        kind => Some(kind.to_string()),
     }
 }
 

@@ -15,6 +15,14 @@ const SAMPLE: usize = 4096;
 /// A Western domain as the detector's prior. Without one, a lone "£" or "naïve" passes for another code page.
 const WESTERN: &[u8] = b"fr";
 
+/// The encoding of text that has no byte-order mark.
+pub fn guess(bytes: &[u8]) -> &'static Encoding {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    let sample = &bytes[Encoding::ascii_valid_up_to(bytes).saturating_sub(16)..];
+    detector.feed(&sample[..sample.len().min(SAMPLE)], false);
+    detector.guess(Some(WESTERN), Utf8Detection::Allow)
+}
+
 /// The text of `input`. If it needs no change, it is borrowed from the end of the input's bytes.
 pub fn decode(input: &Input, limit: usize) -> Result<Cow<'_, str>> {
     let (name, bytes) = (&input.name, &*input.bytes);
@@ -24,11 +32,8 @@ pub fn decode(input: &Input, limit: usize) -> Result<Cow<'_, str>> {
         let problem = "is not UTF-8 with \\n line ends, and too large to convert in memory";
         return Err(error!(OutOfMemory, "{name}: the text {problem}"));
     }
-    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    let sample = &bytes[Encoding::ascii_valid_up_to(bytes).saturating_sub(16)..];
-    detector.feed(&sample[..sample.len().min(SAMPLE)], false);
     // A byte-order mark overrides the guess.
-    let mut decoder = detector.guess(Some(WESTERN), Utf8Detection::Allow).new_decoder();
+    let mut decoder = guess(bytes).new_decoder();
     let (mut text, mut rest, mut is_damaged) = (String::new(), bytes, false);
     // `Encoding::decode` would abort if there is no memory. The margin is room for the next character.
     loop {

@@ -9,7 +9,7 @@ use std::io::{Cursor, Read, Write};
 use std::path::{Path, PathBuf};
 
 use flate2::write::GzEncoder;
-use hotloop::data::{Dataset, Loader, Reader, Tokens, read_array};
+use hotloop::data::{Dataset, Lines, Loader, Reader, Tokens, read_array};
 use hotloop::{AdamW, DType, Params, Precision, Result, Run, Tensor, Weights};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
@@ -83,7 +83,7 @@ pub const TABLE: Target = Target {
     },
 };
 
-/// Each input is read as text and as raw tokens, unless it has a header.
+/// Each input is read as lines, and as text and as raw tokens, unless it has a header.
 pub const TOKENS: Target = Target {
     seeds: |_| {
         let names = ["tokens/u2-big.npy", "tokens/i8-little.npy", "words/unicode.tsv", "words/german.csv"];
@@ -107,6 +107,9 @@ pub const TOKENS: Target = Target {
             assert_eq!(test.batches(2, 4).next().is_some_and(|batch| batch.is_ok()), test.len() > 1);
             true
         };
+        let lines = Lines::open(write(folder, "lines", input)).and_then(Iterator::collect::<Result<Vec<_>>>);
+        let is_one_line = |line: &String| !line.strip_suffix('\n').unwrap_or(line).contains(['\r', '\n']);
+        assert!(explained(folder, lines).iter().flatten().all(is_one_line));
         read("a.txt") | read("a.bin")
     },
 };

@@ -3,7 +3,7 @@
 use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
-use hotloop::data::{Loader, Tokens};
+use hotloop::data::{Lines, Loader, Tokens};
 use hotloop::{Device, Result, Worker};
 
 use super::damage::largest_allocation;
@@ -132,5 +132,27 @@ fn a_mapped_file_that_changes_is_an_error_that_names_it() -> Outcome {
         change(&file)?;
         assert_fails(tokens.batches(1, 4).next().unwrap(), &["a.bin: the file has changed"]);
     }
+    Ok(())
+}
+
+#[test]
+fn lines_come_alike_from_any_encoding_line_end_or_gzip() -> Outcome {
+    let folder = Folder::new();
+    let lines = |bytes: &[u8]| Lines::open(folder.write("a", bytes))?.collect::<Result<Vec<_>>>();
+    let utf_16 = Vec::from_iter("\u{FEFF}café\r\n\r\nau lait".encode_utf16().flat_map(u16::to_be_bytes));
+    for bytes in ["\u{FEFF}café\r\rau lait".into(), gzipped("café\n\r\nau lait".as_bytes()), utf_16] {
+        assert_eq!(
+            with_warnings(|| lines(&bytes))?,
+            (["café\n", "\n", "au lait"].map(String::from).into(), "".into())
+        );
+    }
+    let (found, warnings) = with_warnings(|| lines(b"caf\xE9 au lait"))?;
+    assert!(found == ["café au lait"] && warnings.contains("windows-1252, which is a guess"), "{warnings}");
+    assert_fails(
+        lines(&[&b"a\n".repeat(1 << 19)[..], b"\xE9"].concat()),
+        &["a, line 524289: this is not UTF-8"],
+    );
+    assert_fails(lines(&gzipped(b"one\ntwo")[..14]), &["a: "]);
+    assert_fails(lines(b"\x93NUMPY"), &["a NumPy .npy file, not text"]);
     Ok(())
 }
