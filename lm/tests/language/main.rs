@@ -1,0 +1,10 @@
+//! The tests of `hotloop-lm`. `../reference.py` makes the fixtures, and the results that the ignored tests compare with.
+
+mod chats;
+mod data;
+mod hub;
+mod models;
+mod refusals;
+mod sampling;
+mod smollm;
+mod support;
