@@ -1,6 +1,7 @@
 """Times the workloads of `hotloop bench` in PyTorch, by the same method, and prints one JSON line for each.
 
 On a GPU each step runs under bf16 autocast with fused AdamW, and is replayed as one CUDA graph. On the CPU it is eager f32.
+The published Llamas come from `transformers` and `peft`, with no graph; their `compile` is of each block and of the loss.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -168,6 +170,88 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 }
 
 
+# The layers, the width, the MLP's width, and whether the head is tied.
+LLAMA_1B, LLAMA_8B = (16, 2048, 8192, True), (32, 4096, 14336, False)
+# The sizes, the sequences of 2048 tokens, and whether only LoRA trains.
+TUNED = {"llama-1b": (LLAMA_1B, 4, False), "lora-1b": (LLAMA_1B, 4, True), "lora-8b": (LLAMA_8B, 2, True)}
+SAMPLED = 256
+
+
+def published_llama(sizes: tuple[int, int, int, bool], dtype: torch.dtype, device: str) -> Any:
+    import transformers
+
+    layers, width, hidden, is_tied = sizes
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=hidden,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
+        rope_theta=500000.0,
+        rms_norm_eps=1e-5,
+        tie_word_embeddings=is_tied,
+    )
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def make_tuning_step(name: str, mode: str, on_gpu: bool) -> Callable[[], None]:
+    import peft
+
+    (sizes, batch, is_lora), device = TUNED[name], "cuda" if on_gpu else "cpu"
+    model = published_llama(sizes, torch.bfloat16 if is_lora and on_gpu else torch.float32, device)
+    if is_lora:
+        peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    trained = [param for param in model.parameters() if param.requires_grad]
+    adamw = torch.optim.AdamW(trained, lr=1e-3, fused=True)
+    inputs, labels = torch.randint(model.config.vocab_size, (2, batch, 2048), device=device)
+
+    def head_loss(hidden: Tensor) -> Tensor:
+        return functional.cross_entropy(model.lm_head(hidden).flatten(0, 1), labels.flatten())
+
+    loss_of = head_loss if mode == "eager" else compiled(head_loss, mode)
+    for block in model.model.layers if mode != "eager" else []:
+        block.forward = compiled(block.forward, mode)
+
+    def step() -> None:
+        adamw.zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
+            loss = loss_of(model.model(inputs, use_cache=False).last_hidden_state)
+        loss.backward()
+        nn.utils.clip_grad_norm_(trained, 1.0)
+        adamw.step()
+
+    return step
+
+
+def measure_sampling(mode: str, on_gpu: bool) -> dict[str, float]:
+    """The time from one token to the next. With a static cache, `transformers` compiles the step and replays it as a graph."""
+    device = "cuda" if on_gpu else "cpu"
+    model = published_llama(LLAMA_1B, torch.bfloat16 if on_gpu else torch.float32, device).eval()
+    prompt = torch.arange(SAMPLED, device=device)[None]
+    settings = {
+        "do_sample": True,
+        "top_k": 0,
+        "eos_token_id": None,
+        "cache_implementation": None if mode == "eager" else "static",
+    }
+
+    def seconds(tokens: int) -> float:
+        start = time.perf_counter()
+        assert len(model.generate(prompt, max_new_tokens=tokens, **settings)[0].tolist()) == SAMPLED + tokens
+        return time.perf_counter() - start
+
+    # The first round compiles.
+    rounds = [(seconds(SAMPLED) - seconds(1)) / (SAMPLED - 1) for _ in range(1 + ROUNDS)]
+    return {"step_ms": 1e3 * statistics.median(rounds[1:])} | peak_memory(on_gpu)
+
+
+def compiled(function: Callable[..., Tensor], mode: str) -> Callable[..., Tensor]:
+    return torch.compile(function, mode=None if mode == "compile" else "max-autotune-no-cudagraphs")
+
+
 def make_step(workload: Workload, mode: str, on_gpu: bool) -> Callable[[], None]:
     """One training step, as a replay of its graph on a GPU."""
     device = "cuda" if on_gpu else "cpu"
@@ -178,9 +262,7 @@ def make_step(workload: Workload, mode: str, on_gpu: bool) -> Callable[[], None]
         with torch.autocast(device, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
             return functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
 
-    loss = (
-        loss_of if mode == "eager" else torch.compile(loss_of, mode=None if mode == "compile" else "max-autotune-no-cudagraphs")
-    )
+    loss = loss_of if mode == "eager" else compiled(loss_of, mode)
 
     def step() -> None:
         adamw.zero_grad()
@@ -222,16 +304,21 @@ def measure(step: Callable[[], None], on_gpu: bool) -> dict[str, float]:
     steps = 2 if estimate > 1 else max(10, int(ROUND_SECONDS / estimate))
     seconds_each(steps)
     step_ms = 1e3 * statistics.median(seconds_each(steps) for _ in range(ROUNDS))
-    result = {"step_ms": step_ms}
-    if on_gpu:
-        result["peak_mib"] = torch.cuda.max_memory_allocated() / 2**20
-        torch.cuda.reset_peak_memory_stats()
-    return result
+    return {"step_ms": step_ms} | peak_memory(on_gpu)
+
+
+def peak_memory(on_gpu: bool) -> dict[str, float]:
+    """Since the last call."""
+    if not on_gpu:
+        return {}
+    peak = torch.cuda.max_memory_allocated() / 2**20
+    torch.cuda.reset_peak_memory_stats()
+    return {"peak_mib": peak}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="+", choices=[*WORKLOADS, *TUNED, "decode-1b"])
     parser.add_argument("--modes", nargs="+", choices=["eager", "compile", "max-autotune"], default=["eager"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
@@ -242,7 +329,12 @@ def main() -> None:
         for mode in arguments.modes:
             # Otherwise later workloads are compiled for changing shapes, which is slower.
             torch.compiler.reset()
-            figures = measure(make_step(WORKLOADS[name](), mode, on_gpu), on_gpu)
+            if name == "decode-1b":
+                figures = measure_sampling(mode, on_gpu)
+            elif name in TUNED:
+                figures = measure(make_tuning_step(name, mode, on_gpu), on_gpu)
+            else:
+                figures = measure(make_step(WORKLOADS[name](), mode, on_gpu), on_gpu)
             print(json.dumps({"workload": name, "peer": f"PyTorch {torch.__version__}", "mode": mode, **figures}), flush=True)
 
 

@@ -7,14 +7,14 @@ use clap::ValueEnum;
 use hotloop::models::{Gpt, LstmClassifier};
 use hotloop::parallel::{self, Reduction};
 use hotloop::profile::Profiler;
-use hotloop::sparse::Sparsity;
 use hotloop::{AdamW, DType, Error, ErrorKind, Event, Params, Pass, Result, Step, Tensor, Worker};
 use serde_json::json;
 
 use crate::model::{Classifier, Forward, GPT_CLIP, LanguageModel, gpt_forward, name};
-use crate::options::Options;
+use crate::options::{BaseName, Options};
 use crate::output::{median, print};
-use crate::{llama, profile, resnet};
+use crate::published::Llama;
+use crate::{llama, profile, published, resnet};
 
 const ROUNDS: usize = 5;
 /// A round has at least ten steps, and enough to last this long; fewer only if a step takes seconds.
@@ -53,6 +53,18 @@ enum Workload {
     Llama,
     /// ResNet-18, on 256 images of 3 x 32 x 32
     Resnet18,
+    /// Llama-3.2-1B with all weights training, on 4 sequences of 2048 tokens
+    #[value(name = "llama-1b")]
+    Llama1b,
+    /// Llama-3.2-1B, frozen, with LoRA of rank 16, on 4 sequences of 2048 tokens
+    #[value(name = "lora-1b")]
+    Lora1b,
+    /// Llama-3.1-8B, frozen, with LoRA of rank 16, on 2 sequences of 2048 tokens
+    #[value(name = "lora-8b")]
+    Lora8b,
+    /// Llama-3.2-1B, sampling 256 tokens after a prompt of 256; a step is one token
+    #[value(name = "decode-1b")]
+    Decode1b,
 }
 
 /// Random integers below `end`.
@@ -61,17 +73,45 @@ fn random_labels(shape: &[usize], end: usize) -> Result<Tensor> {
 }
 
 impl Workload {
+    /// Fails if a flag would do nothing for the workload.
+    fn check(self, arguments: &Arguments) -> Result<()> {
+        use Workload::*;
+        let problem = match (self, &arguments.options) {
+            (Lstm | Llama | Resnet18 | Llama1b | Lora1b | Lora8b | Decode1b, options)
+                if options.sparse.is_some() =>
+            {
+                "has no layer that --sparse applies to"
+            }
+            (_, options) if options.base.is_some() && !matches!(self, Lora1b | Lora8b | Decode1b) => {
+                "has no frozen weights that --base applies to"
+            }
+            (Decode1b, _) if arguments.explain || !arguments.without.is_empty() => {
+                "takes neither --explain nor --without"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::Invalid, format!("{} {problem}", name(self))))
+    }
+
     /// The model, and one batch of inputs and labels.
-    fn build(self, params: &Params, sparsity: Option<&Sparsity>) -> Result<(Forward, [Tensor; 2])> {
+    fn build(self, params: &Params, options: &Options) -> Result<(Forward, [Tensor; 2])> {
+        let (sparsity, base) = (options.sparsity(), BaseName::storage(options.base));
+        let sparsity = sparsity.as_ref();
+        let published = |size: Llama, base, batch: usize| -> Result<(Forward, _)> {
+            let model = size.build(params, base)?;
+            let tokens = || random_labels(&[batch, published::CONTEXT], model.config().vocabulary);
+            let batch = [tokens()?, tokens()?];
+            Ok((Box::new(move |tokens| model.logits(tokens, None)), batch))
+        };
         let language = |LanguageModel { config, batch }| {
             let tokens = || random_labels(&[batch, config.context], config.vocabulary);
             Ok((gpt_forward(Gpt::new(params.clone(), config)?, sparsity)?, [tokens()?, tokens()?]))
         };
         match self {
-            Workload::Lstm | Workload::Llama | Workload::Resnet18 if sparsity.is_some() => Err(Error::new(
-                ErrorKind::Invalid,
-                format!("{} has no layer that --sparse applies to", name(self)),
-            )),
+            Workload::Llama1b => published(Llama::Small, None, 4),
+            Workload::Lora1b => published(Llama::Small, Some(base), 4),
+            Workload::Lora8b => published(Llama::Large, Some(base), 2),
+            Workload::Decode1b => unreachable!("it has no training step"),
             Workload::GptMini => language(LanguageModel::MINI),
             Workload::Gpt2 => language(LanguageModel::GPT2),
             Workload::GptOdd => {
@@ -111,12 +151,15 @@ fn measure(
     profiling: Option<(&Path, bool)>,
     started: Instant,
 ) -> Result<()> {
-    let options = &arguments.options;
-    let (device, precision) = (Worker::device(), options.precision()?);
+    let (options, device) = (&arguments.options, Worker::device());
+    workload.check(arguments)?;
     device.reset_peak_memory()?;
-    let params = Params::new(precision);
-    let (forward, batch) = workload.build(&params, options.sparsity().as_ref())?;
-    let is_gpt = matches!(workload, Workload::GptMini | Workload::Gpt2 | Workload::GptOdd | Workload::Llama);
+    let params = Params::new(options.precision()?);
+    if matches!(workload, Workload::Decode1b) {
+        return report(workload, options, measure_sampling(&params, options, profiling, started)?);
+    }
+    let (forward, batch) = workload.build(&params, options)?;
+    let is_gpt = !matches!(workload, Workload::Mlp | Workload::Cnn | Workload::Lstm | Workload::Resnet18);
     let adamw = if is_gpt { AdamW::new(&params).clip_norm(GPT_CLIP) } else { AdamW::new(&params) };
     let step = Step::new(|[inputs, labels]| {
         let loss = forward(inputs)?.cross_entropy(labels)?;
@@ -145,7 +188,7 @@ fn measure(
     seconds_each(steps)?;
     let rounds = (0..ROUNDS).map(|_| seconds_each(steps)).collect::<Result<_>>()?;
     let step_ms = median(rounds).unwrap_or(estimate) * 1e3;
-    let peak_mib = device.memory()?.peak as f64 / f64::from(1 << 20);
+    let peak_mib = peak_mib()?;
     let mut event_step_ms = None;
     if let Some((folder, has_session)) = profiling {
         let [skip, take] = [profile::SKIPPED, profile::TAKEN].map(|most| most.min(2 * steps as u64));
@@ -164,13 +207,55 @@ fn measure(
         session.map_or(Ok(()), |session| profile::show(&session.finish()?, folder, options))?;
         parallel::barrier()?;
     }
+    let tokens = is_gpt.then(|| batch[0].len());
+    report(workload, options, Figures { step_ms, first_step_s, peak_mib, tokens, event_step_ms })
+}
 
+/// A step is the time from one token to the next, so the prompt does not count.
+fn measure_sampling(
+    params: &Params,
+    options: &Options,
+    profiling: Option<(&Path, bool)>,
+    started: Instant,
+) -> Result<Figures> {
+    let mut sample = Llama::Small.sampler(params, BaseName::storage(options.base))?;
+    let ms_each = |times: Vec<Instant>| {
+        (times[times.len() - 1] - times[0]).as_secs_f64() * 1e3 / (times.len() - 1) as f64
+    };
+    let times = sample()?;
+    let (first_step_s, estimate) = ((times[1] - started).as_secs_f64(), ms_each(times));
+    // A round that takes many seconds is not worth repeating.
+    let rounds = (0..ROUNDS).take_while(|_| estimate < 50.0).map(|_| sample().map(ms_each));
+    let (step_ms, peak_mib) = (median(rounds.collect::<Result<_>>()?).unwrap_or(estimate), peak_mib()?);
+    if let Some((folder, true)) = profiling {
+        let session = Profiler::new().skip(profile::SKIPPED).take(profile::TAKEN).output(folder).start()?;
+        sample()?;
+        profile::show(&session.finish()?, folder, options)?;
+    }
+    Ok(Figures { step_ms, first_step_s, peak_mib, tokens: Some(1), event_step_ms: None })
+}
+
+fn peak_mib() -> Result<f64> {
+    Ok(Worker::device().memory()?.peak as f64 / f64::from(1 << 20))
+}
+
+struct Figures {
+    step_ms: f64,
+    first_step_s: f64,
+    peak_mib: f64,
+    /// Of one worker's step, for a language model.
+    tokens: Option<usize>,
+    event_step_ms: Option<f64>,
+}
+
+fn report(workload: Workload, options: &Options, figures: Figures) -> Result<()> {
     if parallel::rank() > 0 {
         return Ok(());
     }
-    let (device, workers) = (options.place(), parallel::ranks());
+    let Figures { step_ms, first_step_s, peak_mib, tokens, event_step_ms } = figures;
+    let (device, workers, precision) = (options.place(), parallel::ranks(), options.precision()?);
     let (workload, tokens_per_s) =
-        (name(workload), is_gpt.then(|| (workers * batch[0].len()) as f64 / step_ms * 1e3));
+        (name(workload), tokens.map(|tokens| (workers * tokens) as f64 / step_ms * 1e3));
     if !options.json {
         let rate = tokens_per_s.map_or(String::new(), |rate| format!(" ({rate:.0} tokens/s)"));
         return print(format_args!(
@@ -189,6 +274,9 @@ fn measure(
     });
     if let Some(when) = options.sparse {
         result["sparse"] = name(when).into();
+    }
+    if let Some(base) = options.base {
+        result["base"] = name(base).into();
     }
     if let Some(rate) = tokens_per_s {
         result["tokens_per_s"] = rate.into();

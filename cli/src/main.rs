@@ -4,12 +4,15 @@
 
 mod bench;
 mod doctor;
+mod generate;
 mod llama;
+mod merge;
 mod model;
 mod options;
 mod output;
 mod profile;
 mod progress;
+mod published;
 mod resnet;
 mod train;
 
@@ -20,7 +23,7 @@ use std::time::Instant;
 
 use clap::{Parser, Subcommand};
 
-/// Trains and benchmarks deep-learning models on a CPU or an NVIDIA GPU.
+/// Trains, samples and benchmarks deep-learning models on a CPU or an NVIDIA GPU.
 #[derive(Parser)]
 #[command(name = "hotloop", version)]
 struct Arguments {
@@ -30,8 +33,12 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Trains a reference model, and reports how it does on held-out data.
-    Train(train::Arguments),
+    /// Trains a reference model or fine-tunes a published language model, and reports how it does on held-out data.
+    Train(Box<train::Arguments>),
+    /// Continues a prompt with a published language model.
+    Generate(generate::Arguments),
+    /// Folds a LoRA adapter into its model, and writes a folder that transformers loads.
+    Merge(merge::Arguments),
     /// Times one training step of each workload, on random inputs.
     Bench(bench::Arguments),
     /// Checks this machine's devices and NVIDIA libraries, and says how to install what is missing.
@@ -47,6 +54,8 @@ fn main() -> ExitCode {
         Command::Train(arguments) => {
             profile::around(&arguments.options, arguments.steps, || train::run(&arguments))
         }
+        Command::Generate(arguments) => generate::run(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Merge(arguments) => merge::run(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench::run(&arguments, started).map(|()| ExitCode::SUCCESS),
         Command::Doctor(arguments) => doctor::run(&arguments).map(|()| ExitCode::SUCCESS),
     };

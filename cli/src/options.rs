@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use hotloop::hl::cuda::device_count;
 use hotloop::parallel::{self, Parallel};
 use hotloop::sparse::Sparsity;
-use hotloop::{Device, Precision, Result, Worker};
+use hotloop::{BaseStorage, Device, Precision, Result, Worker};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,6 +20,9 @@ pub struct Options {
     /// The type of matmuls and activations [default: bf16 on a GPU that has it, else f32]
     #[arg(long)]
     precision: Option<PrecisionName>,
+    /// How the frozen weights under LoRA are stored [default: in the precision]
+    #[arg(long)]
+    pub base: Option<BaseName>,
     /// Makes the feed-forward layers' weights 2:4 sparse
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "auto")]
     pub sparse: Option<SparseMatmuls>,
@@ -32,9 +35,44 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum PrecisionName {
+pub enum PrecisionName {
     F32,
     Bf16,
+}
+
+impl From<PrecisionName> for Precision {
+    fn from(name: PrecisionName) -> Precision {
+        match name {
+            PrecisionName::F32 => Precision::F32,
+            PrecisionName::Bf16 => Precision::Bf16,
+        }
+    }
+}
+
+impl PrecisionName {
+    /// With no name, the best for the worker's device.
+    pub fn or_best(name: Option<PrecisionName>) -> Result<Precision> {
+        name.map_or_else(|| Precision::best_for(Worker::device()), |name| Ok(name.into()))
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum BaseName {
+    /// Two bytes a weight
+    Bf16,
+    /// QLoRA's NF4 for the blocks' matrices: 4.5 bits a weight
+    #[value(name = "4bit")]
+    FourBit,
+}
+
+impl BaseName {
+    pub fn storage(name: Option<BaseName>) -> BaseStorage {
+        match name {
+            None => BaseStorage::Precision,
+            Some(BaseName::Bf16) => BaseStorage::Bf16,
+            Some(BaseName::FourBit) => BaseStorage::Nf4,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -60,6 +98,21 @@ fn devices(text: &str) -> Result<Devices> {
         "cuda" => Devices::Best { must_be_gpu: true },
         _ => Devices::Listed(text.split(',').map(str::parse).collect::<Result<_>>()?),
     })
+}
+
+/// For a command that has one worker.
+pub fn one_device(text: &str) -> Result<Device, String> {
+    match devices(text).map_err(|cause| cause.to_string())? {
+        Devices::Best { must_be_gpu } if must_be_gpu && device_count().is_err() => Ok(Device::Cuda(0)),
+        Devices::Best { .. } => Ok(Device::best()),
+        Devices::Listed(devices) if devices.len() == 1 => Ok(devices[0]),
+        Devices::Listed(_) => Err("expected one device".to_owned()),
+    }
+}
+
+pub fn not_negative(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
+    number.ok_or("expected a number that is not negative")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -102,10 +155,6 @@ impl Options {
     }
 
     pub fn precision(&self) -> Result<Precision> {
-        match self.precision {
-            Some(PrecisionName::F32) => Ok(Precision::F32),
-            Some(PrecisionName::Bf16) => Ok(Precision::Bf16),
-            None => Precision::best_for(Worker::device()),
-        }
+        PrecisionName::or_best(self.precision)
     }
 }

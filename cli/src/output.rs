@@ -11,12 +11,16 @@ struct Logger;
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.level() <= log::max_level()
+        // What the libraries beneath log is of use only to someone who asks for more than the default.
+        let is_own = metadata.target().starts_with("hotloop");
+        metadata.level() <= log::max_level() && (is_own || log::max_level() > Level::Info)
     }
 
     fn log(&self, record: &Record) {
         let prefix = if record.level() <= Level::Warn { "warning: " } else { "" };
-        let _ = writeln!(stderr(), "{prefix}{}", record.args());
+        if self.enabled(record.metadata()) {
+            let _ = writeln!(stderr(), "{prefix}{}", record.args());
+        }
     }
 
     fn flush(&self) {}
@@ -38,6 +42,17 @@ pub fn is_first_rank() -> bool {
 /// Prints one result.
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
     writeln!(stdout(), "{text}").map_err(|cause| Error::io("standard output".as_ref(), &cause))
+}
+
+/// Prints a part of a line at once.
+pub fn print_part(text: &str) -> Result<()> {
+    let written = stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush());
+    written.map_err(|cause| Error::io("standard output".as_ref(), &cause))
+}
+
+/// Ends the process as `clap` does, for flags that do not go together.
+pub fn wrong_usage(problem: impl std::fmt::Display) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{problem}\n")).exit()
 }
 
 pub fn fail(error: Error) -> ExitCode {

@@ -28,7 +28,7 @@ pub(super) fn recipe(
     let steps = arguments.steps(epoch_steps).unwrap_or(epochs * epoch_steps);
     Ok(Recipe {
         forward,
-        adamw: AdamW::new(params).lr(arguments.lr).schedule(Schedule::cosine(steps)),
+        adamw: AdamW::new(params).lr(arguments.reference_lr()).schedule(Schedule::cosine(steps)),
         steps,
         held_out: Box::new(data.test.batches(batch)),
         train,

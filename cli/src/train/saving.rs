@@ -1,13 +1,13 @@
 //! The options for where and when `train` saves.
 
 use std::num::NonZeroU64;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use hotloop::run::Builder;
 
 #[derive(clap::Args)]
 pub struct Saving {
-    /// A folder for checkpoints, metrics and the final model.safetensors
+    /// A folder for checkpoints, metrics and the final weights
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Saves a checkpoint after every so many steps [default: every five minutes]
@@ -19,6 +19,10 @@ pub struct Saving {
 }
 
 impl Saving {
+    pub fn out(&self) -> Option<&Path> {
+        self.out.as_deref()
+    }
+
     pub fn apply(&self, run: Builder) -> Builder {
         let Some(out) = &self.out else { return run };
         let run = run.out(out).resume(self.resume);

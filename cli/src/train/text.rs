@@ -45,7 +45,7 @@ pub(super) fn recipe(
     let train = Loader::from_tokens(&train, batch, config.context)?;
     let steps = arguments.steps(train.steps_per_epoch()).unwrap_or(STEPS);
     let adamw = AdamW::new(params)
-        .lr(arguments.lr)
+        .lr(arguments.reference_lr())
         .betas(0.9, 0.99)
         .weight_decay(0.1)
         .group(Group::new(|param| param.shape().len() < 2).weight_decay(0.0))

@@ -1,0 +1,179 @@
+//! `train`, `generate` and `merge` on a published language model.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+
+/// Runs in `folder`, where `TINY` stands for the tiny Llama that `transformers` saved.
+fn command(folder: &Path, arguments: &str) -> Command {
+    let tiny = concat!(env!("CARGO_MANIFEST_DIR"), "/../lm/tests/fixtures/model");
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hotloop"));
+    command.args(arguments.split(' ').map(|word| word.replace("TINY", tiny))).current_dir(folder);
+    command
+}
+
+/// Checks the status and that the log holds `part`, and returns the output.
+#[track_caller]
+fn expect(folder: &Path, arguments: &str, status: i32, part: &str) -> String {
+    let output = command(folder, arguments).output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(status) && log.contains(part),
+        "{arguments}: {}: {log}",
+        output.status
+    );
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn result(folder: &Path, arguments: &str) -> Value {
+    serde_json::from_str(&expect(folder, &format!("{arguments} --json"), 0, "")).unwrap()
+}
+
+/// A folder with `chats.jsonl`, in which each answer is `answer`.
+fn with_chats(count: usize, answer: &str) -> TempDir {
+    let chat = |index: usize| {
+        let turns = [("user", format!("Hello{index}")), ("assistant", answer.to_owned())];
+        format!(
+            "{}\n",
+            json!({"messages": turns.map(|(role, content)| json!({"role": role, "content": content}))})
+        )
+    };
+    let folder = tempdir().unwrap();
+    fs::write(folder.path().join("chats.jsonl"), String::from_iter((0..count).map(chat))).unwrap();
+    folder
+}
+
+const TRAIN: &str = "train --model TINY --data chats.jsonl --device cpu --context 64";
+
+#[test]
+fn tuning_teaches_an_answer_that_generate_gives_from_the_adapter_the_merged_model_and_all_weights() {
+    let folder = with_chats(40, "Aye é");
+    let (folder, ask) = (folder.path(), "--chat --prompt Hello17 --device cpu");
+    let before = result(folder, &format!("{TRAIN} --steps 0"));
+    for (how, model) in [
+        ("--lora 4 --out lora", "TINY --adapter lora"),
+        ("--lora 4 --base 4bit --recompute --out nf4", "TINY --adapter nf4 --base 4bit"),
+        ("--out whole", "whole"),
+    ] {
+        let after = result(folder, &format!("{TRAIN} --steps 80 --lr 0.01 {how}"));
+        assert!(after["loss"].as_f64().unwrap() < 0.4 * before["loss"].as_f64().unwrap(), "{before} {after}");
+        assert!(after["tokens_per_s"].as_f64().unwrap() > 0.0);
+        assert_eq!(expect(folder, &format!("generate --model {model} {ask}"), 0, ""), "Aye é\n");
+    }
+    assert!(!folder.join("lora/model.safetensors").exists());
+    let checkpoint =
+        hotloop::Weights::read(folder.join("lora/checkpoints/step-000000080.safetensors")).unwrap();
+    assert!(checkpoint.iter().all(|(name, _)| name.contains("lora_") || !name.contains("model.")));
+
+    expect(folder, "merge --model TINY --adapter lora --out merged", 0, "merged");
+    let answer = result(folder, &format!("generate --model merged {ask}"));
+    assert_eq!((&answer["text"], &answer["stopped"]), (&json!("Aye é"), &json!(true)));
+    assert_eq!(answer["tokens"].as_array().unwrap().last(), Some(&json!(2)));
+    let on_all = |model| {
+        result(
+            folder,
+            &format!(
+                "train --model {model} --data chats.jsonl --validation chats.jsonl --device cpu --steps 0"
+            ),
+        )
+    };
+    let [adapted, merged] =
+        ["TINY --adapter lora", "merged"].map(|model| on_all(model)["loss"].as_f64().unwrap());
+    assert!((adapted - merged).abs() < 1e-4, "{adapted} {merged}");
+}
+
+#[test]
+fn generate_repeats_by_its_seed_and_takes_a_batch() {
+    let folder = tempdir().unwrap();
+    let generate = |more: &str| {
+        expect(folder.path(), &format!("generate --model TINY --device cpu --max-tokens 9 {more}"), 0, "")
+    };
+    let tokens = |more: &str| {
+        let of_line = |line: &str| serde_json::from_str::<Value>(line).unwrap()["tokens"].take();
+        Vec::from_iter(generate(&format!("{more} --json")).lines().map(of_line))
+    };
+    assert_eq!(
+        tokens("--prompt a --prompt Hello"),
+        [tokens("--prompt a"), tokens("--prompt Hello")].concat()
+    );
+    assert_eq!(
+        tokens("--prompt a --top-p 0.9 --seed 1"),
+        tokens("--prompt a --top-p 0.9 --temperature 1 --seed 1")
+    );
+    assert_ne!(tokens("--prompt a --top-p 0.9 --seed 1"), tokens("--prompt a --top-p 0.9 --seed 2"));
+    let text = &serde_json::from_str::<Value>(&generate("--prompt a --json")).unwrap()["text"];
+    assert_eq!(generate("--prompt a"), format!("{}\n", text.as_str().unwrap()));
+}
+
+#[test]
+fn a_killed_run_resumes_to_the_same_bytes_but_only_over_the_same_base() {
+    let folder = with_chats(40, "Aye");
+    let (folder, train) = (folder.path(), format!("{TRAIN} --lora 2 --steps 60 --batch 3 --micro-batch 2"));
+    let expected = result(folder, &format!("{train} --out alone"));
+    let resume = format!("{train} --out killed --save-every 2 --resume");
+    let mut child = command(folder, &resume).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let is_saved = || {
+        let mut entries = folder.join("killed/checkpoints").read_dir().into_iter().flatten().flatten();
+        entries.any(|entry| entry.path().extension().is_some_and(|end| end == "safetensors"))
+    };
+    while !is_saved() && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    child.kill().and_then(|()| child.wait()).unwrap();
+
+    expect(folder, &format!("{resume} --base 4bit"), 1, "model.base was 24736 weights with the hash");
+    let resumed = result(folder, &resume);
+    assert!(
+        resumed["resumed_from"].as_u64().unwrap() >= 2 && resumed["loss"] == expected["loss"],
+        "{resumed}"
+    );
+    let [alone, killed] =
+        ["alone", "killed"].map(|run| fs::read(folder.join(run).join("adapter_model.safetensors")).unwrap());
+    assert!(alone == killed);
+}
+
+#[test]
+fn two_workers_learn_what_one_does() {
+    let folder = with_chats(40, "Aye");
+    let train = "train --model TINY --data chats.jsonl --context 64 --lora 2 --steps 8 --batch 3 --lr 0.01";
+    let loss =
+        |devices| result(folder.path(), &format!("{train} --device {devices}"))["loss"].as_f64().unwrap();
+    assert!((loss("cpu") - loss("cpu:0,cpu:1")).abs() < 1e-3);
+}
+
+#[test]
+fn flags_that_would_do_nothing_or_lose_a_model_are_refused() {
+    let folder = with_chats(4, "Aye");
+    fs::create_dir(folder.path().join("theirs")).unwrap();
+    fs::write(folder.path().join("theirs/adapter_config.json"), "{}").unwrap();
+    for (arguments, status, part) in [
+        ("train --model gpt2 --data chats.jsonl --lora 4", 2, "gpt2 starts from random weights"),
+        ("train --model smollm --data chats.jsonl", 2, "owner/model"),
+        ("train --model TINY", 2, "needs --data"),
+        ("train --model TINY --data chats.jsonl --base 4bit", 2, "--base needs --lora"),
+        ("train --model TINY --data chats.jsonl --sparse", 2, "only for the reference models"),
+        ("train --model TINY --data chats.jsonl --context 129", 1, "the model's context is only 128"),
+        ("train --model TINY --data other.jsonl", 1, "other.jsonl: No such file"),
+        ("train --model TINY --data chats.jsonl --lora 4 --out theirs", 1, "holds a model or an adapter"),
+        ("generate --model TINY --prompt a --top-p 0", 2, "above 0"),
+        ("generate --model ./nothing --prompt a", 1, "no such folder"),
+        ("bench mlp --device cpu --base 4bit", 1, "no frozen weights"),
+    ] {
+        assert_eq!(expect(folder.path(), arguments, status, part), "");
+    }
+}
+
+#[test]
+#[ignore = "needs SmolLM2 from the Hub"]
+fn hub_model_learns_an_answer_in_a_few_steps() {
+    let (folder, model) = (with_chats(30, "Ahoy, matey!"), "--model HuggingFaceTB/SmolLM2-135M-Instruct");
+    let train = format!("train {model} --data chats.jsonl --lora 16 --out tuned --context 64 --steps 16");
+    assert!(result(folder.path(), &train)["loss"].as_f64().unwrap() < 0.5);
+    let generate = format!("generate {model} --adapter tuned --chat --prompt Hello --max-tokens 16");
+    assert_eq!(expect(folder.path(), &generate, 0, ""), "Ahoy, matey!\n");
+}
