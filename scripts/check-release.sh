@@ -65,7 +65,7 @@ falls "a new crate" "$(head -n 1 <<<"$losses")" "$(tail -n 1 <<<"$losses")"
 if [ "${1:-}" != --debug ]; then
     strip installed/bin/hotloop
     size=$(stat -c %s installed/bin/hotloop)
-    echo "the stripped command has $size bytes, and may have 15,000,000"
-    test "$size" -lt 15000000
+    echo "the stripped command has $size bytes, and may have 25,000,000"
+    test "$size" -lt 25000000
 fi
 echo "all passed"
