@@ -116,7 +116,7 @@ impl Instruction {
     fn check(&self, stream: &Stream) -> Result<Uses> {
         ensure!(self.prepared.is_for(stream), "the call was prepared for another stream");
         ensure!(self.places.len() == self.views().count(), "the places do not match the operands");
-        let mut spans = Vec::new();
+        let mut spans = Vec::with_capacity(self.places.len() + 1);
         let workspace = (&Place::Arena(self.workspace), self.prepared.workspace());
         for (place, len) in
             self.places.iter().zip(self.views().map(|view| view.byte_end())).chain([workspace])
@@ -132,9 +132,10 @@ impl Instruction {
                 }
             });
         }
-        let writes = spans.split_off(self.prepared.call.first_updated());
-        ensure!(order::are_apart(&spans, &writes), "what a call writes overlaps another of its operands");
-        Ok(Uses { stream: self.stream, keeps_order: self.prepared.keeps_order(), reads: spans, writes })
+        let (reads, keeps_order) = (self.prepared.call.first_updated(), self.prepared.keeps_order());
+        let is_apart = order::are_apart(&spans[..reads], &spans[reads..]);
+        ensure!(is_apart, "what a call writes overlaps another of its operands");
+        Ok(Uses { stream: self.stream, keeps_order, spans, reads })
     }
 
     fn bind(&self, arena: usize) -> Bound {
@@ -180,19 +181,15 @@ impl Program {
             }
         }
         // Where there are side streams, the results leave on one more, beside the work that does not touch them.
-        let result_stream = instructions
-            .iter()
-            .map(|own| own.stream)
-            .max()
-            .filter(|&last| last > 0)
-            .map_or(0, |last| last + 1);
+        let last_stream = instructions.iter().map(|own| own.stream).max().unwrap_or(0);
+        let result_stream = last_stream + usize::from(last_stream > 0);
         let spans =
             results.iter().map(|&(start, len)| Span { buffer: 0, start, end: start.saturating_add(len) });
         uses.push(Uses {
             stream: result_stream,
             keeps_order: false,
-            reads: spans.collect(),
-            writes: Vec::new(),
+            spans: spans.collect(),
+            reads: results.len(),
         });
         for buffers in [&mut reads, &mut writes] {
             buffers.sort_by_key(Arc::as_ptr);

@@ -31,18 +31,15 @@ pub(super) fn are_apart(reads: &[Span], writes: &[Span]) -> bool {
 pub(super) struct Uses {
     pub stream: usize,
     pub keeps_order: bool,
-    pub reads: Vec<Span>,
-    pub writes: Vec<Span>,
+    /// It reads the first `reads` of these, and writes the others.
+    pub spans: Vec<Span>,
+    pub reads: usize,
 }
 
 impl Uses {
     /// How much of the arena it reaches.
     pub fn arena_len(&self) -> usize {
-        self.spans().filter(|span| span.buffer == 0).map(|span| span.end).max().unwrap_or(0)
-    }
-
-    fn spans(&self) -> impl Iterator<Item = &Span> {
-        self.reads.iter().chain(&self.writes)
+        self.spans.iter().filter(|span| span.buffer == 0).map(|span| span.end).max().unwrap_or(0)
     }
 }
 
@@ -105,8 +102,9 @@ pub(super) fn waits(calls: &[Uses]) -> Vec<Vec<usize>> {
         let mut latest = SmallVec::<[Option<usize>; 5]>::from_elem(None, count);
         let mut follow =
             |earlier: usize| latest[calls[earlier].stream] = latest[calls[earlier].stream].max(Some(earlier));
-        call.reads.iter().for_each(|span| memory.touch(span, false, index, calls, &mut follow));
-        call.writes.iter().for_each(|span| memory.touch(span, true, index, calls, &mut follow));
+        for (place, span) in call.spans.iter().enumerate() {
+            memory.touch(span, place >= call.reads, index, calls, &mut follow);
+        }
         call.keeps_order.then(|| last_ordered.replace(index)).flatten().into_iter().for_each(follow);
         latest[call.stream] = None;
         let mut waits = Vec::from_iter(latest.into_iter().flatten());
@@ -134,7 +132,7 @@ mod tests {
     impl Uses {
         fn conflicts_with(&self, other: &Uses) -> bool {
             let disturbs = |a: &Uses, b: &Uses| {
-                a.writes.iter().any(|written| b.spans().any(|span| overlaps(span, written)))
+                a.spans[a.reads..].iter().any(|written| b.spans.iter().any(|span| overlaps(span, written)))
             };
             self.keeps_order && other.keeps_order || disturbs(self, other) || disturbs(other, self)
         }
@@ -149,15 +147,15 @@ mod tests {
         };
         for _ in 0..300 {
             let call = |_| {
-                let [reads, writes] = [(); 2].map(|()| {
+                let spans = [(); 2].map(|()| {
                     let start = below(24);
-                    vec![Span { buffer: below(2), start, end: start + below(4) }]
+                    Span { buffer: below(2), start, end: start + below(4) }
                 });
-                Uses { stream: below(4), keeps_order: below(8) == 0, reads, writes }
+                Uses { stream: below(4), keeps_order: below(8) == 0, spans: spans.into(), reads: 1 }
             };
             let calls: Vec<Uses> = (0..40).map(call).collect();
-            for call in &calls {
-                assert_eq!(are_apart(&call.reads, &call.writes), !overlaps(&call.reads[0], &call.writes[0]));
+            for Uses { spans, .. } in &calls {
+                assert_eq!(are_apart(&spans[..1], &spans[1..]), !overlaps(&spans[0], &spans[1]));
             }
             // For each call, the set of those that are done before it starts.
             let mut before: Vec<u64> = Vec::new();

@@ -81,10 +81,17 @@ fn operands<'a>(values: &[ValueId], views: impl IntoIterator<Item = &'a View>) -
 }
 
 /// Sorts `items` by their `places`. Those with equal places keep their order.
-pub(crate) fn reorder<T>(items: &mut Vec<T>, places: &[impl Ord]) {
-    let mut placed = Vec::from_iter(places.iter().zip(items.drain(..)));
-    placed.sort_by_key(|(place, _)| *place);
-    items.extend(placed.into_iter().map(|(_, item)| item));
+pub(crate) fn reorder<T>(items: &mut [T], places: &[impl Ord]) {
+    let mut sources = Vec::from_iter(0..items.len());
+    sources.sort_by_key(|&index| &places[index]);
+    for start in 0..items.len() {
+        let mut at = start;
+        while let source = std::mem::replace(&mut sources[at], at)
+            && source != start
+        {
+            items.swap(std::mem::replace(&mut at, source), source);
+        }
+    }
 }
 
 impl Node {
@@ -155,6 +162,8 @@ pub(crate) struct List {
     pub outputs: Vec<(ValueId, View)>,
     /// What each assigned state holds at the end, from the start of the value and in the state's layout.
     pub writes: Vec<(State, ValueId)>,
+    /// No nodes, but room for the next pass's. New memory would cost a long list a page fault for every few.
+    pub spare: Vec<Node>,
 }
 
 impl List {

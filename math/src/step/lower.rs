@@ -69,7 +69,7 @@ pub(super) fn lower(mut list: List) -> Result<Lowered> {
         let (last, count) = last_use[value];
         last_use[value] = (Some(index), if last == Some(index) { count + 1 } else { 1 });
     }
-    let nodes = std::mem::take(&mut list.nodes);
+    let nodes = std::mem::replace(&mut list.nodes, std::mem::take(&mut list.spare));
     let is_spent = |value: ValueId, index: usize| last_use[value] == (Some(index), 1);
 
     // The state that each value is bound for, by itself or through updates in place.

@@ -1,7 +1,7 @@
 //! One recording made ready to run: its kernels prepared, and its values given places.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use hotloop_hl::trace::{self, Cause};
 use hotloop_hl::{Buffer, ErrorKind, Result, Stream, Worker};
@@ -43,26 +43,18 @@ fn prepare_all<'a>(nodes: &'a [Node], stream: &Stream, tuning: Tuning) -> Result
         let kind = |call: &'a Call| (call.op().name(), Vec::from_iter(call.inputs().iter().map(View::shape)));
         order.sort_by_cached_key(|&index| !seen.insert(kind(&nodes[index].call)));
     }
+    let slots = Vec::from_iter(nodes.iter().map(|_| OnceLock::new()));
     let work = || {
-        let indices = std::iter::from_fn(|| order.get(next.fetch_add(1, Ordering::Relaxed)).copied());
-        indices.map(|index| (index, nodes[index].call.clone().prepare(stream, tuning))).collect::<Vec<_>>()
+        while let Some(&index) = order.get(next.fetch_add(1, Ordering::Relaxed)) {
+            slots[index].get_or_init(|| nodes[index].call.clone().prepare(stream, tuning));
+        }
     };
-    let helpers = if stream.gpu().is_some() {
-        hotloop_hl::cpu_threads().min(nodes.len() / 2).saturating_sub(1)
-    } else {
-        0
-    };
-    let mut prepared = std::thread::scope(|scope| {
-        let threads: Vec<_> =
-            (0..helpers).filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
-        let own = work();
-        let others = threads
-            .into_iter()
-            .flat_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        own.into_iter().chain(others).collect::<Vec<_>>()
+    let threads = stream.gpu().map_or(1, |_| hotloop_hl::cpu_threads().min(nodes.len() / 2));
+    std::thread::scope(|scope| {
+        (1..threads).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
+        work();
     });
-    prepared.sort_by_key(|(index, _)| *index);
-    prepared.into_iter().map(|(_, prepared)| prepared).collect()
+    slots.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
 /// A block for each value, empty unless it is the first in a place of the arena; then one for each workspace.
@@ -111,12 +103,8 @@ impl Replay {
         let instruction = |(index, (node, prepared)): (usize, (&Node, Prepared))| {
             let outputs = &node.results[node.call.op().updates()..];
             let places = node.inputs.iter().chain(outputs).map(place).collect();
-            Instruction {
-                prepared,
-                places,
-                workspace: offsets[list.values.len() + index],
-                stream: slots[index].stream,
-            }
+            let (workspace, stream) = (offsets[list.values.len() + index], slots[index].stream);
+            Instruction { prepared, places, workspace, stream }
         };
         let instructions = list.nodes.iter().zip(prepared).enumerate().map(instruction).collect();
 
@@ -136,15 +124,8 @@ impl Replay {
             result_views.push(own);
         }
         let program = Program::new(stream, instructions, feeds.len(), results)?;
-        Ok(Replay {
-            recording,
-            arena_len,
-            program,
-            labels: Labels::new(list, &blocks),
-            is_bound: false,
-            feeds,
-            result_views,
-        })
+        let labels = Labels::new(list, &blocks);
+        Ok(Replay { recording, arena_len, program, labels, is_bound: false, feeds, result_views })
     }
 
     pub fn bind(&mut self, arena: &Buffer) -> Result<()> {
@@ -177,11 +158,8 @@ impl Replay {
                 let feed = match *origin {
                     Origin::Input(position) => {
                         let view = &inputs[position].view;
-                        Feed::Bytes {
-                            buffer: buffers[position],
-                            offset: view.byte_offset(),
-                            len: view.len() * view.dtype().size(),
-                        }
+                        let (offset, len) = (view.byte_offset(), view.len() * view.dtype().size());
+                        Feed::Bytes { buffer: buffers[position], offset, len }
                     }
                     Origin::Seed => Feed::Word(generator.map_or(0, |generator| generator.seed)),
                     _ => Feed::Word(generator.map_or(0, |generator| generator.offset)),

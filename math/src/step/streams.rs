@@ -22,6 +22,8 @@ const LONGEST_ASIDE: f64 = 45.0;
 /// A result this small may as well be made early and kept.
 const SMALL: usize = 1 << 20;
 
+type Nodes = smallvec::SmallVec<[usize; 4]>;
+
 /// Where and when a node runs.
 pub(super) struct Slot {
     pub stream: usize,
@@ -39,16 +41,16 @@ impl Slot {
 }
 
 /// For each node, the earlier ones that it must follow.
-fn dependencies(Lowered { list, homes }: &Lowered, prepared: &[Prepared]) -> Vec<Vec<usize>> {
+fn dependencies(Lowered { list, homes }: &Lowered, prepared: &[Prepared]) -> Vec<Nodes> {
     // For each home, its last writer and its readers since. The calls that keep their order share one.
-    let mut uses: FxHashMap<_, (Option<usize>, Vec<usize>)> = FxHashMap::default();
+    let mut uses: FxHashMap<_, (Option<usize>, Nodes)> = FxHashMap::default();
     let home = |&value: &usize| match &homes[value] {
         Home::Arena(owner) => Some((false, *owner)),
         Home::Fixed(buffer) => Some((true, Arc::as_ptr(buffer).addr())),
     };
     let mut all = Vec::new();
     for (index, node) in list.nodes.iter().enumerate() {
-        let mut earlier = Vec::new();
+        let mut earlier = Nodes::new();
         for read in node.inputs[..node.call.first_updated()].iter().map(home) {
             let (writer, readers) = uses.entry(read).or_default();
             earlier.extend(*writer);
@@ -60,7 +62,7 @@ fn dependencies(Lowered { list, homes }: &Lowered, prepared: &[Prepared]) -> Vec
         }
         earlier.sort_unstable();
         earlier.dedup();
-        earlier.retain(|&other| other != index);
+        earlier.retain(|other| *other != index);
         all.push(earlier);
     }
     all
@@ -72,7 +74,7 @@ fn durations(prepared: &[Prepared]) -> Vec<f64> {
 }
 
 /// Moves each node that needs little new memory up to the last one that it follows, since a stream runs in order.
-fn hoist(lowered: &mut Lowered, prepared: &mut Vec<Prepared>) {
+fn hoist(lowered: &mut Lowered, prepared: &mut [Prepared]) {
     // The node that stays in place before this one, counted from 1, and the steps from there.
     let mut places: Vec<(usize, usize)> = Vec::new();
     for (index, (earlier, own)) in dependencies(lowered, prepared).iter().zip(&*prepared).enumerate() {
@@ -88,7 +90,7 @@ fn hoist(lowered: &mut Lowered, prepared: &mut Vec<Prepared>) {
 }
 
 /// Whether each node is on the chain that takes longest.
-fn longest_chain(dependencies: &[Vec<usize>], durations: &[f64]) -> Vec<bool> {
+fn longest_chain(dependencies: &[Nodes], durations: &[f64]) -> Vec<bool> {
     let mut ends: Vec<f64> = Vec::new();
     for (earlier, duration) in dependencies.iter().zip(durations) {
         ends.push(earlier.iter().map(|&other| ends[other]).fold(0.0, f64::max) + duration);
@@ -102,7 +104,7 @@ fn longest_chain(dependencies: &[Vec<usize>], durations: &[f64]) -> Vec<bool> {
 }
 
 /// Reorders the nodes, and gives each a slot: on stream 0, on one of `side_streams`, or on the collectives' stream.
-pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut Vec<Prepared>, side_streams: usize) -> Vec<Slot> {
+pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut [Prepared], side_streams: usize) -> Vec<Slot> {
     if side_streams > 0 {
         hoist(lowered, prepared);
     }

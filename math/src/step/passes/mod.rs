@@ -20,6 +20,7 @@ use hotloop_hl::{Error, Result, error};
 
 use super::list::List;
 use super::verify::{effects, verify};
+use crate::region::{Phase, Region};
 
 macro_rules! passes {
     ($($(#[$doc:meta])* $pass:ident $name:literal,)+) => {
@@ -108,6 +109,7 @@ impl Passes<'_> {
     pub fn run(self, mut list: List, mut watch: impl FnMut(Pass, &List)) -> Result<List> {
         let effects = effects(&list);
         for &pass in Pass::ALL.iter().filter(|&&pass| self.has(pass)) {
+            let has_any = |is_so: fn(Region) -> bool| list.nodes.iter().any(|node| is_so(node.region));
             list = match pass {
                 Pass::Dead => list,
                 Pass::Cse => cse::run(list)?,
@@ -120,11 +122,11 @@ impl Passes<'_> {
                 Pass::Copies => copies::run(list)?,
                 Pass::FuseReductions => fuse_reductions::run(list, self.target)?,
                 // After all that changes roundings, so that both ways through a checkpoint give the same bits.
-                Pass::Recompute => recompute::run(list)?,
+                Pass::Recompute if has_any(|own| own.checkpoint.is_some()) => recompute::run(list)?,
                 // Last, since the others move work to its readers.
-                Pass::Overlap => overlap::run(list),
-                // These two act when the list is prepared.
-                Pass::Tuning | Pass::Streams => continue,
+                Pass::Overlap if has_any(|own| own.phase == Phase::Collective) => overlap::run(list),
+                // The last two act when the list is prepared.
+                Pass::Recompute | Pass::Overlap | Pass::Tuning | Pass::Streams => continue,
             };
             if self.has(Pass::Dead) {
                 list = dead::run(list);
