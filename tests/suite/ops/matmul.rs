@@ -48,6 +48,18 @@ check_op!(
     ],
     |x, w, b| x.linear(w, Some(b))
 );
+// A GPU sums each output with a warp or with a block, and each with a ragged end too.
+check_op!(
+    one_row,
+    [
+        ([1, 256], [5, 256], [5]),
+        ([1, 1160], [3, 1160], [3]),
+        ([1, 4096], [2, 4096], [2]),
+        ([1, 5000], [1, 5000], [1])
+    ],
+    |x, w, b| x.linear(w, Some(b))
+);
+check_op!(one_row_residual, [([1, 264], [264, 264], [264])], |x, w, b| x.add(x.linear(w, Some(b))?));
 check_op!(linear_relu, [([3, 7], [5, 7], [5]), ([32, 24], [16, 24], [16])], |x, w, b| x
     .linear(w, Some(b))?
     .relu());

@@ -4,6 +4,7 @@ mod blocked;
 pub(crate) mod cpu;
 mod cublas;
 mod cuda;
+mod gemv;
 mod matrix;
 pub(crate) mod panels;
 mod thin;
@@ -146,9 +147,10 @@ unsafe impl Op for Matmul {
     }
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        match Thin::of(call)? {
-            Some(thin) => thin.plan(call, compiler),
-            None => cuda::plan(self, cublas::Form::of(self, call), call, compiler),
+        let form = cublas::Form::of(self, call);
+        if let Some(thin) = Thin::of(call)? {
+            return thin.plan(call, compiler);
         }
+        gemv::plan(form, call, compiler)?.map_or_else(|| cuda::plan(self, form, call, compiler), Ok)
     }
 }
