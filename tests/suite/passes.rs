@@ -222,14 +222,27 @@ fn values(tensors: &[Tensor]) -> Result<Vec<f64>> {
 }
 
 /// A last layer with a bias, whose logits are just too large to be made at once.
-fn large_head(on_gpu: bool, dtype: DType, execution: Execution) -> Result<(usize, Vec<Tensor>)> {
+/// A frozen one is so wide that it would not be cut if it trained.
+fn large_head(
+    on_gpu: bool,
+    dtype: DType,
+    is_frozen: bool,
+    execution: Execution,
+) -> Result<(usize, Vec<Tensor>)> {
     let _seeded = Worker::on(Worker::device()).seed(3).poison(true).bind()?;
-    let (rows, classes) = (1100, if on_gpu { 64 << 20 } else { 4 << 20 } / 500 / dtype.size());
+    let (rows, width, fitting) = if is_frozen { (4200, 704, 2000) } else { (1100, 8, 500) };
+    let classes = if on_gpu { 64 << 20 } else { 4 << 20 } / fitting / dtype.size();
     let draw = |shape: &[usize]| Tensor::normal(shape, 0.0, 0.5)?.cast(dtype);
-    let inputs = [draw(&[rows, 8])?, draw(&[classes, 8])?, draw(&[classes])?, labels(&[rows], 7)?];
+    let inputs = [
+        draw(&[rows, width])?.mul(8.0 / width as f64)?,
+        draw(&[classes, width])?,
+        draw(&[classes])?,
+        labels(&[rows], 7)?,
+    ];
     let step = Step::new(|[x, weight, bias, labels]| {
-        let tracked = [x.tracked()?, weight.tracked()?, bias.tracked()?];
-        let logits = tracked[0].linear(&tracked[1], Some(&tracked[2]))?;
+        let mut tracked = vec![x.tracked()?, bias.tracked()?, weight.tracked()?];
+        tracked.truncate(if is_frozen { 2 } else { 3 });
+        let logits = tracked[0].linear(tracked.get(2).unwrap_or(weight), Some(&tracked[1]))?;
         let loss = CrossEntropy::new().ignore(3).smoothing(0.1).mean(&logits, labels)?.mul(3.0)?;
         let gradients = loss.backward()?;
         tracked.iter().map(|own| gradients.of(own).cloned()).chain([Ok(loss)]).collect()
@@ -286,8 +299,8 @@ on_each_device! {
     }
 
     fn a_large_head_runs_in_chunks_with_the_same_results(device) {
-        for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::Bf16, 1e-2)] {
-            let [eager, replayed] = [Execution::Eager, Execution::Replay].map(|how| large_head(device.is_cuda(), dtype, how));
+        for (dtype, is_frozen, tolerance) in [(DType::F32, false, 1e-4), (DType::Bf16, false, 1e-2), (DType::F32, true, 1e-4)] {
+            let [eager, replayed] = [Execution::Eager, Execution::Replay].map(|how| large_head(device.is_cuda(), dtype, is_frozen, how));
             let (chunks, found) = replayed?;
             assert_eq!(chunks, 3);
             for (found, expected) in found.iter().zip(&eager?.1) {

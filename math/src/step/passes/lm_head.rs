@@ -15,6 +15,8 @@ use crate::step::rewrite::{Rewriter, rewrite};
 /// Each chunk reads and writes the weight's whole gradient in f32. With this many rows for each of the layer's
 /// inputs, that is little beside the matmuls.
 const ROWS_PER_INPUT: usize = 6;
+/// A frozen layer has no such gradient, and its chunks need only be long enough to fill a GPU.
+const FROZEN_ROWS: usize = 2048;
 /// Logits of fewer bytes are not worth cutting: on a CPU, and on a GPU.
 const SMALLEST: [usize; 2] = [4 << 20, 64 << 20];
 /// Chunks begin at multiples of this, which keeps their operands aligned.
@@ -58,9 +60,6 @@ fn find(graph: &Rewriter, loss: &Node, smallest: usize) -> Option<LmHead> {
     call.op_as::<Matmul>()
         .filter(|_| is_whole && is_same && call.outputs()[0].shape() == [1, rows, classes])?;
 
-    let most =
-        (ROWS_PER_INPUT * call.inputs()[0].shape()[2]).max(smallest / (classes * logits.dtype().size()));
-    let chunk = rows.div_ceil(rows.div_ceil(most).max(1)).next_multiple_of(ROW_UNIT);
     let classify = |&reader: &usize| {
         let node = graph.pending(reader)?;
         let position = node.inputs.iter().position(|&value| value == loss.results[1])?;
@@ -71,7 +70,14 @@ fn find(graph: &Rewriter, loss: &Node, smallest: usize) -> Option<LmHead> {
             .filter(|_| node.inputs.iter().enumerate().all(is_ready))?;
         Some((reader, kind))
     };
-    let readers = graph.uses(loss.results[1]).iter().map(classify).collect::<Option<_>>()?;
+    let readers: Vec<_> = graph.uses(loss.results[1]).iter().map(classify).collect::<Option<_>>()?;
+
+    let mut enough = ROWS_PER_INPUT * call.inputs()[0].shape()[2];
+    if !readers.iter().any(|(_, kind)| matches!(kind, Reader::Contracts { .. })) {
+        enough = enough.min(FROZEN_ROWS);
+    }
+    let most = enough.max(smallest / (classes * logits.dtype().size()));
+    let chunk = rows.div_ceil(rows.div_ceil(most).max(1)).next_multiple_of(ROW_UNIT);
     (chunk < rows).then(|| LmHead { matmul: matmul.clone(), readers, chunk })
 }
 
