@@ -257,6 +257,12 @@ impl Plan {
 }
 
 impl Prepared {
+    /// Another with the same plan, on a CPU. A GPU's plan may own memory, which two streams must not share.
+    pub fn shared(&self) -> Option<Prepared> {
+        let Plan::Cpu(plan) = &self.plan else { return None };
+        Some(Prepared { call: self.call.clone(), plan: Plan::Cpu(plan.clone()), stream: self.stream })
+    }
+
     /// The call.
     pub fn call(&self) -> &Call {
         &self.call

@@ -152,6 +152,8 @@ on_each_device! {
                 let loss = (0..3).try_fold(x.clone(), layer)?.square()?.mean()?;
                 Ok((loss.backward()?.of(&x)?.clone(), loss))
             });
+            // The loss's sum then joins the last checkpoint's work on a CPU too.
+            step = step.pass(hotloop::Pass::FuseReductions, true);
             Worker::set_generator(Generator::new(5));
             let (gradient, loss) = step.run([&x])?;
             // Each block has one, and so has its gradient.

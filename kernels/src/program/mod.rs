@@ -274,9 +274,8 @@ impl Program {
         let transfers = |is_here: bool, stream: usize, count: usize| {
             let (mut nodes, count) = (Vec::new(), if is_here { count } else { 0 });
             let capture = || self.transfers.capture(streams, stream, count).map(|found| nodes = found);
-            label(&self.labels, self.instructions.len())
-                .launch(streams.launcher(stream), capture)
-                .map(|()| nodes)
+            let label = label(&self.labels, self.instructions.len());
+            label.launch(streams.launcher(stream), capture).map(|()| nodes)
         };
         let feeds = transfers(segment.start == 0, 0, self.feeds)?;
         streams.meet()?;
@@ -295,9 +294,7 @@ impl Program {
         for mark in self.waits[self.instructions.len()].iter().flat_map(|earlier| &marks[earlier]) {
             streams.wait(self.result_stream, mark)?;
         }
-        Ok([
-            feeds,
-            transfers(segment.end == self.instructions.len(), self.result_stream, self.results.len())?,
-        ])
+        let is_last = segment.end == self.instructions.len();
+        Ok([feeds, transfers(is_last, self.result_stream, self.results.len())?])
     }
 }

@@ -42,11 +42,8 @@ impl Labels {
             contents.push(Content::Workspace { node });
         }
         let blocks = blocks.iter().copied().zip(contents).filter(|(block, _)| block.len > 0).collect();
-        Labels {
-            epoch: 0,
-            sites: list.nodes.iter().map(|node| (node.region.phase, node.label.clone())).collect(),
-            blocks,
-        }
+        let sites = list.nodes.iter().map(|node| (node.region.phase, node.label.clone())).collect();
+        Labels { epoch: 0, sites, blocks }
     }
 
     /// Labels `program` for session `epoch`, or with 0 for none.

@@ -1,11 +1,13 @@
 //! The IR: a recorded step as a single-assignment (SSA) list. Each value is written by one node, or comes from outside.
 
 use std::fmt;
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
 use hotloop_hl::{Buffer, Result};
 use hotloop_kernels::{Call, Op, View};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use crate::State;
@@ -16,6 +18,9 @@ use crate::site::Label;
 pub(crate) type ValueId = usize;
 
 pub(crate) type ValueIds = SmallVec<[ValueId; 4]>;
+
+/// How many calls with one hash are interned. They may all differ, as in their constants.
+const MOST_ALIKE: usize = 8;
 
 /// Where a value comes from.
 #[derive(Clone)]
@@ -142,8 +147,8 @@ impl Emitter<'_> {
 
     fn append(&mut self, op: Arc<dyn Op>, inputs: Vec<Operand>, results: &[ValueId]) -> Result<Vec<Operand>> {
         let (inputs, views) = inputs.into_iter().map(|input| (input.value, input.view)).unzip();
-        let (call, mut results) =
-            (Call::new(op, views, self.like.call.caller())?, ValueIds::from_slice(results));
+        let call = self.list.intern(Call::new(op, views, self.like.call.caller())?);
+        let mut results = ValueIds::from_slice(results);
         if results.is_empty() {
             results = call.outputs().iter().map(|view| self.fresh(view).value).collect();
         }
@@ -164,12 +169,24 @@ pub(crate) struct List {
     pub writes: Vec<(State, ValueId)>,
     /// No nodes, but room for the next pass's. New memory would cost a long list a page fault for every few.
     pub spare: Vec<Node>,
+    /// Distinct calls, by a hash of their name, inputs and caller.
+    interned: FxHashMap<u64, SmallVec<[Call; 1]>>,
 }
 
 impl List {
     pub fn add_value(&mut self, origin: Origin, len: usize) -> ValueId {
         self.values.push(Value { origin, len });
         self.values.len() - 1
+    }
+
+    /// `call`, or an equal one from before. Layers repeat, so this keeps most of a long list's memory in the caches.
+    pub fn intern(&mut self, call: Call) -> Call {
+        let key = FxBuildHasher.hash_one((call.op().name(), call.inputs(), call.caller()));
+        let alike = self.interned.entry(key).or_default();
+        alike.iter().find(|&own| *own == call).cloned().unwrap_or_else(|| {
+            alike.extend((alike.len() < MOST_ALIKE && !call.op().has_effects()).then(|| call.clone()));
+            call
+        })
     }
 
     /// The values that are needed after the last node.

@@ -51,13 +51,8 @@ impl Lowered {
         let value = self.list.add_value(Origin::Node, len);
         self.homes.push(to.map_or(Home::Arena(value), |buffer| Home::Fixed(buffer.clone())));
         let (region, label) = like.map(|node| (node.region, node.label.clone())).unwrap_or_default();
-        self.list.nodes.push(Node {
-            call,
-            inputs: smallvec![from],
-            results: smallvec![value],
-            region,
-            label,
-        });
+        let (inputs, results) = (smallvec![from], smallvec![value]);
+        self.list.nodes.push(Node { call, inputs, results, region, label });
         Ok(value)
     }
 }

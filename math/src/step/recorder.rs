@@ -170,13 +170,8 @@ pub(crate) fn record(call: &Call, data: &[&Data], states: &[&State], device: Dev
         let first = recorder.recording.list.values.len();
         let mut tensors: Tensors = views.map(|view| recorder.tensor(Origin::Node, view)).collect();
         let results = (first..first + tensors.len()).collect();
-        recorder.recording.list.nodes.push(Node {
-            call: call.clone(),
-            inputs,
-            results,
-            region: Region::current(),
-            label: Label::current(),
-        });
+        let (call, region) = (recorder.recording.list.intern(call.clone()), Region::current());
+        recorder.recording.list.nodes.push(Node { call, inputs, results, region, label: Label::current() });
         for (index, state) in states.iter().enumerate() {
             recorder.write(state, first + index);
         }

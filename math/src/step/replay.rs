@@ -7,7 +7,7 @@ use hotloop_hl::trace::{self, Cause};
 use hotloop_hl::{Buffer, ErrorKind, Result, Stream, Worker};
 use hotloop_kernels::program::{Feed, Instruction, Place, Program};
 use hotloop_kernels::{Call, Prepared, Tuning, View};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::arena::{Block, lay_out};
 use super::labels::Labels;
@@ -43,10 +43,15 @@ fn prepare_all<'a>(nodes: &'a [Node], stream: &Stream, tuning: Tuning) -> Result
         let kind = |call: &'a Call| (call.op().name(), Vec::from_iter(call.inputs().iter().map(View::shape)));
         order.sort_by_cached_key(|&index| !seen.insert(kind(&nodes[index].call)));
     }
-    let slots = Vec::from_iter(nodes.iter().map(|_| OnceLock::new()));
+    let slots = Vec::from_iter(nodes.iter().map(|_| OnceLock::<Result<Prepared>>::new()));
     let work = || {
+        // The first node with each interned call, which is known by the address of its views.
+        let mut firsts = FxHashMap::default();
         while let Some(&index) = order.get(next.fetch_add(1, Ordering::Relaxed)) {
-            slots[index].get_or_init(|| nodes[index].call.clone().prepare(stream, tuning));
+            let call = &nodes[index].call;
+            let first = &slots[*firsts.entry(call.inputs().as_ptr()).or_insert(index)];
+            let shared = first.get().and_then(|first| first.as_ref().ok()?.shared());
+            slots[index].get_or_init(|| shared.map_or_else(|| call.clone().prepare(stream, tuning), Ok));
         }
     };
     let threads = stream.gpu().map_or(1, |_| hotloop_hl::cpu_threads().min(nodes.len() / 2));
@@ -72,11 +77,9 @@ fn blocks(Lowered { list, homes }: &Lowered, prepared: &[Prepared], slots: &[Slo
         }
         blocks[*owner].last = blocks[*owner].last.max(last);
     }
-    blocks.extend(prepared.iter().enumerate().map(|(index, own)| Block {
-        len: own.workspace(),
-        first: slots[index].needs_from(index, own.workspace()),
-        last: until(index),
-    }));
+    for (index, len) in prepared.iter().map(Prepared::workspace).enumerate() {
+        blocks.push(Block { len, first: slots[index].needs_from(index, len), last: until(index) });
+    }
     blocks
 }
 

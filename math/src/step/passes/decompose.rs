@@ -52,13 +52,7 @@ fn stages(to: &mut Emitter, op: &FusedReduction, inputs: &[Operand], outputs: &[
         let inputs = inputs.map(|inner| values[&inner]).collect();
         let outer = |(inner, view)| *values.entry(inner).or_insert_with(|| to.fresh(view).value);
         let results = results.zip(call.outputs()).map(outer).collect();
-        to.list.nodes.push(Node {
-            call: call.clone(),
-            inputs,
-            results,
-            region: to.like.region,
-            label: to.like.label.clone(),
-        });
+        to.list.nodes.push(Node { call: call.clone(), inputs, results, ..to.like.clone() });
     }
     Ok(true)
 }

@@ -40,6 +40,7 @@ pub(super) fn run(list: List, on_gpu: bool) -> Result<List> {
                 fused => fused,
             };
             node = fused.filter(keeps_order).unwrap_or(node);
+            node.call = graph.list().intern(node.call);
         }
         graph.keep(node)
     })

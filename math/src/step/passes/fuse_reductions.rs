@@ -134,7 +134,7 @@ fn join(
 
 fn emit(mut to: Emitter, fused: FusedReduction) -> Result<()> {
     let inputs = fused.inputs().map(|(value, view)| Operand { value, view: view.clone() }).collect();
-    let (mut results, sums) = (Vec::from_iter(fused.stored()), fused.sum_parts());
+    let (mut results, sums, fused) = (Vec::from_iter(fused.stored()), fused.sum_parts(), fused.renumbered());
     let Some((op, view, values)) = sums else { return to.push_into(fused, inputs, &results) };
     let parts = to.fresh(&view);
     results.push(parts.value);

@@ -106,12 +106,11 @@ impl FusedReduction {
                 let origin = match results.iter().position(|result| result.value == value) {
                     Some(at) if results[at].is(&operand) && !sums.contains(&at) => Origin::Result(at),
                     Some(_) => return None,
-                    None => Origin::Input(inputs.iter().position(|known| known.is(&operand)).unwrap_or_else(
-                        || {
-                            inputs.push(operand);
-                            inputs.len() - 1
-                        },
-                    )),
+                    None => {
+                        let known = inputs.iter().position(|known| known.is(&operand));
+                        inputs.extend(known.is_none().then_some(operand));
+                        Origin::Input(known.unwrap_or(inputs.len() - 1))
+                    }
                 };
                 origins.push(origin);
             }
@@ -123,24 +122,16 @@ impl FusedReduction {
                 (results[first].walk.columns[..] == [(matrix.width, 1)]).then(|| sums.push(first))?;
             }
             let ramps = op.ramps.iter().map(walk).collect::<Option<_>>()?;
-            stages.push(Stage {
-                call: member.call.clone(),
-                kind,
-                origins,
-                ramps,
-                results: first..results.len(),
-            });
+            let (call, results) = (member.call.clone(), first..results.len());
+            stages.push(Stage { call, kind, origins, ramps, results });
         }
         let weight: usize = stages.iter().map(|stage| stage.op().weight()).sum();
         if whole.is_none() && (inputs.len() > MOST_INPUTS || sums.len() > MOST_SUMS || weight > HEAVIEST) {
             return None;
         }
 
-        let walks = inputs
-            .iter()
-            .chain(&results)
-            .map(|own| &own.walk)
-            .chain(stages.iter().flat_map(|own| &own.ramps));
+        let operands = inputs.iter().chain(&results).map(|own| &own.walk);
+        let walks = operands.chain(stages.iter().flat_map(|own| &own.ramps));
         let runs = walks.fold(0, |bits, walk| bits | walk.inner().0);
         let reduces = stages.iter().any(|stage| stage.kind == Kind::ReduceRows);
         let varies = |input: &&Operand| !input.walk.is_per_row() && !input.walk.is_per_column();
@@ -149,13 +140,16 @@ impl FusedReduction {
         let tiling = whole.map(|whole| whole.tiling).or_else(|| Tiling::new(matrix, needs, target))?;
         let stored =
             (0..results.len()).filter(|at| !sums.contains(at) && is_needed(results[*at].value)).collect();
-        let mut names: Vec<&str> = Vec::new();
-        for stage in &stages {
-            if !names.contains(&stage.op().name) {
-                names.push(stage.op().name);
-            }
-        }
+        let mut names = Vec::from_iter(stages.iter().map(|stage| stage.op().name));
+        let mut seen = rustc_hash::FxHashSet::default();
+        names.retain(|&name| seen.insert(name));
         Some(FusedReduction { name: names.join("+"), matrix, stages, inputs, results, stored, sums, tiling })
+    }
+
+    /// With its values numbered from 0, so that it equals the same work on other values.
+    pub fn renumbered(mut self) -> FusedReduction {
+        self.inputs.iter_mut().chain(&mut self.results).zip(0..).for_each(|(own, value)| own.value = value);
+        self
     }
 
     /// The calls that it stands for, in order, with the values of their inputs and of their outputs.

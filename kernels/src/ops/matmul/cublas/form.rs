@@ -53,14 +53,8 @@ impl Form {
                 _ => false,
             };
             let stores_pre_activation = results.len() == 2;
-            sums.iter().any(is_it).then_some(Form {
-                bias,
-                addend,
-                activation,
-                tf32: op.tf32,
-                wide,
-                stores_pre_activation,
-            })
+            let form = Form { bias, addend, activation, tf32: op.tf32, wide, stores_pre_activation };
+            sums.iter().any(is_it).then_some(form)
         };
         [None, Some(Activation::Relu), Some(Activation::GeluTanh)].into_iter().find_map(form)
     }
