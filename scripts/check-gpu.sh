@@ -35,6 +35,7 @@ tests)
     gpu_tests | grep -v '_alone$\|^workers::' | in_shards 10 || status=1
     gpu_tests | grep '_alone$\|^workers::' | xargs ./suite --ignored --nocapture --exact || status=1
     ./command --ignored --format terse || status=1
+    (cd lm && ../language --ignored --format terse cuda) || status=1
     exit $status
     ;;
 memcheck)

@@ -18,10 +18,11 @@ pack() {
 
 # The tests keep their overflow checks. The release build comes last, so that its `hotloop` is the one that stays.
 pack test --no-run --test suite --test command
+pack test --no-run -p hotloop-lm --test language
 pack build --release --workspace --lib --bin hotloop --example eager-cost --example save-cost --example sparse-cost --example costs \
     --example pipeline --example latency --example attention-cost --example vit --example autoencoder
 strip "${CARGO_TARGET_DIR:-target}/release/libhotloop.so" -o "$out/libhotloop.so"
 scripts/build-cust.sh "$out/cust-example"
-cp -r --parents Cargo.toml capi cmake examples/*.{c,cpp,py} src/data/digits scripts/check-{runtime.sh,embedding.sh,versions.py,profile.py,parallel.sh,sparse.sh,overlap.py} bench/{peer,sparse,attention}.py "$out"
+cp -r --parents Cargo.toml capi cmake examples/*.{c,cpp,py} src/data/digits lm/tests/fixtures scripts/check-{runtime.sh,embedding.sh,versions.py,profile.py,parallel.sh,sparse.sh,overlap.py} bench/{peer,sparse,attention,finetune}.py "$out"
 cp scripts/check-gpu.sh "$out/check.sh"
 echo "packed $(du -sh "$out" | cut -f1) into $out"

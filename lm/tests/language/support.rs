@@ -13,7 +13,7 @@ use tempfile::{TempDir, tempdir};
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    std::path::absolute(Path::new("tests/fixtures").join(name)).unwrap()
 }
 
 /// The tiny Llama 3 that `transformers` saved.
