@@ -1,6 +1,5 @@
 //! What the tests share.
 
-use std::cell::RefCell;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,6 +8,10 @@ use hotloop::{DType, Params, Precision, Result, Tensor};
 use hotloop_lm::{Folder, Model, ModelBuilder};
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
+
+#[path = "../../../tests/suite/support/warnings.rs"]
+mod warnings;
+pub use warnings::with_warnings;
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -66,26 +69,4 @@ pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f32, what: &st
 pub fn assert_fails<T>(result: Result<T>, parts: &[&str]) {
     let Err(error) = result else { panic!("expected an error with {parts:?}") };
     assert!(parts.iter().all(|part| error.to_string().contains(part)), "{parts:?} are not all in: {error}");
-}
-
-thread_local! {
-    static WARNINGS: RefCell<String> = RefCell::default();
-}
-
-/// What `action` returns, and the warnings that it logs on this thread.
-pub fn with_warnings<T>(action: impl FnOnce() -> Result<T>) -> Result<(T, String)> {
-    struct Collector;
-    impl log::Log for Collector {
-        fn enabled(&self, _: &log::Metadata) -> bool {
-            true
-        }
-        fn log(&self, record: &log::Record) {
-            let _ = WARNINGS.try_with(|text| *text.borrow_mut() += &format!("{}\n", record.args()));
-        }
-        fn flush(&self) {}
-    }
-    let _ = log::set_logger(&Collector);
-    log::set_max_level(log::LevelFilter::Warn);
-    WARNINGS.take();
-    Ok((action()?, WARNINGS.take()))
 }
