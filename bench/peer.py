@@ -7,9 +7,11 @@ The published Llamas come from `transformers` and `peft`, with no graph; their `
 import argparse
 import itertools
 import json
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,15 +35,16 @@ class Lstm(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, is_gpt: bool = True) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.is_causal = heads, is_gpt
         self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+        gelu = nn.GELU("tanh" if is_gpt else "none")
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), gelu, nn.Linear(4 * width, width))
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = (part.transpose(1, 2) for part in self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal).transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
@@ -54,6 +57,48 @@ class Gpt(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         return functional.linear(self.blocks(functional.embedding(ids, self.tokens) + self.positions), self.tokens)
+
+
+class Vit(nn.Module):
+    def __init__(self, width: int = 768) -> None:
+        super().__init__()
+        self.patches, self.head = nn.Conv2d(3, width, 16, 16), nn.Linear(width, 1000)
+        self.token, self.positions = (nn.Parameter(0.02 * torch.randn(1, rows, width)) for rows in (1, 197))
+        self.blocks = nn.Sequential(*(Block(width, 12, is_gpt=False) for _ in range(12)), nn.LayerNorm(width))
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = torch.cat([self.token.expand(len(images), -1, -1), self.patches(images).flatten(2).transpose(1, 2)], 1)
+        return self.head(self.blocks(x + self.positions)[:, 0])
+
+
+class BertBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.first_norm, self.second_norm, self.dropout = nn.LayerNorm(width), nn.LayerNorm(width), nn.Dropout(0.1)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        q, k, v = (linear(x).unflatten(-1, (12, -1)).transpose(1, 2) for linear in (self.q, self.k, self.v))
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        x = self.first_norm(x + self.dropout(self.out(mixed)))
+        return self.second_norm(x + self.dropout(self.mlp(x)))
+
+
+class Bert(nn.Module):
+    def __init__(self, width: int = 768) -> None:
+        super().__init__()
+        self.tokens, self.positions, self.segments = (nn.Embedding(rows, width) for rows in (30522, 512, 2))
+        self.first = nn.Sequential(nn.LayerNorm(width), nn.Dropout(0.1))
+        self.blocks = nn.ModuleList(BertBlock(width) for _ in range(12))
+        self.head = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, 2))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.first(self.tokens(ids) + self.segments(torch.zeros_like(ids)) + self.positions.weight[: ids.shape[1]])
+        mask = (ids != 0)[:, None, None]
+        for block in self.blocks:
+            x = block(x, mask)
+        return self.head(x[:, 0])
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -158,6 +203,11 @@ def resnet18() -> Workload:
     return Workload(model, torch.randn(256, 3, 32, 32).to(memory_format=torch.channels_last), torch.randint(10, (256,)))
 
 
+def bert() -> Workload:
+    tokens = torch.randint(1, 30522, (32, 128)) * (torch.arange(128) < torch.randint(32, 129, (32, 1)))
+    return Workload(Bert(), tokens, torch.randint(2, (32,)))
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "mlp": mlp,
     "cnn": cnn,
@@ -167,6 +217,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "gpt-odd": lambda: gpt(64, 256, 300, 6, 432, 6),
     "llama": llama,
     "resnet18": resnet18,
+    "vit": lambda: Workload(Vit(), torch.randn(64, 3, 224, 224), torch.randint(1000, (64,))),
+    "bert": bert,
 }
 
 
@@ -308,12 +360,19 @@ def measure(step: Callable[[], None], on_gpu: bool) -> dict[str, float]:
 
 
 def peak_memory(on_gpu: bool) -> dict[str, float]:
-    """Since the last call."""
-    if not on_gpu:
-        return {}
-    peak = torch.cuda.max_memory_allocated() / 2**20
-    torch.cuda.reset_peak_memory_stats()
-    return {"peak_mib": peak}
+    return {"peak_mib": torch.cuda.max_memory_allocated() / 2**20} if on_gpu else {}
+
+
+def run(name: str, mode: str, on_gpu: bool) -> None:
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    if name == "decode-1b":
+        figures = measure_sampling(mode, on_gpu)
+    elif name in TUNED:
+        figures = measure(make_tuning_step(name, mode, on_gpu), on_gpu)
+    else:
+        figures = measure(make_step(WORKLOADS[name](), mode, on_gpu), on_gpu)
+    print(json.dumps({"workload": name, "peer": f"PyTorch {torch.__version__}", "mode": mode, **figures}), flush=True)
 
 
 def main() -> None:
@@ -322,20 +381,10 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=["eager", "compile", "max-autotune"], default=["eager"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
-    on_gpu = arguments.device == "cuda"
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    for name in arguments.workloads:
-        for mode in arguments.modes:
-            # Otherwise later workloads are compiled for changing shapes, which is slower.
-            torch.compiler.reset()
-            if name == "decode-1b":
-                figures = measure_sampling(mode, on_gpu)
-            elif name in TUNED:
-                figures = measure(make_tuning_step(name, mode, on_gpu), on_gpu)
-            else:
-                figures = measure(make_step(WORKLOADS[name](), mode, on_gpu), on_gpu)
-            print(json.dumps({"workload": name, "peer": f"PyTorch {torch.__version__}", "mode": mode, **figures}), flush=True)
+    for name, mode in itertools.product(arguments.workloads, arguments.modes):
+        # In one process, a later workload would be compiled for changing shapes, and its peak would count the earlier ones.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            process.submit(run, name, mode, arguments.device == "cuda").result()
 
 
 if __name__ == "__main__":

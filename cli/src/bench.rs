@@ -14,7 +14,7 @@ use crate::model::{Classifier, Forward, GPT_CLIP, LanguageModel, gpt_forward, na
 use crate::options::{BaseName, Options};
 use crate::output::{median, print};
 use crate::published::Llama;
-use crate::{llama, profile, published, resnet};
+use crate::{encoders, llama, profile, published, resnet};
 
 const ROUNDS: usize = 5;
 /// A round has at least ten steps, and enough to last this long; fewer only if a step takes seconds.
@@ -53,6 +53,10 @@ enum Workload {
     Llama,
     /// ResNet-18, on 256 images of 3 x 32 x 32
     Resnet18,
+    /// ViT-B/16, on 64 images of 3 x 224 x 224
+    Vit,
+    /// BERT-base with dropout, on 32 padded sequences of up to 128 tokens
+    Bert,
     /// Llama-3.2-1B with all weights training, on 4 sequences of 2048 tokens
     #[value(name = "llama-1b")]
     Llama1b,
@@ -77,7 +81,7 @@ impl Workload {
     fn check(self, arguments: &Arguments) -> Result<()> {
         use Workload::*;
         let problem = match (self, &arguments.options) {
-            (Lstm | Llama | Resnet18 | Llama1b | Lora1b | Lora8b | Decode1b, options)
+            (Lstm | Llama | Resnet18 | Vit | Bert | Llama1b | Lora1b | Lora8b | Decode1b, options)
                 if options.sparse.is_some() =>
             {
                 "has no layer that --sparse applies to"
@@ -127,6 +131,17 @@ impl Workload {
                 let batch = [Tensor::normal([256, 3, 32, 32], 0.0, 1.0)?, random_labels(&[256], 10)?];
                 Ok((resnet::build(params, 10)?, batch))
             }
+            Workload::Vit => {
+                let images = Tensor::normal([64, 3, encoders::IMAGE, encoders::IMAGE], 0.0, 1.0)?;
+                Ok((encoders::vit(params)?, [images, random_labels(&[64], encoders::CLASSES)?]))
+            }
+            Workload::Bert => {
+                // Token 0 is the padding, and the sequences have from 32 to 128 others.
+                let lengths = random_labels(&[32, 1], 97)?.add(32)?;
+                let tokens = random_labels(&[32, 128], encoders::VOCABULARY - 1)?.add(1)?;
+                let tokens = tokens.mul(Tensor::arange(128, DType::I64)?.lt(lengths)?.cast(DType::I64)?)?;
+                Ok((encoders::bert(params)?, [tokens, random_labels(&[32], 2)?]))
+            }
             Workload::Mlp => {
                 let batch = [Tensor::normal([256, 784], 0.0, 1.0)?, random_labels(&[256], 10)?];
                 Ok((Classifier::Mlp.build(params, &[784], 10, sparsity)?, batch))
@@ -159,7 +174,10 @@ fn measure(
         return report(workload, options, measure_sampling(&params, options, profiling, started)?);
     }
     let (forward, batch) = workload.build(&params, options)?;
-    let is_gpt = !matches!(workload, Workload::Mlp | Workload::Cnn | Workload::Lstm | Workload::Resnet18);
+    let is_gpt = !matches!(
+        workload,
+        Workload::Mlp | Workload::Cnn | Workload::Lstm | Workload::Resnet18 | Workload::Vit | Workload::Bert
+    );
     let adamw = if is_gpt { AdamW::new(&params).clip_norm(GPT_CLIP) } else { AdamW::new(&params) };
     let step = Step::new(|[inputs, labels]| {
         let loss = forward(inputs)?.cross_entropy(labels)?;

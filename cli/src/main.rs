@@ -4,6 +4,7 @@
 
 mod bench;
 mod doctor;
+mod encoders;
 mod generate;
 mod llama;
 mod merge;
