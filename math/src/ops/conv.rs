@@ -114,6 +114,10 @@ impl Tensor {
             "an input of shape {:?} does not fit a weight of shape {shape:?} with groups = {groups}",
             self.shape()
         );
+        let is_patchwise = options == ConvOptions::new().stride(window.size) && window.size != [1; 2];
+        if is_patchwise && !self.is_empty() && !weight.is_empty() {
+            return self.times_patches(weight, dtype)?.with_channel_bias("conv2d", bias);
+        }
         let inputs = [&self.channels_last(dtype)?, &weight.channels_last(dtype)?];
         let result = run(op, Pass::Output, inputs)?.with_gradient(&inputs, move |back, index| {
             let gradient = back.gradient.channels_last(dtype)?;
@@ -169,6 +173,22 @@ impl Tensor {
             run(op, [Pass::Weight, Pass::Output][index], [&gradient, &back.inputs[1 - index]])
         });
         result.with_channel_bias(NAME, bias)
+    }
+
+    /// A convolution whose stride is its kernel, as in a vision transformer's stem: one matmul with a row for each patch.
+    #[track_caller]
+    fn times_patches(&self, weight: &Tensor, dtype: DType) -> Result<Tensor> {
+        let ([batch, _, height, width], [outputs, _, tall, wide]) = (self.dims()?, weight.dims()?);
+        let (down, across) = (height / tall, width / wide);
+        let covered = self.slice(2, ..down * tall)?.slice(3, ..across * wide)?;
+        // `[batch, down, across, channels, tall, wide]`, or with the channels last where they lie so.
+        let (of_patch, of_weight) =
+            if self.strides()[1] == 1 { ([3, 5, 1], [0, 2, 3, 1]) } else { ([1, 3, 5], [0, 1, 2, 3]) };
+        let patches = covered.unflatten(3, [across, wide])?.unflatten(2, [down, tall])?;
+        let patches = patches.permute([0, 2, 4, of_patch[0], of_patch[1], of_patch[2]])?.cast(dtype)?;
+        let len = weight.len() / outputs;
+        let matrix = weight.permute(of_weight)?.reshape([outputs, len])?;
+        patches.reshape([batch, down, across, len])?.linear(&matrix, None)?.permute([0, 3, 1, 2])
     }
 
     /// The result's type, and the window that `weight` moves in.

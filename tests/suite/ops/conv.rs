@@ -102,6 +102,11 @@ check_op!(
     |x, w| x.convolve(w, None, PADDED)
 );
 check_op!(pointwise, [([2, 6, 3, 5], [10, 3, 1, 1])], |x, w| x.convolve(w, None, PLAIN));
+check_op!(patches, [([2, 3, 9, 7], [5, 3, 4, 2], [5]), ([1, 1, 4, 2], [8, 1, 4, 2], [8])], |x, w, b| x
+    .convolve(w, Some(b), [[4, 2], [0, 0], [1, 1]]));
+check_op!(patches_with_channels_last, [([2, 4, 7, 3], [5, 3, 2, 2])], |x, w| x
+    .permute([0, 3, 1, 2])?
+    .convolve(w, None, [[2, 2], [0, 0], [1, 1]]));
 check_op!(depthwise, [([2, 5, 18, 5], [5, 1, 3, 3])], |x, w| x.convolve(w, None, HALVING));
 check_op!(
     strided_dilated_and_grouped,
