@@ -8,6 +8,17 @@ INLINE f32 exponential(f32 x) {
     return x;
 }
 
+// The first KEPT elements of a block's row wait here for the gradient's pass. The L2 cache cannot hold all long rows at once.
+extern __shared__ Pack<T, V> kept[];
+
+// These 16 bytes are the first to leave the L2 cache.
+INLINE void start_to_keep(const T *row, u32 column) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy; }" ::"r"((u32)__cvta_generic_to_shared(kept + column / V)),
+                 "l"(row + column)
+                 : "memory");
+}
+
 // One pass over a row: each thread keeps a running maximum, and rescales its sum when that grows.
 struct Statistics {
     // `total` is the sum of exp(shifted(x)), or 1 for a row that is all -inf.
@@ -16,14 +27,22 @@ struct Statistics {
     INLINE Statistics(const T *row, u64 width, u32 lane) {
         f32 max = -INF;
         total = 0;
-#pragma unroll 2
-        for (u64 column = lane * V; column < width; column += LANES * V) {
+        const auto take = [&](const T *from) {
             f32 x[V], grown = max;
-            load(row + column, x);
+            load(from, x);
             UNROLL for (int i = 0; i < V; i++) grown = fmaxf(grown, x[i]);
             total *= exponential(max - finite_or_zero(grown));
             max = grown;
             UNROLL for (int i = 0; i < V; i++) total += exponential(x[i] - finite_or_zero(max));
+        };
+        const u32 kept_width = min(width, (u64)KEPT);
+        if constexpr (KEPT > 0)
+            for (u32 column = lane * V; column < kept_width; column += LANES * V) start_to_keep(row, column);
+#pragma unroll 2
+        for (u64 column = KEPT + lane * V; column < width; column += LANES * V) take(row + column);
+        if constexpr (KEPT > 0) {
+            asm volatile("cp.async.wait_all;" ::: "memory");
+            for (u32 column = lane * V; column < kept_width; column += LANES * V) take(kept[column / V].elements);
         }
         shift = finite_or_zero(across<LANES>(max, Max()));
         total *= __expf(max - shift);
@@ -48,15 +67,16 @@ cross_entropy(const T *logits, const i64 *targets, const f32 *shares, f32 *losse
     pdl_wait();
     logits += row.index * classes;
     const u64 target = targets[row.index];
-    const Statistics statistics(logits, classes, row.lane);
+    const bool counts = target != (u64)IGNORED;
+    const u64 width = counts ? classes : 0;
+    const Statistics statistics(logits, width, row.lane);
     const f32 other = smoothing / classes;
     f32 spread = 0;
     if (smoothing != 0.0f) {
-        for (u64 column = row.lane; column < classes; column += LANES) spread += other * statistics.shifted(logits[column]);
+        for (u64 column = row.lane; column < width; column += LANES) spread += other * statistics.shifted(logits[column]);
         spread = across<LANES>(spread, Sum());
     }
     if (!row.is_real) return;
-    const bool counts = target != (u64)IGNORED;
     if (row.lane == 0) {
         // A share of 0 counts for nothing, even against an infinite distance.
         const f32 own = target >= classes ? NOT_A_NUMBER : smoothing == 1.0f ? 0.0f : statistics.shifted(logits[target]);
@@ -78,7 +98,8 @@ cross_entropy(const T *logits, const i64 *targets, const f32 *shares, f32 *losse
     for (i64 column = classes - V - row.lane * V; column >= 0; column -= LANES * V) {
         f32 x[V] = {};
         if (counts) {
-            load<PASSING>(logits + column, x);
+            if (KEPT > 0 && column < KEPT) load(kept[column / V].elements, x);
+            else load<PASSING>(logits + column, x);
             UNROLL for (int i = 0; i < V; i++) x[i] = exponential(x[i] - statistics.shift) * scale - other * share;
             const u64 own = target - column;
             if (own < V) UNROLL for (int i = 0; i < V; i++) x[i] -= (u32)own == i ? (1.0f - smoothing) * share : 0.0f;

@@ -1,21 +1,33 @@
 //! Cross-entropy on a GPU.
 
 use hotloop_hl::Result;
-use hotloop_hl::cuda::Args;
+use hotloop_hl::cuda::{Args, Grid};
 
 use super::CrossEntropy;
 use crate::cuda::{Compiler, Rows, Source, row_vector};
 use crate::ops::indices::IGNORED;
 use crate::{CudaPlan, View};
 
+/// The shared memory in which each of a Hopper's blocks keeps the start of a long row.
+const KEPT_BYTES: usize = 96 << 10;
+
 pub(super) fn plan(op: CrossEntropy, inputs: &[View], compiler: &Compiler) -> Result<CudaPlan> {
     let [rows, classes] = inputs[0].dims()?;
     let vector = row_vector(classes, &[&inputs[0]]);
     let shape = Rows::new(classes / vector);
+    let size = inputs[0].dtype().size();
+    let keeps =
+        op.gradient && shape.lanes == 1024 && vector * size == 16 && compiler.target().architecture == 90;
+    let kept_bytes = if keeps { KEPT_BYTES } else { 0 };
     let source =
         Source::new().element("T", inputs[0].dtype()).constant("V", vector).constant("IGNORED", IGNORED);
-    let (source, grid) = (shape.define(source).text(include_str!("cross_entropy.cu")), shape.grid(rows)?);
-    let kernel = compiler.pdl_kernel(&source, "cross_entropy")?;
+    let source =
+        shape.define(source.constant("KEPT", kept_bytes / size)).text(include_str!("cross_entropy.cu"));
+    let (kernel, grid) = (compiler.pdl_kernel(&source, "cross_entropy")?, shape.grid(rows)?);
+    let grid = Grid { shared_bytes: kept_bytes as u32, ..grid };
+    if let Some(gpu) = compiler.gpu().filter(|_| keeps) {
+        gpu.allow_shared_memory(kernel, grid.shared_bytes)?;
+    }
     let share_stride = inputs.get(2).map_or(0, |shares| shares.strides()[0]);
     Ok(CudaPlan::new(0, move |stream, frame| {
         let (shares, gradient) = if op.gradient { (frame.inputs[2], frame.outputs[1]) } else { (0, 0) };

@@ -105,11 +105,17 @@ KERNEL(THREADS) check_update(const __grid_constant__ Table<Entry> table, const u
         const i64 count = counts[entry->position];
         const bool is_used = used[entry->position];
         bool is_safe = is_tame && last_large[entry->position] < count;
-        for_piece(entry->extent, piece, [&](u64 at, auto width) {
-            f32 values[width.VALUE];
-            entry->extent.load_gradient(entry->gradient, at, values);
-            UNROLL for (f32 value : values) is_safe &= fabsf(value * scale) <= LARGE;
-        });
+        // The type is looked at once, so that no branch lies between the loads.
+        const auto scan = [&](const auto *gradient) {
+            for_piece(entry->extent, piece, [&](u64 at, auto width) {
+                f32 values[width.VALUE];
+                load(gradient + at, values);
+                UNROLL for (f32 value : values) is_safe &= fabsf(value * scale) <= LARGE;
+            });
+        };
+        if (entry->extent.kind == 0) scan((const f32 *)entry->gradient);
+        else if (entry->extent.kind == 1) scan((const bf16 *)entry->gradient);
+        else scan((const f16 *)entry->gradient);
         if (__syncthreads_and(is_safe) || !is_used) continue;
         const i64 reason = try_out(*entry, piece, settings, rate, scale, count + 1);
         if (reason != 0) atomicMax(verdict, reason << 32 | ~(u32)entry->position);
