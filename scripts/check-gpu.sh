@@ -12,6 +12,7 @@
 #   check.sh sparse [T] 2:4 sparse matmuls beside PyTorch and the bare library; with a text, gpt-mini --sparse too
 #   check.sh embedding  the C trainer, PyTorch through DLPack, cust, and latency beside training; needs cmake and PyTorch
 #   check.sh attention  attention's times and errors, beside PyTorch's
+#   check.sh gemm       our GEMM beside cuBLASLt, and the memory-bound kernels beside a copy
 #   check.sh bench W..  those workloads, beside PyTorch
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -40,15 +41,15 @@ tests)
     ;;
 memcheck)
     # NVIDIA's own kernels are not ours to check, and the largest shapes would take too long.
-    gpu_tests | grep '^ops::\|^optim::\|^passes::\|^programs::first\|^parallel::gradients::the_mean' |
-        grep -v '_alone$\|billion\|::fused::\|large_head\|131072' |
+    gpu_tests | grep '^ops::\|^optim::\|^passes::\|^gemm::\|^lm_head::any\|^programs::first\|^parallel::gradients::the_mean' |
+        grep -v '_alone$\|billion\|::fused::\|131072' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
             --kernel-name-exclude 'regex=nvjet|cutlass|xmma|cudnn|gemm|gemv|splitK'
     ;;
 racecheck)
     # This tool reports races in cuBLASLt's kernels, and a filter on kernel names makes those fault. So it checks them
     # all, and its report is filtered.
-    gpu_tests | grep '::a_16_bit_lstm_repeats\|^ops::\|^optim::\|^passes::training\|^programs::first' |
+    gpu_tests | grep '::a_16_bit_lstm_repeats\|^ops::\|^optim::\|^gemm::\(each\|random\)\|^passes::\(training\|many\)\|^programs::first' |
         awk '!/^ops::attention/ || /::everything/' | grep -v '_alone$\|billion\|many_rows\|^ops::\(conv\|matmul\|recurrent\)' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool racecheck --print-limit 0 | tee races.log
     grep -q 'RACECHECK SUMMARY' races.log
@@ -74,6 +75,9 @@ embedding)
     ;;
 parallel)
     scripts/check-parallel.sh "${@:2}"
+    ;;
+gemm)
+    ./gemm-cost
     ;;
 attention)
     folder=$(mktemp -d)

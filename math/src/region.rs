@@ -29,6 +29,10 @@ pub(crate) struct Region {
     pub checkpoint: Option<u64>,
 }
 
+/// The checkpoint of an operation that was fused across a checkpoint's border, so that borders change no bit. What it reads
+/// can be computed again, as if it were inside, but its results are kept.
+pub(crate) const ACROSS_CHECKPOINTS: u64 = u64::MAX;
+
 thread_local! {
     static CURRENT: Cell<Region> = const { Cell::new(Region { phase: Phase::Forward, checkpoint: None }) };
 }
@@ -39,6 +43,13 @@ pub(crate) struct RegionGuard(Region, PhantomData<*const ()>);
 impl Region {
     pub fn current() -> Region {
         CURRENT.get()
+    }
+
+    /// The region of one operation that does the work of several in one phase.
+    pub fn of_all(mut regions: impl Iterator<Item = Region>) -> Region {
+        let first = regions.next().unwrap_or_default();
+        let is_one = regions.all(|own| own.checkpoint == first.checkpoint);
+        Region { checkpoint: if is_one { first.checkpoint } else { Some(ACROSS_CHECKPOINTS) }, ..first }
     }
 
     pub fn enter(self) -> RegionGuard {

@@ -7,7 +7,7 @@ use hotloop::{
 };
 
 use crate::support::check::{
-    ARCHITECTURES, assert_close, assert_same_bits, with_all_passes, with_exact_passes,
+    ARCHITECTURES, assert_close, assert_near, assert_same_bits, with_all_passes, with_exact_passes,
 };
 use crate::support::reference::Array;
 use crate::support::{Outcome, assert_fails, on_cpu};
@@ -221,38 +221,48 @@ fn values(tensors: &[Tensor]) -> Result<Vec<f64>> {
     Ok(tensors.iter().map(|tensor| Ok(Array::of(tensor)?.values)).collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// A last layer with a bias, whose logits are just too large to be made at once.
-/// A frozen one is so wide that it would not be cut if it trained.
-fn large_head(
-    on_gpu: bool,
-    dtype: DType,
-    is_frozen: bool,
-    execution: Execution,
-) -> Result<(usize, Vec<Tensor>)> {
-    let _seeded = Worker::on(Worker::device()).seed(3).poison(true).bind()?;
-    let (rows, width, fitting) = if is_frozen { (4200, 704, 2000) } else { (1100, 8, 500) };
-    let classes = if on_gpu { 64 << 20 } else { 4 << 20 } / fitting / dtype.size();
-    let draw = |shape: &[usize]| Tensor::normal(shape, 0.0, 0.5)?.cast(dtype);
-    let inputs = [
-        draw(&[rows, width])?.mul(8.0 / width as f64)?,
-        draw(&[classes, width])?,
-        draw(&[classes])?,
-        labels(&[rows], 7)?,
-    ];
-    let step = Step::new(|[x, weight, bias, labels]| {
-        let mut tracked = vec![x.tracked()?, bias.tracked()?, weight.tracked()?];
-        tracked.truncate(if is_frozen { 2 } else { 3 });
-        let logits = tracked[0].linear(tracked.get(2).unwrap_or(weight), Some(&tracked[1]))?;
-        let loss = CrossEntropy::new().ignore(3).smoothing(0.1).mean(&logits, labels)?.mul(3.0)?;
-        let gradients = loss.backward()?;
-        tracked.iter().map(|own| gradients.of(own).cloned()).chain([Ok(loss)]).collect()
-    });
-    let mut step = step.execution(execution);
-    let chunks = step.listing(inputs.each_ref())?.matches(&format!(", {classes}] = cross_entropy(")).count();
-    Ok((chunks, step.run(inputs)?))
-}
-
 on_each_device! {
+    fn a_tied_tables_rows_are_added_onto_the_heads_gradient(_) {
+        // One index fills many runs of the scatter, and the width of the last is no whole number of vectors.
+        for (dtype, width, tolerance) in [(DType::F32, 24, 1e-5), (DType::Bf16, 24, 1e-2), (DType::Bf16, 7, 1e-2)] {
+            let (table, ids) = (Tensor::normal([1500, width], 0.0, 0.5)?.cast(dtype)?, labels(&[700], 60)?.maximum(45)?);
+            let step = Step::new(|[table, ids]| {
+                let table = table.tracked()?;
+                let loss = table.gather_rows(ids)?.tanh()?.linear(&table, None)?.cross_entropy(&ids.mul(3)?)?;
+                Ok(vec![loss.backward()?.of(&table)?.clone()])
+            });
+            let mut step = with_all_passes(step);
+            let (listing, replayed) = (step.listing([&table, &ids])?, step.run([&table, &ids])?);
+            assert_eq!(names(&listing).last(), Some(&"scatter_add"), "{listing}");
+            assert_near(&replayed, &step.execution(Execution::Eager).run([&table, &ids])?, tolerance)?;
+        }
+    }
+
+    fn many_column_sums_are_finished_in_one_launch(_) {
+        let x = Tensor::uniform([700, 72], 0.0, 4.0)?.floor()?.cast(DType::F16)?;
+        let step = Step::new(|[x]| -> Result<Vec<Tensor>> {
+            let types = [DType::F32, DType::Bf16, DType::F16].into_iter().cycle();
+            let biases = types.zip(0..11).map(|(dtype, index)| Tensor::zeros([72 - 4 * index], dtype)?.tracked());
+            let biases = biases.collect::<Result<Vec<_>>>()?;
+            // Each bias's gradient is a column sum of a value that is stored too.
+            let (mut loss, mut inputs) = (Tensor::zeros([], DType::F32)?, Vec::new());
+            for bias in &biases {
+                let own = x.slice(1, ..bias.len())?.cast(bias.dtype())?.tracked()?;
+                loss = loss.add(own.add(bias)?.square()?.mul(own.detach())?.mean()?.cast(DType::F32)?)?;
+                inputs.push(own);
+            }
+            let gradients = loss.backward()?;
+            biases.iter().chain(&inputs).map(|own| gradients.of(own).cloned()).collect()
+        });
+        let mut step = with_all_passes(step);
+        let (listing, replayed) = (step.listing([&x])?, step.run([&x])?);
+        assert_eq!(names(&listing).iter().filter(|name| **name == "sum_parts").count(), 1, "{listing}");
+        for (found, expected) in replayed.iter().zip(&step.execution(Execution::Eager).run([&x])?) {
+            let tolerance = if found.dtype() == DType::F32 { 1e-5 } else { 8e-3 };
+            assert_close(&Array::of(found)?.values, &Array::of(expected)?.values, tolerance, &format!("{found:?}"));
+        }
+    }
+
     fn training_is_the_same_without_any_one_pass(device) {
         for build in [mlp as Build, cnn, gpt] {
             let second_step = |without: Option<Pass>, execution| {
@@ -296,17 +306,6 @@ on_each_device! {
         let mut step = with_exact_passes(step);
         let replayed = step.run(inputs.each_ref())?;
         assert_same_bits(&replayed, &step.execution(Execution::Eager).run(inputs.each_ref())?, "sums");
-    }
-
-    fn a_large_head_runs_in_chunks_with_the_same_results(device) {
-        for (dtype, is_frozen, tolerance) in [(DType::F32, false, 1e-4), (DType::Bf16, false, 1e-2), (DType::F32, true, 1e-4)] {
-            let [eager, replayed] = [Execution::Eager, Execution::Replay].map(|how| large_head(device.is_cuda(), dtype, is_frozen, how));
-            let (chunks, found) = replayed?;
-            assert_eq!(chunks, 3);
-            for (found, expected) in found.iter().zip(&eager?.1) {
-                assert_close(&Array::of(found)?.values, &Array::of(expected)?.values, tolerance, &format!("{found:?}"));
-            }
-        }
     }
 
     fn a_matmul_makes_its_gelu_and_stores_the_pre_activation(_) {

@@ -88,6 +88,22 @@ template <int DEPTH> struct Pipeline {
     INLINE void release(u32 n) { emptied[n % DEPTH].arrive(); }
 };
 
+// A named barrier, by its number and the threads that meet at it.
+template <int NUMBER, int THREADS> struct NamedBarrier {
+    static INLINE void sync() { asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory"); }
+
+    // Also tells every thread whether any of them voted for it.
+    static INLINE bool any(bool vote) {
+        u32 result;
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(result)
+                     : "r"((u32)vote), "n"(NUMBER), "n"(THREADS)
+                     : "memory");
+        // Unless ptxas sees that the whole warp agrees, it serialises any wgmma that follows a branch on the result.
+        return __any_sync(WHOLE_WARP, result);
+    }
+};
+
 // Makes PLAYERS warpgroups take turns, on named barriers 1 to PLAYERS, so that one's matmuls overlap the others'
 // arithmetic. All must take the same number of turns.
 template <int PLAYERS> struct PingPong {
@@ -119,13 +135,17 @@ struct alignas(64) TensorMap {
 
     INLINE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-    // The box has ROWS rows. The caller announces the tile's bytes to the barrier.
+    // The caller announces the box's bytes to the barrier.
+    INLINE void load_panel(u32 to, Barrier &done, int column, int row, int z, int w) const {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
+                     "l"(this), "r"(shared_address(&done)), "r"(column), "r"(row), "r"(z), "r"(w)
+                     : "memory");
+    }
+
+    // The box has ROWS rows.
     template <int ROWS, int COLUMNS> INLINE void load(Tile<ROWS, COLUMNS> &to, Barrier &done, int row, int z, int w) const {
-        UNROLL for (int column = 0; column < COLUMNS; column += PANEL)
-            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                         " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to.address(0, 0, column)),
-                         "l"(this), "r"(shared_address(&done)), "r"(column), "r"(row), "r"(z), "r"(w)
-                         : "memory");
+        UNROLL for (int column = 0; column < COLUMNS; column += PANEL) load_panel(to.address(0, 0, column), done, column, row, z, w);
     }
 
     INLINE void store(u32 from, int column, int row, int z, int w) const {
@@ -228,6 +248,8 @@ template <int ROWS, int COLUMNS> INLINE auto mn_major(const Tile<ROWS, COLUMNS> 
                   "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define WGMMA_HIGH "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
                    "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA_THIRD "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, " \
+                    "%84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define WGMMA(shape, add, operands) "{ .reg .pred add; setp.ne.u32 add, " add ", 0; wgmma.mma_async.sync.aligned." shape \
                                     ".f32." ELEMENT "." ELEMENT " " operands "; }"
 
@@ -236,6 +258,10 @@ template <int N, int A_TRANSPOSED, int B_TRANSPOSED> INLINE void wgmma(f32 *d, u
     if constexpr (N == 64)
         asm volatile(WGMMA("m64n64k16", "%34", "{" WGMMA_LOW "}, %32, %33, add, 1, 1, %35, %36")
                      : WGMMA_32(d, 0)
+                     : "l"(a), "l"(b), "r"(add), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED));
+    else if constexpr (N == 192)
+        asm volatile(WGMMA("m64n192k16", "%98", "{" WGMMA_LOW ", " WGMMA_HIGH ", " WGMMA_THIRD "}, %96, %97, add, 1, 1, %99, %100")
+                     : WGMMA_32(d, 0), WGMMA_32(d, 32), WGMMA_32(d, 64)
                      : "l"(a), "l"(b), "r"(add), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED));
     else
         asm volatile(WGMMA("m64n128k16", "%66", "{" WGMMA_LOW ", " WGMMA_HIGH "}, %64, %65, add, 1, 1, %67, %68")

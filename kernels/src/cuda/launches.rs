@@ -14,7 +14,8 @@ const DEFAULT_SHARED: usize = 48 << 10;
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
     Input(usize),
-    /// With a distance in bytes.
+    /// These two have a distance in bytes.
+    InputAt(usize, usize),
     Output(usize, usize),
     Workspace(usize),
 }
@@ -23,6 +24,7 @@ impl Place {
     fn address(self, frame: &Frame) -> usize {
         match self {
             Place::Input(input) => frame.inputs[input],
+            Place::InputAt(input, bytes) => frame.inputs[input] + bytes,
             Place::Output(output, bytes) => frame.outputs[output] + bytes,
             Place::Workspace(offset) => frame.workspace + offset,
         }

@@ -17,6 +17,9 @@ pub(crate) const THREADS: usize = 256;
 /// Tiles in shared memory and in registers, for tensor cores; and after that, Hopper's barriers, TMA and wgmma.
 pub(crate) const TILE_SOURCE: &str = include_str!("tile.cuh");
 pub(crate) const HOPPER_SOURCE: &str = include_str!("hopper.cuh");
+/// The threads that issue a wgmma together, and all the shared memory that a Hopper's block can have.
+pub(crate) const WARPGROUP: usize = 128;
+pub(crate) const HOPPER_SHARED: usize = 227 << 10;
 
 /// Before compute capability 7.0, a kernel's arguments cannot hold the optimizer's table of tensors.
 const OLDEST_ARCHITECTURE: u32 = 70;

@@ -57,7 +57,7 @@ impl Tensor {
         let row_shape = &self.shape()[indices.rank()..];
         let values = self.detach().contiguous()?.reshape([indices.len(), row_shape.iter().product()])?;
         let [keys] = apply_n(SortIndices { rows }, &[&indices.as_indices()?])?;
-        let [sums] = apply_n(ScatterAddRows { rows }, &[&values, &keys])?;
+        let [sums] = apply_n(ScatterAddRows { rows, onto: false }, &[&values, &keys])?;
         let (sums, indices) = (sums.reshape([&[rows], row_shape].concat())?, indices.clone());
         Ok(sums.with_gradient(&[self], move |back, _| back.gradient.gather_rows(&indices)).reading_data())
     }

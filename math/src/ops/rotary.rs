@@ -137,10 +137,11 @@ fn turned(
     let (first, second) = (pairs.slice(pair_axis, ..1)?, pairs.slice(pair_axis, 1..)?);
     let builder = Builder::new();
     let mut formula = Formula::new(NAME, &builder, pairs.shape(), x.device());
-    let (own, is_first) =
-        (formula.input(&pairs)?, formula.position(pairs.rank().wrapping_add_signed(pair_axis))?.eq(0));
-    let partner = is_first.select(-formula.input(&second)?, formula.input(&first)?);
-    let turned = own * formula.input(cos)? + partner * formula.input(sin)? * direction;
+    let is_first = formula.position(pairs.rank().wrapping_add_signed(pair_axis))?.eq(0);
+    let (cos, sin) = (formula.input(cos)?, formula.input(sin)?);
+    let sin = sin * is_first.select(-direction, direction);
+    let turned = formula.input(&first)? * is_first.select(cos, sin)
+        + formula.input(&second)? * is_first.select(sin, cos);
     let turned = formula.run(turned, x.dtype())?.reshape(part.shape())?;
     if width == x.size(-1)? { Ok(turned) } else { x.with_slice(-1, 0, &turned) }
 }

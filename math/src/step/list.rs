@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hotloop_hl::{Buffer, Result};
+use hotloop_kernels::ops::elementwise::fused::Member;
 use hotloop_kernels::{Call, Op, View};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
@@ -110,6 +111,11 @@ impl Node {
             &self.results,
             self.call.inputs()[self.call.first_updated()..].iter().chain(self.call.outputs()),
         )
+    }
+
+    /// As a fused operation takes it in.
+    pub fn member(&self) -> Member<'_> {
+        Member { call: &self.call, inputs: &self.inputs, results: &self.results }
     }
 
     /// Whether it may be moved or repeated: it only writes new values.

@@ -10,6 +10,7 @@ mod outputs;
 mod passes;
 pub(crate) mod recorder;
 mod recordings;
+mod regroup;
 mod replay;
 mod rewrite;
 mod streams;
@@ -97,6 +98,14 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
     #[must_use]
     pub fn pass(self, pass: Pass, on: bool) -> Self {
         Step(self.0.pass(pass, on))
+    }
+
+    /// Gives our own GEMM all that it can take, on so many `multiprocessors`, to test or time it. `tiles` are a
+    /// width and the parts of split-K.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn force_gemm(self, multiprocessors: usize, tiles: Option<[usize; 2]>) -> Self {
+        Step(self.0.force_gemm(multiprocessors, tiles))
     }
 
     /// Runs the step, and records it first if it has not seen such inputs.

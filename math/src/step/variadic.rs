@@ -5,7 +5,7 @@ use hotloop_hl::profile::{self, Cause};
 use hotloop_hl::{Buffer, Result, Stream, Worker, ensure, error};
 use smallvec::SmallVec;
 
-use super::passes::Passes;
+use super::passes::{Hopper, Passes};
 use super::recorder::{self, Recording};
 use super::recordings::{Key, Recordings, dense_views};
 use super::replay::Replay;
@@ -30,6 +30,7 @@ pub struct VariadicStep<'a, O = Tensor> {
     body: Box<Body<'a, O>>,
     execution: Execution,
     chosen: Vec<(Pass, bool)>,
+    forced_gemm: Option<Hopper>,
     recordings: Recordings,
     /// Shared by all recordings, and as large as the largest needs.
     arena: Option<Buffer>,
@@ -39,7 +40,14 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     /// A step that does what `body` does.
     pub fn new(body: impl FnMut(&[Tensor]) -> Result<O> + Send + 'a) -> Self {
         let (body, recordings) = (Box::new(body), Recordings::default());
-        VariadicStep { body, execution: Execution::Replay, chosen: Vec::new(), recordings, arena: None }
+        VariadicStep {
+            body,
+            execution: Execution::Replay,
+            chosen: Vec::new(),
+            forced_gemm: None,
+            recordings,
+            arena: None,
+        }
     }
 
     /// As [`Step::execution`](super::Step::execution).
@@ -69,6 +77,11 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         self.chosen.push((pass, on));
         self.recordings.clear();
         self
+    }
+
+    pub(super) fn force_gemm(mut self, multiprocessors: usize, tiles: Option<[usize; 2]>) -> Self {
+        self.forced_gemm = Some(Hopper { multiprocessors: multiprocessors.max(1), is_forced: true, tiles });
+        self.pass(Pass::MatmulSums, true).pass(Pass::Gemm, true)
     }
 
     /// As [`Step::run`](super::Step::run).
@@ -125,7 +138,11 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     }
 
     fn passes(&self, stream: &Stream) -> Passes<'_> {
-        Passes { chosen: &self.chosen, target: stream.gpu().map(|gpu| gpu.target()) }
+        Passes {
+            chosen: &self.chosen,
+            forced_gemm: self.forced_gemm,
+            target: stream.gpu().map(|gpu| gpu.target()),
+        }
     }
 
     /// Compiles the CUDA kernels that such inputs need, eagerly and replayed, for a GPU that need not be
@@ -135,7 +152,8 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         let (list, target) =
             (Self::record(&mut *self.body, &borrowed(inputs), None)?.list, Target::new(architecture, 132));
         let lowered = lower::lower(
-            Passes { chosen: &self.chosen, target: Some(target) }.run(list.clone(), |_, _| {})?,
+            Passes { chosen: &self.chosen, forced_gemm: self.forced_gemm, target: Some(target) }
+                .run(list.clone(), |_, _| {})?,
         )?;
         list.nodes.iter().chain(&lowered.list.nodes).try_for_each(|node| node.call.compile_for(target))?;
         hotloop_kernels::program::Program::compile_for(target)

@@ -105,6 +105,18 @@ pub fn assert_close(found: &[f64], expected: &[f64], tolerance: f64, context: &s
     }
 }
 
+/// Asserts that each tensor is near the expected one by its norm.
+#[track_caller]
+pub fn assert_near(found: &[Tensor], expected: &[Tensor], tolerance: f64) -> Result<()> {
+    assert_eq!(found.len(), expected.len());
+    for (position, (found, expected)) in found.iter().zip(expected).enumerate() {
+        let norm = |array: Array| array.values.iter().map(|value| value * value).sum::<f64>().sqrt();
+        let (error, size) = (norm(Array::of(found)?.sub(&Array::of(expected)?)?), norm(Array::of(expected)?));
+        assert!(error <= tolerance * size, "result {position} errs by {error}, and its norm is {size}");
+    }
+    Ok(())
+}
+
 /// Asserts that a tensor holds `expected`, to f32's precision.
 #[track_caller]
 pub fn assert_values(tensor: &Tensor, expected: &[f64]) {

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::expr::Class;
 use super::nest::Nest;
+use super::printer::divisor_word;
 use super::variant::{Access, Variant};
 use super::{Builder, Combine, Elementwise};
 use crate::cuda::{Compiler, THREADS};
@@ -142,6 +143,7 @@ fn one_launch(
     words[inputs.len()..].iter_mut().zip(&op.ramps).for_each(|(word, ramp)| *word = ramp.offset() as u64);
     words.extend_from_slice(&op.expr.constants);
     words.push((nest.kept_len() / if nest.kept_is_inner { vector } else { 1 }) as u64);
+    let sizes = words.len()..words.len() + rank;
     words.extend((0..rank).map(|axis| (nest.sizes[axis] / if axis == inner { vector } else { 1 }) as u64));
 
     let mut access = SmallVec::new();
@@ -162,13 +164,17 @@ fn one_launch(
         });
     }
     words.extend(tail.iter().map(|&word| word as u64));
+    let wide_index = furthest >= 1 << 31;
+    if !wide_index {
+        words[sizes].iter_mut().skip(1).for_each(|size| *size = divisor_word(*size));
+    }
 
     let variant = Variant {
         nodes: SmallVec::from_slice(&op.expr.nodes),
         results: op.results.iter().zip(outputs).map(|(result, view)| (result.0, view.dtype())).collect(),
         access,
         counts: [inputs.len(), op.expr.constants.len(), rank, nest.kept, vector].map(|count| count as u32),
-        wide_index: furthest >= 1 << 31,
+        wide_index,
         reduce: op.reduce.as_ref().map(|(combine, _)| (*combine, nest.kept_is_inner)),
     };
     let kernel = kernel(variant, compiler)?;

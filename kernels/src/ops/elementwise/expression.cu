@@ -5,6 +5,7 @@ constexpr int N = K * V;
 #define EACH UNROLL for (int i = 0; i < N; i++)
 #define PIECES UNROLL for (int k = 0; k < K; k++)
 #define AT_EACH(value) [&](int i) { return value; }
+#define IN_PIECE(value) [&](int within) { const int i = k * V + within; return value; }
 
 // V elements that lie `stride` apart, or in as few aligned words as hold them.
 template <class T, bool PACKED> struct Piece {
@@ -27,6 +28,10 @@ template <class T, bool PACKED> struct Piece {
         else UNROLL for (int i = 0; i < V; i++) to[i * stride] = (T)values[i];
     }
 };
+
+// A position below 2^31 over a size, whose word also holds its reciprocal. That takes three instructions and not twenty.
+INLINE u32 divided(u32 position, u64 size) { return __umulhi(2 * position, size >> 32) >> (32 - __clz((u32)size - 1)); }
+INLINE u32 left_over(u32 position, u64 size) { return position - divided(position, size) * (u32)size; }
 
 // These never become a fused multiply-add, so joining two expressions does not change their result.
 INLINE f32 plus(f32 a, f32 b) { return __fadd_rn(a, b); }

@@ -2,9 +2,8 @@
 
 KERNEL(THREADS) elementwise(const __grid_constant__ Params p) {
     Index position = (Index)blockIdx.x * THREADS + threadIdx.x;
-    pdl_wait();
-    if (position >= p.kept()) return;
     Offsets at;
     at.advance<0, RANK>(p, position);
-    evaluate(p, at);
+    pdl_wait();
+    if (position < p.kept()) evaluate(p, at);
 }

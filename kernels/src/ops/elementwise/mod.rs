@@ -9,7 +9,8 @@ mod expr;
 pub mod fused;
 mod machine;
 mod nest;
-mod printer;
+pub(crate) mod printer;
+mod prune;
 mod variant;
 
 pub use activation::Activation;
@@ -21,6 +22,14 @@ use smallvec::SmallVec;
 
 use crate::cuda::Compiler;
 use crate::{Call, CpuPlan, CudaPlan, DType, Dims, Op, View, Views};
+
+/// The position of `item`, which is added if it is new. That numbers an expression's operands so that equal ones are read once.
+pub fn place<T: PartialEq>(known: &mut Vec<T>, item: T) -> usize {
+    known.iter().position(|other| *other == item).unwrap_or_else(|| {
+        known.push(item);
+        known.len() - 1
+    })
+}
 
 /// How a reduction combines values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -149,12 +158,35 @@ impl Elementwise {
         self.reduce.is_some()
     }
 
+    /// How it combines values, and over which axes, if it closes with a reduction.
+    pub(crate) fn reduction(&self) -> Option<(Combine, &[usize])> {
+        self.reduce.as_ref().map(|(combine, axes)| (*combine, &axes[..]))
+    }
+
+    pub(crate) fn label(&self) -> &'static str {
+        self.name
+    }
+
+    pub(crate) fn expr(&self) -> &Expr {
+        &self.expr
+    }
+
+    /// The node of each result, and the type that it is stored as.
+    pub(crate) fn results(&self) -> &[(Id, DType)] {
+        &self.results
+    }
+
+    pub(crate) fn result_types(&self) -> impl Iterator<Item = DType> {
+        self.results.iter().map(|result| result.1)
+    }
+
     /// A rough count of the instructions for one element, for deciding whether to compute it twice.
     pub fn weight(&self) -> usize {
         let weight = |&(node, _): &(Node, Class)| match node {
             Node::Constant(_) => 0,
             Node::Uniform(..) => 24,
             Node::Unary(expr::Unary::Abs, _) => 1,
+            Node::Unary(expr::Unary::Sin | expr::Unary::Cos, _) => 32,
             Node::Unary(..)
             | Node::Binary(expr::Binary::Pow | expr::Binary::Quotient | expr::Binary::Div, ..) => 8,
             _ => 1,
@@ -208,6 +240,34 @@ impl Elementwise {
     /// Whether the operation only stores its one input, in whatever type.
     pub fn is_cast(&self) -> bool {
         matches!(self.expr.nodes[..], [(Node::Input(0, _), _)]) && self.results.len() == 1 && !self.reduces()
+    }
+
+    /// Whether the operation only multiplies its one input by a number.
+    pub fn is_scaling(&self) -> bool {
+        use Node::{Binary, Constant, Input};
+        let is_so = matches!(
+            self.expr.nodes[..],
+            [(Input(0, _), _), (Constant(_), _), (Binary(expr::Binary::Mul, 0, 1), _)]
+        );
+        is_so && matches!(self.results[..], [(2, _)]) && !self.reduces()
+    }
+
+    /// Whether the results are zero wherever the inputs for which `is_zero` holds are, and the others are finite.
+    pub fn keeps_zeros(&self, is_zero: impl Fn(usize) -> bool) -> bool {
+        let mut zeros = Vec::<bool>::new();
+        for &(node, _) in &self.expr.nodes {
+            let at = |id: Id| zeros[id as usize];
+            zeros.push(match node {
+                Node::Input(position, _) => is_zero(position as usize),
+                Node::Binary(expr::Binary::Mul, a, b) => at(a) || at(b),
+                Node::Binary(expr::Binary::Add | expr::Binary::Sub, a, b) | Node::Select(_, a, b) => {
+                    at(a) && at(b)
+                }
+                Node::Binary(expr::Binary::Div, a, _) | Node::Cast(_, a) => at(a),
+                _ => false,
+            });
+        }
+        self.results.iter().all(|result| zeros[result.0 as usize])
     }
 
     /// Whether the operation only copies its one input.

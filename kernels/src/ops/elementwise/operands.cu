@@ -10,6 +10,9 @@ struct Params {
     INLINE u64 constant(int slot) const { return words[OPERANDS + slot]; }
     INLINE Index kept() const { return constant(CONSTANTS); }
     INLINE Index size(int axis) const { return constant(CONSTANTS + 1 + axis); }
+    INLINE Index over_size(Index position, int axis) const {
+        return sizeof(Index) == 8 ? position / size(axis) : divided(position, constant(CONSTANTS + 1 + axis));
+    }
     INLINE Index stride(int operand, int axis) const { return constant(CONSTANTS + 1 + RANK + operand * RANK + axis); }
     INLINE Index step(int operand) const { return stride(operand, INNER) / V; }
     INLINE u64 tail(int index) const { return constant(CONSTANTS + 1 + RANK + OPERANDS * RANK + index); }
@@ -24,7 +27,7 @@ struct Offsets {
     // Moves to a position that counts through the axes from FIRST up to END.
     template <int FIRST, int END> INLINE void advance(const Params &p, Index position) {
         UNROLL for (int axis = END - 1; axis >= FIRST; axis--) {
-            Index outer = axis == FIRST ? 0 : position / p.size(axis);
+            Index outer = axis == FIRST ? 0 : p.over_size(position, axis);
             Index own = position - outer * p.size(axis);
             UNROLL for (int operand = 0; operand < OPERANDS; operand++) of[operand] += own * p.stride(operand, axis);
             position = outer;

@@ -10,7 +10,7 @@ use crate::DType;
 use crate::cuda::{Source, c_type};
 
 /// How a node gets its values.
-pub(super) enum Value {
+pub(crate) enum Value {
     /// An expression that is the same at all of a thread's places.
     Scalar(String),
     /// An expression of the place `i`.
@@ -20,7 +20,7 @@ pub(super) enum Value {
 }
 
 /// What a kernel gives the printer.
-pub(super) trait Operands {
+pub(crate) trait Operands {
     /// The input that has this position and type, for the array `name`.
     fn input(&mut self, input: (usize, DType), name: &str, so_far: &Printed) -> Value;
 
@@ -37,7 +37,7 @@ pub(super) trait Operands {
 
 /// The statements of an expression.
 #[derive(Default)]
-pub(super) struct Printed {
+pub(crate) struct Printed {
     pub text: String,
     is_scalar: Vec<bool>,
 }
@@ -49,7 +49,7 @@ impl Printed {
     }
 }
 
-pub(super) fn print(nodes: &[(Node, Class)], operands: &mut impl Operands) -> Printed {
+pub(crate) fn print(nodes: &[(Node, Class)], operands: &mut impl Operands) -> Printed {
     let mut printed = Printed::default();
     for (id, &(node, class)) in (0..).zip(nodes) {
         let (name, wide, of) = (format!("v{id}"), class_type(class), |operand| printed.value(operand));
@@ -71,6 +71,13 @@ pub(super) fn print(nodes: &[(Node, Class)], operands: &mut impl Operands) -> Pr
                 computed(format!("({})truncated({})", c_type(dtype), of(a)))
             }
             Node::Cast(dtype, a) => computed(format!("({})({wide}){}", c_type(dtype), of(a))),
+            Node::Uniform(seed, position) if !is_scalar && printed.is_scalar[seed as usize] => {
+                Value::Filled(format!(
+                    "PIECES r{id}.fill<V>({name} + k * V, {}, IN_PIECE((u64){}));",
+                    of(seed),
+                    of(position)
+                ))
+            }
             Node::Uniform(seed, position) => {
                 computed(format!("r{id}.uniform({}, {})", of(seed), of(position)))
             }
@@ -91,7 +98,7 @@ pub(super) fn print(nodes: &[(Node, Class)], operands: &mut impl Operands) -> Pr
 }
 
 /// Adds what the statements of `nodes` call, for a thread that has `pieces` of `vector` neighbours.
-pub(super) fn with_functions(
+pub(crate) fn with_functions(
     source: Source,
     nodes: &[(Node, Class)],
     pieces: usize,
@@ -100,6 +107,11 @@ pub(super) fn with_functions(
     let source = source.constant("K", pieces).constant("V", vector).text(include_str!("expression.cu"));
     let draws = nodes.iter().any(|(node, _)| matches!(node, Node::Uniform(..)));
     if draws { source.text(hotloop_hl::random::SOURCE) } else { source }
+}
+
+/// The word of a size below 2^31 for `divided`. Its upper half is 2^(31 + ceil(log2 size)) / size, rounded up.
+pub(super) fn divisor_word(size: u64) -> u64 {
+    size | (size.next_power_of_two() << 31).div_ceil(size.max(1)) << 32
 }
 
 pub(super) fn class_type(class: Class) -> &'static str {

@@ -44,7 +44,13 @@ impl Operands for &Variant {
 
     fn ramp(&mut self, position: usize) -> Value {
         let operand = self.counts[0] as usize + position;
-        Value::Each(format!("p.base({operand}) + (at.of[{operand}] + i * p.step({operand}))"))
+        match self.access[operand] {
+            Access::Same => Value::Scalar(format!("p.base({operand}) + at.of[{operand}]")),
+            Access::Packed => Value::Each(format!("p.base({operand}) + at.of[{operand}] + i")),
+            Access::Strided => {
+                Value::Each(format!("p.base({operand}) + (at.of[{operand}] + i * p.step({operand}))"))
+            }
+        }
     }
 
     fn constant(&mut self, slot: usize) -> String {

@@ -2,10 +2,10 @@
 
 use hotloop_hl::{Result, error};
 
-use super::BAD_INDEX;
+use super::{BAD_INDEX, ScatterAddRows};
 use crate::cpu::convert::Floats;
 use crate::cpu::{TASK, simd, slice, slice_mut};
-use crate::{Call, CpuPlan};
+use crate::{Call, CpuPlan, DType};
 
 fn check(indices: &[i64], rows: usize) -> Result<()> {
     match indices.iter().position(|&index| index as usize >= rows) {
@@ -51,13 +51,20 @@ pub(super) fn sort_indices(rows: usize, count: usize) -> CpuPlan {
     })
 }
 
-pub(super) fn scatter_add(call: &Call) -> CpuPlan {
-    let (output, count, padded) = (&call.outputs()[0], call.inputs()[0].shape()[0], call.inputs()[1].len());
-    let (dtype, rows, width) = (output.dtype(), output.shape()[0], output.shape()[1]);
+pub(super) fn scatter_add(&ScatterAddRows { rows, onto }: &ScatterAddRows, call: &Call) -> CpuPlan {
+    let (input, padded) = (&call.inputs()[0], call.inputs()[1].len());
+    let (dtype, count, width) = (input.dtype(), input.shape()[0], input.shape()[1]);
     CpuPlan::new(0, move |frame| {
         // SAFETY: there are at least as many keys as rows to add.
         let keys = unsafe { slice::<usize>(frame.inputs[1], count) };
-        let (values, out) = (Floats::new(dtype, frame.inputs[0]), Floats::new(dtype, frame.outputs[0]));
+        let (values, out) = (
+            Floats::new(dtype, frame.inputs[0]),
+            if onto {
+                Floats::new(DType::F32, frame.inputs[2])
+            } else {
+                Floats::new(dtype, frame.outputs[0])
+            },
+        );
         frame.for_ranges(rows, TASK / width, |range| {
             let [first, end] =
                 [range.start, range.end].map(|row| keys.partition_point(|key| key / padded < row));
@@ -66,7 +73,9 @@ pub(super) fn scatter_add(call: &Call) -> CpuPlan {
             let bytes = width * dtype.size();
             // SAFETY: each task has its own output rows, and each position is that of an input row.
             simd!(unsafe {
-                slice_mut::<u8>(out.address + range.start * bytes, range.len() * bytes).fill(0);
+                if !onto {
+                    slice_mut::<u8>(out.address + range.start * bytes, range.len() * bytes).fill(0);
+                }
                 for group in groups.filter(|group| range.contains(&(group[0] / padded))) {
                     total.fill(0.0);
                     for position in group.iter().map(|key| key % padded).filter(|&position| position < count)
@@ -76,7 +85,14 @@ pub(super) fn scatter_add(call: &Call) -> CpuPlan {
                             *total += value;
                         }
                     }
-                    out.write(group[0] / padded * width, &total);
+                    let start = group[0] / padded * width;
+                    if onto {
+                        total
+                            .iter_mut()
+                            .zip(out.read(start, &mut spare))
+                            .for_each(|(total, old)| *total += old);
+                    }
+                    out.write(start, &total);
                 }
             });
         });

@@ -3,7 +3,7 @@
 use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid};
 
-use super::BAD_INDEX;
+use super::{BAD_INDEX, ScatterAddRows};
 use crate::cuda::{Compiler, Source, THREADS, row_vector};
 use crate::ops::sort::cuda::KeySort;
 use crate::{Call, CudaPlan};
@@ -50,23 +50,26 @@ pub(super) fn sort_indices(rows: usize, call: &Call, compiler: &Compiler) -> Res
     }))
 }
 
-pub(super) fn scatter_add(call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-    let (values, output) = (&call.inputs()[0], &call.outputs()[0]);
-    let (count, [rows, width]) = (values.shape()[0], output.dims()?);
-    let (shift, vector) = (call.inputs()[1].len().ilog2() as usize, row_vector(width, &[values, output]));
+pub(super) fn scatter_add(
+    &ScatterAddRows { rows, onto }: &ScatterAddRows,
+    call: &Call,
+    compiler: &Compiler,
+) -> Result<CudaPlan> {
+    let (values, [count, width]) = (&call.inputs()[0], call.inputs()[0].dims()?);
+    let (shift, vector) = (call.inputs()[1].len().ilog2() as usize, row_vector(width, &[values]));
     let source = Source::new().element("T", values.dtype()).constant("V", vector).constant("RUN", RUN);
-    let source = source.constant("CLEARED", CLEARED);
+    let source = source.constant("CLEARED", CLEARED).constant("ONTO", onto);
     let source = source.constant("THREADS", RUN_THREADS).text(include_str!("scatter.cu"));
     let kernels = [compiler.pdl_kernel(&source, "add_runs")?, compiler.pdl_kernel(&source, "join_runs")?];
 
     let runs = count.div_ceil(RUN);
     let adding = (runs * width / vector).div_ceil(RUN_THREADS);
-    let [first, second] =
-        [adding + rows.div_ceil(CLEARED), adding].map(|blocks| Grid::linear(blocks, RUN_THREADS as u32));
+    let [first, second] = [adding + if onto { 0 } else { rows.div_ceil(CLEARED) }, adding]
+        .map(|blocks| Grid::linear(blocks, RUN_THREADS as u32));
     let grids = [first?, second?];
     Ok(CudaPlan::new(runs * 2 * width * 4, move |stream, frame| {
-        let words =
-            [frame.inputs[0], frame.inputs[1], frame.workspace, frame.outputs[0], count, rows, width, shift];
+        let out = if onto { frame.inputs[2] } else { frame.outputs[0] };
+        let words = [frame.inputs[0], frame.inputs[1], frame.workspace, out, count, rows, width, shift];
         let mut args = Args::new();
         args.words(words.map(|word| word as u64));
         // SAFETY: the arguments match the kernels, and describe the frame's views and workspace.

@@ -6,7 +6,7 @@ mod cuda;
 use hotloop_hl::{Result, ensure};
 
 use crate::cuda::Compiler;
-use crate::op::exactly;
+use crate::op::{exactly, expect_dense};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// The values are the index's position, the index, and the number of rows.
@@ -35,6 +35,8 @@ pub struct SortIndices {
 pub struct ScatterAddRows {
     /// The rows of the output.
     pub rows: usize,
+    /// Whether the sums are added to a third input in place, an f32 matrix, and there is no output.
+    pub onto: bool,
 }
 
 fn check_indices(indices: &View) -> Result<usize> {
@@ -108,21 +110,36 @@ unsafe impl Op for ScatterAddRows {
     }
 
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
-        let [values, keys] = exactly(inputs)?;
+        let (read, base) = inputs.split_at(inputs.len().saturating_sub(self.updates()));
+        let [values, keys] = exactly(read)?;
         let [count, width] = values.dims()?;
         ensure!(
             values.dtype().is_float() && values.is_dense(),
             "values must be dense floats, not {values:?}"
         );
         ensure!(count.next_power_of_two() == check_indices(keys)?, "{count} rows have {} keys", keys.len());
-        Ok(Views::from_elem(View::dense(values.dtype(), &[self.rows, width])?, 1))
+        base.iter().try_for_each(|base| expect_dense(base, DType::F32, &[self.rows, width]))?;
+        Ok(Views::from_elem(View::dense(values.dtype(), &[self.rows, width])?, usize::from(!self.onto)))
+    }
+
+    fn updates(&self) -> usize {
+        self.onto.into()
+    }
+
+    fn bytes(&self, call: &Call) -> u64 {
+        let (values, output) = (&call.inputs()[0], call.outputs().first());
+        (values.distinct_bytes() + output.map_or(8 * values.len(), View::distinct_bytes)) as u64
+    }
+
+    fn flops(&self, call: &Call) -> u64 {
+        call.inputs()[0].len() as u64
     }
 
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
-        Ok(cpu::scatter_add(call))
+        Ok(cpu::scatter_add(self, call))
     }
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        cuda::scatter_add(call, compiler)
+        cuda::scatter_add(self, call, compiler)
     }
 }

@@ -1,6 +1,6 @@
 // Adds rows up by index. A key holds an index above a position, so sorted keys list each output row's
 // inputs together and in order. A thread takes V columns of a run of RUN keys. A row that crosses runs
-// leaves partial sums, which the run where it begins then joins.
+// leaves partial sums, which the run where it begins then joins. With ONTO, the output is f32 and is added to.
 
 // The rows whose loads are in flight at once.
 constexpr int BATCH = 8;
@@ -17,6 +17,17 @@ struct Scatter {
     INLINE u64 position(u64 at) const { return Min()(keys[Min()(at, count - 1)] & ((1ull << shift) - 1), count - 1); }
     // Side 0 is for the row that comes in from the run before; side 1 for one that begins here and goes on.
     INLINE f32 *partial(u64 run, int side) const { return partials + (run * 2 + side) * width; }
+
+    INLINE void finish(u64 row, u64 column, f32 (&total)[V]) const {
+        if constexpr (ONTO) {
+            f32 *to = (f32 *)out + row * width + column, old[V];
+            load(to, old);
+            UNROLL for (int i = 0; i < V; i++) total[i] += old[i];
+            store(to, total);
+        } else {
+            store(out + row * width + column, total);
+        }
+    }
 };
 
 // Zeroes those of CLEARED output rows that no key names.
@@ -43,7 +54,7 @@ INLINE void clear_unused(const Scatter &s, u64 first) {
 KERNEL(THREADS) add_runs(const Scatter s) {
     const u64 from_end = gridDim.x - 1 - blockIdx.x;
     pdl_wait();
-    if (from_end * CLEARED < s.rows) return clear_unused(s, from_end * CLEARED);
+    if (!ONTO && from_end * CLEARED < s.rows) return clear_unused(s, from_end * CLEARED);
     const u64 run = thread_index() / (s.width / V), column = thread_index() % (s.width / V) * V, first = run * RUN;
     bool began_here = s.row(first - 1) != s.row(first);
     f32 total[V] = {};
@@ -59,7 +70,7 @@ KERNEL(THREADS) add_runs(const Scatter s) {
 
             const bool ends = rows[own + 1] != rows[own];
             if (!ends && start + own + 1 < first + RUN) continue;
-            if (began_here && ends) store(s.out + rows[own] * s.width + column, total);
+            if (began_here && ends) s.finish(rows[own], column, total);
             else store(s.partial(run, began_here) + column, total);
             began_here = true;
             UNROLL for (int i = 0; i < V; i++) total[i] = 0;
@@ -74,10 +85,13 @@ KERNEL(THREADS) join_runs(const Scatter s) {
     if (row == s.rows || s.row(first + RUN) != row || s.row(first - 1) == row) return;
     f32 total[V];
     load(s.partial(run, 1) + column, total);
-    for (u64 next = run + 1; s.row(next * RUN) == row; next++) {
-        f32 part[V];
-        load(s.partial(next, 0) + column, part);
-        UNROLL for (int i = 0; i < V; i++) total[i] += part[i];
+    // A part is in this row if its run begins with it, and then so are those before it.
+    for (u64 next = run + 1, ours = BATCH; ours == BATCH; next += BATCH) {
+        f32 parts[BATCH][V];
+        ours = 0;
+        UNROLL for (int own = 0; own < BATCH; own++) ours += s.row((next + own) * RUN) == row;
+        UNROLL for (int own = 0; own < BATCH; own++) if (own < ours) load(s.partial(next + own, 0) + column, parts[own]);
+        UNROLL for (int own = 0; own < BATCH; own++) if (own < ours) UNROLL for (int i = 0; i < V; i++) total[i] += parts[own][i];
     }
-    store(s.out + row * s.width + column, total);
+    s.finish(row, column, total);
 }

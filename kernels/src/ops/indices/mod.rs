@@ -8,8 +8,9 @@ use crate::cuda::{Compiler, Source, one_kernel};
 use crate::op::{exactly, expect_dense};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
-/// What stands for an ignored index, and for one that is out of range.
-pub(crate) const IGNORED: i64 = -1;
+/// What stands for an ignored index.
+pub const IGNORED: i64 = -1;
+/// And for one that is out of range.
 const BAD: i64 = -2;
 
 /// From a dense vector of i64: the same with negative numbers in place of those that are ignored or out of range, and

@@ -7,7 +7,7 @@ use hotloop_hl::Result;
 use super::{Matmul, Matrix, blocked};
 use crate::op::Scratch;
 use crate::ops::elementwise::{self, Elementwise};
-use crate::{Call, CpuPlan, DType, View};
+use crate::{Call, CpuFrame, CpuPlan, DType, View};
 
 /// Writes `a b` to `out`, or adds it there. `parallel` may be set only on a thread of the pool.
 ///
@@ -40,13 +40,13 @@ pub(crate) unsafe fn multiply(
 }
 
 /// An operand as f32: where it lies, or widened into the workspace.
-struct Operand {
+pub(super) struct Operand {
     view: View,
     widen: Option<(usize, CpuPlan)>,
 }
 
 impl Operand {
-    fn new(view: &View, scratch: &mut Scratch) -> Result<Operand> {
+    pub fn new(view: &View, scratch: &mut Scratch) -> Result<Operand> {
         if view.dtype() == DType::F32 {
             return Ok(Operand { view: view.clone(), widen: None });
         }
@@ -61,9 +61,17 @@ impl Operand {
         })
     }
 
-    fn matrix(&self, address: usize, item: usize) -> Matrix {
-        let strides = self.view.strides();
-        Matrix { address: address + 4 * item * strides[0], down: strides[1], across: strides[2] }
+    /// Widens the operand at `address` if need be, and returns its first matrix.
+    ///
+    /// # Safety
+    /// That is where the operand lies, and the frame has the workspace that it was given a part of.
+    pub unsafe fn widened(&self, frame: &CpuFrame, mut address: usize) -> Result<Matrix> {
+        if let Some((offset, widen)) = &self.widen {
+            let narrow = std::mem::replace(&mut address, frame.workspace + offset);
+            // SAFETY: from the operand to its own part of the workspace.
+            unsafe { widen.run(&frame.part(&[narrow], &[address], 0)) }?;
+        }
+        Ok(Matrix { address, down: self.view.strides()[1], across: self.view.strides()[2] })
     }
 }
 
@@ -80,18 +88,17 @@ pub(super) fn plan(op: &Matmul, call: &Call) -> Result<CpuPlan> {
 
     Ok(CpuPlan::new(scratch.len, move |frame| {
         let mut addresses = frame.inputs.to_vec();
-        for (operand, address) in operands.iter().zip(&mut addresses) {
-            if let Some((offset, widen)) = &operand.widen {
-                let narrow = std::mem::replace(address, frame.workspace + offset);
-                // SAFETY: from the operand to its own part of the workspace.
-                unsafe { widen.run(&frame.part(&[narrow], &[*address], 0)) }?;
-            }
-        }
+        // SAFETY: these are the operands.
+        let firsts =
+            unsafe { [operands[0].widened(frame, addresses[0])?, operands[1].widened(frame, addresses[1])?] };
         let product = wide_product.map_or(frame.outputs[0], |offset| frame.workspace + offset);
         let within_item = frame.in_pool && batch < 2 * hotloop_hl::cpu_threads();
         frame.for_ranges(batch, (1 << 18) / (m * n * k), |items| {
             for item in items {
-                let [a, b] = [0, 1].map(|side| operands[side].matrix(addresses[side], item));
+                let [a, b] = [0, 1].map(|side| Matrix {
+                    address: firsts[side].address + 4 * item * operands[side].view.strides()[0],
+                    ..firsts[side]
+                });
                 // SAFETY: each item has its own matrix of the product.
                 unsafe {
                     multiply([m, n, k], Matrix::rows(product + 4 * item * m * n, n), false, a, b, within_item)

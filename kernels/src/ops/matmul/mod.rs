@@ -4,6 +4,7 @@ mod blocked;
 pub(crate) mod cpu;
 mod cublas;
 mod cuda;
+pub mod fused;
 mod gemv;
 mod matrix;
 pub(crate) mod panels;

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use hotloop_hl::Result;
-use hotloop_kernels::ops::elementwise::{Builder, Elementwise, Term};
+use hotloop_kernels::ops::elementwise::{Builder, Elementwise, Term, place};
 use hotloop_kernels::{Call, View, Views};
 
 use crate::step::list::{List, Node, ValueId, ValueIds};
@@ -125,13 +125,6 @@ impl<'a> Operands<'a> {
         let dtype = view.dtype();
         Some(self.builder.input(place(&mut self.inputs, (value, view)), dtype))
     }
-}
-
-fn place<T: PartialEq>(known: &mut Vec<T>, item: T) -> usize {
-    known.iter().position(|other| *other == item).unwrap_or_else(|| {
-        known.push(item);
-        known.len() - 1
-    })
 }
 
 /// `reader` with the expression of `writer` in place of its result; none if strides cannot express that.

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use hotloop_hl::Result;
 use hotloop_hl::cuda::Target;
 use hotloop_kernels::ops::elementwise::Elementwise;
-use hotloop_kernels::ops::elementwise::fused::{FusedReduction, Member};
+use hotloop_kernels::ops::elementwise::fused::FusedReduction;
 use rustc_hash::FxHashSet;
 
 use crate::region::Phase;
@@ -71,7 +71,8 @@ fn grow(
     // The results of the members, and of the nodes that must follow them.
     let (mut own, mut late): (FxHashSet<ValueId>, FxHashSet<ValueId>) =
         (seed.results.iter().copied().collect(), FxHashSet::default());
-    let mut len = 1;
+    // Whether no other expression has been passed, whose own kernel might take a sum in for nothing.
+    let (mut len, mut is_adjacent) = (1, true);
     for (node, _) in &nodes[1..] {
         // A collective is never passed: it should start as early as it can.
         if roles.len() - len == REACH
@@ -83,7 +84,9 @@ fn grow(
         let [is_fed, is_late] =
             [&own, &late].map(|values| node.inputs.iter().any(|value| values.contains(value)));
         let is_near = node.call.op_as::<Elementwise>().is_some()
-            && (is_fed || members.iter().any(|member| share_an_input(member, node)));
+            && (is_fed
+                || members.iter().any(|member| share_an_input(member, node))
+                || is_adjacent && are_twin_sums(seed, node));
         let joined = || join(&[&members[..], &[node]].concat(), reads, target, None);
         if let Some(fused) = (!is_late && is_near).then(joined).flatten() {
             own.extend(&node.results);
@@ -96,6 +99,7 @@ fn grow(
         } else {
             roles.push(Role::Before);
         }
+        is_adjacent &= len == roles.len() || node.call.op_as::<Elementwise>().is_none();
     }
     roles.truncate(len);
     // A long column sum is faster in this form even by itself.
@@ -105,6 +109,12 @@ fn grow(
         best = join(&members, reads, target, None).filter(|fused| fused.sum_parts().is_some());
     }
     best.map(|fused| (fused, roles))
+}
+
+/// Whether both only sum large values of one shape, as the gradients of Q's, K's and V's biases do.
+fn are_twin_sums(a: &Node, b: &Node) -> bool {
+    let is_sum = a.call.op_as::<Elementwise>().is_some_and(|op| op.summed_axes().is_some());
+    is_sum && a.call == b.call && a.call.inputs()[0].distinct_bytes() >= LONG_SUM / 8
 }
 
 /// Whether both read the same value, and neither repeats its elements.
@@ -125,8 +135,7 @@ fn join(
     target: Option<Target>,
     whole: Option<&FusedReduction>,
 ) -> Option<FusedReduction> {
-    let members =
-        nodes.iter().map(|node| Member { call: &node.call, inputs: &node.inputs, results: &node.results });
+    let members = nodes.iter().map(|node| node.member());
     let inside =
         |value: ValueId| nodes.iter().flat_map(|node| &node.inputs).filter(|&&input| input == value).count();
     FusedReduction::new(&Vec::from_iter(members), |value| reads[value] > inside(value), target, whole)

@@ -1,5 +1,6 @@
 //! The passes: each is a function from a list of operations to a list that computes the same.
 
+mod batch_sums;
 mod copies;
 mod cse;
 mod dead;
@@ -7,10 +8,14 @@ mod decompose;
 mod epilogue;
 mod fuse;
 mod fuse_reductions;
+mod gemm;
 mod lm_head;
 mod loss;
+mod low_rank;
+mod matmul_sums;
 mod overlap;
 mod recompute;
+mod tied;
 
 use std::fmt;
 use std::str::FromStr;
@@ -18,6 +23,8 @@ use std::str::FromStr;
 use hotloop_hl::cuda::Target;
 use hotloop_hl::{Error, Result, error};
 
+pub(super) use self::gemm::Hopper;
+use self::lm_head::Device;
 use super::list::List;
 use super::verify::{effects, verify};
 use crate::region::{Phase, Region};
@@ -51,6 +58,12 @@ passes! {
     Cse "cse",
     /// Finds a cross-entropy and its gradient in one pass over the logits.
     Loss "loss",
+    /// Adds an embedding's gradient onto that of the LM head which shares its table. By default only on a GPU.
+    Tied "tied",
+    /// Runs thin matmuls that share their large operand as one, such as LoRA's. By default only on a GPU.
+    LowRank "low-rank",
+    /// Makes one GEMM of a sum of matmuls, such as a layer and its LoRA update. Only with [`Gemm`](Pass::Gemm).
+    MatmulSums "matmul-sums",
     /// Moves an addition or an activation into the matmul before it.
     Epilogue "epilogue",
     /// Writes norms, pooling and slices as expressions, so that they can be fused. By default only on a GPU.
@@ -61,8 +74,12 @@ passes! {
     Fuse "fuse",
     /// Drops copies and casts that change nothing.
     Copies "copies",
+    /// Runs matmuls on our own GEMM, with the expressions after them as its epilogue. Of GPUs, only on a Hopper.
+    Gemm "gemm",
     /// Makes one kernel of neighbouring expressions, row reductions and column sums. By default only on a GPU.
     FuseReductions "fuse-reductions",
+    /// Finishes many column sums in one launch. By default only on a GPU.
+    BatchSums "batch-sums",
     /// Makes [`checkpoint`](crate::checkpoint) save memory.
     Recompute "recompute",
     /// Starts each collective as soon as its gradients exist.
@@ -95,38 +112,61 @@ impl FromStr for Pass {
 pub(super) struct Passes<'a> {
     /// The user's choices, the latest last.
     pub chosen: &'a [(Pass, bool)],
+    /// What a test or a benchmark plans our own GEMM for.
+    pub forced_gemm: Option<Hopper>,
     /// None for a CPU.
     pub target: Option<Target>,
 }
 
 impl Passes<'_> {
     pub fn has(self, pass: Pass) -> bool {
-        let by_default = self.target.is_some() || !matches!(pass, Pass::Decompose | Pass::FuseReductions);
+        use Pass::*;
+        let by_default = self.target.is_some()
+            || !matches!(pass, Tied | LowRank | MatmulSums | Decompose | Gemm | FuseReductions | BatchSums);
         self.chosen.iter().rfind(|choice| choice.0 == pass).map_or(by_default, |choice| choice.1)
+    }
+
+    /// What our own GEMM is planned for, if it is used. A CPU stands in for an H100.
+    fn hopper(self) -> Option<Hopper> {
+        let target = self.target.unwrap_or(Target::new(90, 132));
+        let usual =
+            Hopper { multiprocessors: target.multiprocessors as usize, is_forced: false, tiles: None };
+        (self.has(Pass::Gemm) && target.architecture == 90).then(|| self.forced_gemm.unwrap_or(usual))
     }
 
     /// Shows `watch` the list after each pass.
     pub fn run(self, mut list: List, mut watch: impl FnMut(Pass, &List)) -> Result<List> {
-        let effects = effects(&list);
+        let (effects, hopper, on_gpu) = (effects(&list), self.hopper(), self.target.is_some());
+        let head_device = if on_gpu { hopper.map_or(Device::OtherGpu, Device::Hopper) } else { Device::Cpu };
         for &pass in Pass::ALL.iter().filter(|&&pass| self.has(pass)) {
             let has_any = |is_so: fn(Region) -> bool| list.nodes.iter().any(|node| is_so(node.region));
             list = match pass {
                 Pass::Dead => list,
                 Pass::Cse => cse::run(list)?,
                 Pass::Loss => loss::run(list)?,
+                Pass::Tied => tied::run(list)?,
+                Pass::LowRank => low_rank::run(list)?,
+                Pass::MatmulSums if let Some(hopper) = hopper => matmul_sums::run(list, hopper)?,
                 // Before fusing, which would hide the expressions that it looks for.
                 Pass::Epilogue => epilogue::run(list)?,
                 Pass::Decompose => decompose::run(list)?,
-                Pass::LmHead => lm_head::run(list, self.target.is_some())?,
-                Pass::Fuse => fuse::run(list, self.target.is_some())?,
+                Pass::LmHead => lm_head::run(list, head_device, on_gpu)?,
+                Pass::Fuse => fuse::run(list, on_gpu)?,
                 Pass::Copies => copies::run(list)?,
+                Pass::Gemm if let Some(hopper) = hopper => gemm::run(list, hopper)?,
                 Pass::FuseReductions => fuse_reductions::run(list, self.target)?,
+                Pass::BatchSums => batch_sums::run(list)?,
                 // After all that changes roundings, so that both ways through a checkpoint give the same bits.
                 Pass::Recompute if has_any(|own| own.checkpoint.is_some()) => recompute::run(list)?,
                 // Last, since the others move work to its readers.
                 Pass::Overlap if has_any(|own| own.phase == Phase::Collective) => overlap::run(list),
                 // The last two act when the list is prepared.
-                Pass::Recompute | Pass::Overlap | Pass::Tuning | Pass::Streams => continue,
+                Pass::MatmulSums
+                | Pass::Gemm
+                | Pass::Recompute
+                | Pass::Overlap
+                | Pass::Tuning
+                | Pass::Streams => continue,
             };
             if self.has(Pass::Dead) {
                 list = dead::run(list);

@@ -6,7 +6,7 @@
 use hotloop_hl::Result;
 use rustc_hash::FxHashMap;
 
-use crate::region::Phase;
+use crate::region::{ACROSS_CHECKPOINTS, Phase};
 use crate::step::list::{List, Node, Origin, ValueId};
 use crate::step::rewrite::{Rewriter, rewrite};
 
@@ -21,9 +21,10 @@ pub(super) fn run(list: List) -> Result<List> {
             for value in &mut node.inputs {
                 *value = dropped.again(graph, *value)?;
             }
-        } else if node.region.checkpoint.is_some() && node.is_pure() {
+        } else if node.region.checkpoint.is_some_and(|own| own != ACROSS_CHECKPOINTS) && node.is_pure() {
             let is_inside = |reader: &Node| {
-                reader.region.checkpoint == node.region.checkpoint || reader.region.phase == Phase::Backward
+                [node.region.checkpoint, Some(ACROSS_CHECKPOINTS)].contains(&reader.region.checkpoint)
+                    || reader.region.phase == Phase::Backward
             };
             // What leaves the closure is kept, since it is where the next one starts from.
             let stays_inside = |value: &&ValueId| {

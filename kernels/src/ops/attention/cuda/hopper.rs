@@ -4,12 +4,8 @@ use hotloop_hl::Result;
 use hotloop_hl::cuda::TensorMap;
 
 use super::planner::{Gradients, Heads, Planner, TERMS_TILE};
-use crate::cuda::HOPPER_SOURCE;
 use crate::cuda::launches::{Shape, Structure};
-
-const WARPGROUP: usize = 128;
-/// All the shared memory that a block can have.
-const SHARED_LIMIT: usize = 227 << 10;
+use crate::cuda::{HOPPER_SHARED, HOPPER_SOURCE, WARPGROUP};
 
 /// The TMA descriptors of these tensors, each for boxes of so many positions.
 fn maps(tensors: &[(&Heads, usize)]) -> Structure {
@@ -63,7 +59,7 @@ pub(super) fn backward(planner: &mut Planner, gradients: &Gradients) -> Result<(
         ("STAGES", planner.by_head([3, 2, 2])),
         ("DS_STAGES", planner.by_head([4, 3, 2])),
         ("SHARE_STAGES", planner.by_head([3, 3, 1])),
-        ("SHARED_BYTES", SHARED_LIMIT),
+        ("SHARED_BYTES", HOPPER_SHARED),
     ];
     let source = planner.scoring_source(&defines, HOPPER_SOURCE, include_str!("hopper_backward.cu"));
     let tiles = sizes.keys.div_ceil(key_tile);
@@ -89,7 +85,7 @@ pub(super) fn backward(planner: &mut Planner, gradients: &Gradients) -> Result<(
     let shape = Shape {
         blocks: schedule.work.min(planner.processors),
         threads: 4 * WARPGROUP,
-        shared_bytes: SHARED_LIMIT,
+        shared_bytes: HOPPER_SHARED,
     };
     planner.launches.push(&source, "hopper_backward", shape, argument)
 }

@@ -5,15 +5,16 @@ use std::fmt::Write;
 
 use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid};
+use rustc_hash::FxHashMap;
 
 use super::walk::{Kind, Walk};
-use super::{FusedReduction, Operand, Origin};
+use super::{FusedReduction, Operand, Origin, is_fetched};
 use crate::cuda::{Compiler, Source, c_type};
 use crate::ops::elementwise::expr::{Class, Expr, Id};
 use crate::ops::elementwise::printer::{
     Operands, Printed, Value, class_type, combiner, print, with_functions,
 };
-use crate::ops::elementwise::{Builder, Combine, Term};
+use crate::ops::elementwise::{Builder, Combine, Term, place};
 use crate::{CudaPlan, DType};
 
 /// All stages as one expression. Its inputs are the operation's, and then the reduced rows.
@@ -34,8 +35,7 @@ fn merge(op: &FusedReduction) -> Merged<'_> {
             Origin::Result(position) => results[position].cast(view.dtype()),
         };
         let inputs = Vec::from_iter(stage.origins.iter().zip(stage.call.inputs()).map(input));
-        let own_ramps = Vec::from_iter((0..stage.ramps.len()).map(|index| builder.ramp(ramps.len() + index)));
-        ramps.extend(&stage.ramps);
+        let own_ramps = Vec::from_iter(stage.ramps.iter().map(|walk| builder.ramp(place(&mut ramps, walk))));
         let mut terms = stage.op().emit(&builder, &inputs, &own_ramps);
         if let (Kind::ReduceRows, Some((combine, _))) = (stage.kind, &stage.op().reduce) {
             let wide =
@@ -54,6 +54,7 @@ struct Writer<'a> {
     merged: &'a Merged<'a>,
     /// The kernel's argument: the addresses of the inputs and outputs, and then what the text asks for.
     words: Vec<u64>,
+    divisors: FxHashMap<u64, String>,
     /// What differs from row to row is fetched ahead of all arithmetic, by these.
     fields: String,
     reads: String,
@@ -68,22 +69,17 @@ impl Writer<'_> {
 
     /// The offset of piece `k` of `row` from the walk's first element.
     fn offset(&mut self, walk: &Walk) -> String {
-        let (mut text, mut row, mut column) = ("0".to_owned(), "row".to_owned(), "at.columns[k]".to_owned());
-        for (index, &(size, stride)) in walk.rows.iter().enumerate() {
-            let within = (index + 1 < walk.rows.len()).then(|| format!("(u32){}", self.word(size as u64)));
-            if stride > 0 {
-                let own = within.as_ref().map_or(row.clone(), |size| format!("{row} % {size}"));
-                let _ = write!(text, " + {own} * {}", self.word(stride as u64));
+        let row = walk.row_offset("row", |value, is_divisor| {
+            match self.divisors.get(&value).filter(|_| is_divisor) {
+                Some(known) => known.clone(),
+                None => {
+                    let text = self.word(value);
+                    self.divisors.extend(is_divisor.then(|| (value, text.clone())));
+                    text
+                }
             }
-            row = format!("{row} / {}", within.unwrap_or_default());
-        }
-        for &(size, stride) in &walk.columns {
-            if stride > 0 {
-                let _ = write!(text, " + {column} % {size}u * {stride}ull");
-            }
-            column = format!("{column} / {size}u");
-        }
-        text
+        });
+        format!("{row} + {}", walk.column_offset("at.columns[k]"))
     }
 
     /// The type that moves a piece of `operand`, and its address and stride, if the kernel's word `word` is its buffer.
@@ -111,7 +107,7 @@ impl Operands for Writer<'_> {
             let _ = writeln!(self.fields, "{} {name};", c_type(dtype));
             let _ = writeln!(self.reads, "{name} = *({from});");
             Value::Scalar(format!("fetched.{name}"))
-        } else if input.walk.is_per_column() {
+        } else if !is_fetched(&self.op.inputs, position) {
             Value::Filled(format!("PIECES {piece}::read({from}, {stride}).widen({name} + k * V);"))
         } else {
             let _ = writeln!(self.fields, "{piece} {name}[K];");
@@ -125,7 +121,12 @@ impl Operands for Writer<'_> {
         let walk = self.merged.ramps[position];
         let first = format!("{} + {}", self.word(walk.offset as u64), self.offset(walk));
         let within = format!("[&](int k) {{ return {first}; }}(i / V) + i % V * {}ull", walk.inner().1);
-        if walk.is_per_row() { Value::Scalar(first) } else { Value::Each(within) }
+        let is_same = walk.is_per_row() || walk.inner().1 == 0 && self.op.tiling.pieces == 1;
+        if is_same {
+            Value::Scalar(format!("[&](int k) {{ return {first}; }}(0)"))
+        } else {
+            Value::Each(within)
+        }
     }
 
     fn constant(&mut self, slot: usize) -> String {
@@ -154,7 +155,15 @@ pub(super) fn plan(op: &FusedReduction, compiler: &Compiler) -> Result<CudaPlan>
     let (merged, tiling) = (&merge(op), op.tiling);
     let addresses = op.inputs.len() + op.stored.len() + usize::from(!op.sums.is_empty());
     let [fields, reads, hints] = Default::default();
-    let mut writer = Writer { op, merged, words: vec![0; addresses], fields, reads, hints };
+    let mut writer = Writer {
+        op,
+        merged,
+        words: vec![0; addresses],
+        divisors: FxHashMap::default(),
+        fields,
+        reads,
+        hints,
+    };
     writer.words.push(op.matrix.rows as u64);
     let body = print(&merged.expr.nodes, &mut writer).text;
 

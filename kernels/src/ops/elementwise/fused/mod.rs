@@ -15,7 +15,8 @@ use hotloop_hl::{Result, ensure};
 pub use parts::SumParts;
 use smallvec::SmallVec;
 use tiling::{Needs, Tiling};
-use walk::{Kind, Matrix, Walk};
+use walk::{Kind, Matrix};
+pub(crate) use walk::{Runs, Walk};
 
 use super::Elementwise;
 use crate::cuda::Compiler;
@@ -26,10 +27,10 @@ const MOST_INPUTS: usize = 28;
 const MOST_SUMS: usize = 4;
 const HEAVIEST: usize = 384;
 
-/// An operation that a [`FusedReduction`] takes in. Values are named by numbers of the caller's choice.
+/// A call that a fused operation takes in. Values are named by numbers of the caller's choice.
 #[derive(Clone, Copy)]
 pub struct Member<'a> {
-    /// A call of an [`Elementwise`].
+    /// For a [`FusedReduction`], of an [`Elementwise`].
     pub call: &'a Call,
     /// The value behind each input.
     pub inputs: &'a [usize],
@@ -134,8 +135,10 @@ impl FusedReduction {
         let walks = operands.chain(stages.iter().flat_map(|own| &own.ramps));
         let runs = walks.fold(0, |bits, walk| bits | walk.inner().0);
         let reduces = stages.iter().any(|stage| stage.kind == Kind::ReduceRows);
-        let varies = |input: &&Operand| !input.walk.is_per_row() && !input.walk.is_per_column();
-        let fetched = inputs.iter().filter(varies).map(|input| input.view.dtype().size()).sum();
+        let fetched = (0..inputs.len())
+            .filter(|&at| is_fetched(&inputs, at))
+            .map(|at| inputs[at].view.dtype().size())
+            .sum();
         let needs = Needs { runs, fetched, reduces, sums: sums.len() };
         let tiling = whole.map(|whole| whole.tiling).or_else(|| Tiling::new(matrix, needs, target))?;
         let stored =
@@ -183,6 +186,18 @@ impl FusedReduction {
         let parts = View::dense(DType::F32, &[self.tiling.parts, self.sums.len(), self.matrix.width]).ok()?;
         (!self.sums.is_empty()).then_some((SumParts { types }, parts, values))
     }
+}
+
+/// Whether a row of the input at `position` is loaded ahead of time. The others are in a cache already: tables that rows
+/// share, and other columns of a row that is fetched, as rotary pairs are.
+fn is_fetched(inputs: &[Operand], position: usize) -> bool {
+    let Operand { value, walk, .. } = &inputs[position];
+    let is_shared = walk.is_per_row() || walk.is_per_column() || walk.rows[0].1 == 0;
+    let covers =
+        |own: &Operand| own.value == *value && own.walk.rows == walk.rows && own.walk.offset <= walk.offset;
+    let is_part =
+        walk.columns.len() > 1 && inputs.iter().any(|own| covers(own) && own.walk.columns.len() == 1);
+    !is_shared && !is_part
 }
 
 impl Operand {

@@ -1,49 +1,95 @@
-//! Adds up the parts of a fused reduction's column sums. It is an operation of its own so that a step can
-//! run it beside other work.
+//! Adds up the parts of the sums that a fused reduction or a GEMM's epilogue leaves. It is an operation of its own so that a
+//! step can run it beside other work, or finish many sums in one launch.
 
-use std::fmt::Write;
-
-use hotloop_hl::cuda::{Args, Grid};
 use hotloop_hl::{Result, ensure};
 
 use crate::cpu::convert::Floats;
 use crate::cpu::slice;
-use crate::cuda::{Compiler, Source, c_type};
-use crate::op::exactly;
+use crate::cuda::launches::{Launches, Place, Shape, Structure};
+use crate::cuda::{Compiler, Source};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
-/// From f32 `[parts, sums, width]`, one `[width]` vector for each sum.
+/// The threads that a multiprocessor holds.
+const RESIDENT_THREADS: usize = 2048;
+
+/// From inputs that are each f32 `[parts, sums, width]`, one `[width]` vector for each sum.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SumParts {
+    /// Of the outputs.
     pub(super) types: Vec<DType>,
 }
 
-// SAFETY: the plans read the dense input, and write each column of each output.
+/// One output: its input, its first part's place in that, and the parts' count, distance and width, all in elements.
+#[derive(Clone, Copy)]
+struct Vector {
+    input: usize,
+    start: usize,
+    count: usize,
+    stride: usize,
+    width: usize,
+}
+
+fn vectors(inputs: &[View]) -> Result<Vec<Vector>> {
+    let mut all = Vec::new();
+    for (input, view) in inputs.iter().enumerate() {
+        let [count, sums, width] = view.dims()?;
+        crate::op::expect_dense(view, DType::F32, view.shape())?;
+        ensure!((1..1 << 31).contains(&width) && count < 1 << 31, "{view:?} is empty or too large");
+        all.extend((0..sums).map(|sum| Vector {
+            input,
+            start: sum * width,
+            count,
+            stride: sums * width,
+            width,
+        }));
+    }
+    Ok(all)
+}
+
+impl SumParts {
+    /// The most outputs, which keeps a kernel's argument within 4 KB.
+    pub const MOST_SUMS: usize = 64;
+
+    /// For one sum.
+    pub(crate) fn of(dtype: DType) -> SumParts {
+        SumParts { types: vec![dtype] }
+    }
+
+    /// One operation that has the inputs and the outputs of `all`, in order.
+    pub fn joined<'a>(all: impl Iterator<Item = &'a SumParts>) -> SumParts {
+        SumParts { types: all.flat_map(|own| own.types.iter().copied()).collect() }
+    }
+}
+
+// SAFETY: the plans read the dense inputs, and write each column of each output.
 unsafe impl Op for SumParts {
     fn name(&self) -> &str {
         "sum_parts"
     }
 
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
-        let [parts] = exactly(inputs)?;
-        let [count, _, width] = parts.dims()?;
-        crate::op::expect_dense(parts, DType::F32, &[count, self.types.len(), width])?;
-        ensure!(self.types.iter().all(|dtype| dtype.is_float()), "sums of columns are floats");
-        self.types.iter().map(|&dtype| View::dense(dtype, &[width])).collect()
+        let (vectors, types) = (vectors(inputs)?, &self.types);
+        ensure!(
+            vectors.len() == types.len() && types.len() <= Self::MOST_SUMS,
+            "there are {} sums",
+            vectors.len()
+        );
+        ensure!(types.iter().all(|dtype| dtype.is_float()), "sums of columns are floats");
+        types.iter().zip(vectors).map(|(&dtype, vector)| View::dense(dtype, &[vector.width])).collect()
     }
 
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
-        let ([parts, sums, width], types) = (call.inputs()[0].dims()?, self.types.clone());
+        let (vectors, types) = (vectors(call.inputs())?, self.types.clone());
         Ok(CpuPlan::new(0, move |frame| {
-            let mut totals = vec![0.0; sums * width];
-            // SAFETY: these are the input and the outputs.
-            unsafe {
-                for part in slice::<f32>(frame.inputs[0], parts * totals.len()).chunks(totals.len()) {
-                    totals.iter_mut().zip(part).for_each(|(total, own)| *total += own);
-                }
-                for ((&dtype, &address), totals) in types.iter().zip(frame.outputs).zip(totals.chunks(width))
-                {
-                    Floats::new(dtype, address).write(0, totals);
+            for ((vector, &dtype), &to) in vectors.iter().zip(&types).zip(frame.outputs) {
+                let mut totals = vec![0.0; vector.width];
+                // SAFETY: each part lies inside the input, and the output has this width.
+                unsafe {
+                    for start in (0..vector.count).map(|part| vector.start + part * vector.stride) {
+                        let part = slice::<f32>(frame.inputs[vector.input] + 4 * start, vector.width);
+                        totals.iter_mut().zip(part).for_each(|(total, own)| *total += own);
+                    }
+                    Floats::new(dtype, to).write(0, &totals);
                 }
             }
             Ok(())
@@ -51,26 +97,35 @@ unsafe impl Op for SumParts {
     }
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        let [parts, sums, width] = call.inputs()[0].dims()?;
-        let mut stores = "#define STORE(to, at, value)".to_owned();
-        for (sum, &dtype) in self.types.iter().enumerate() {
-            let _ = write!(stores, " if (blockIdx.y == {sum}) (({} *)to)[at] = value;", c_type(dtype));
+        let vectors = vectors(call.inputs())?;
+        // With few columns, the time goes to waiting for each thread's loads in turn, so many threads share a column.
+        let (longest, all_columns) =
+            vectors.iter().fold((0, 0), |(most, all), own| (own.count.max(most), all + own.width));
+        let enough =
+            (RESIDENT_THREADS * compiler.target().multiprocessors as usize).div_ceil(all_columns).max(8);
+        let lanes = longest.div_ceil(4).min(enough).next_power_of_two().min(128);
+        let (columns, sums) = ((256 / lanes).max(8), vectors.len().next_power_of_two());
+
+        let (mut argument, mut blocks) = (Structure::default(), 0);
+        for (output, (vector, dtype)) in vectors.iter().zip(&self.types).enumerate() {
+            let code = [DType::F32, DType::Bf16].iter().position(|own| own == dtype).unwrap_or(2);
+            argument = argument
+                .address(Place::InputAt(vector.input, 4 * vector.start))
+                .address(Place::Output(output, 0));
+            argument = argument.halves(&[blocks, code, vector.count, vector.width]).words(&[vector.stride]);
+            blocks += vector.width.div_ceil(columns);
         }
-        // The parts are few, and the time goes to waiting for each thread's loads in turn.
-        let lanes = parts.div_ceil(4).next_power_of_two().min(128);
-        let columns = (256 / lanes).max(8);
-        let threads = lanes * columns;
+        // The kernel searches a table whose length is a power of two, and no block reaches these entries.
+        let argument = (vectors.len()..sums).fold(argument, |fields, _| fields.words(&[0, 0, blocks, 0, 0]));
+        let unrolled = if longest > 8 * lanes { 12 } else { 4 };
+        let constants =
+            [("THREADS", lanes * columns), ("COLUMNS", columns), ("SUMS", sums), ("UNROLLED", unrolled)];
         let source =
-            Source::new().constant("THREADS", threads).constant("COLUMNS", columns).constant("SUMS", sums);
-        let kernel =
-            compiler.pdl_kernel(&source.text(&stores).text(include_str!("parts.cu")), "sum_parts")?;
-        let mut grid = Grid::linear(width.div_ceil(columns), threads as u32)?;
-        grid.blocks[1] = sums as u32;
-        Ok(CudaPlan::new(0, move |stream, frame| {
-            let mut args = Args::new();
-            args.address(frame.inputs[0]).words(frame.outputs.iter().map(|&address| address as u64));
-            // SAFETY: the arguments match the kernel, and describe the frame's views.
-            unsafe { stream.launch(kernel, grid, args.size(parts).size(width)) }
-        }))
+            constants.iter().fold(Source::new(), |source, (name, value)| source.constant(name, value));
+        let (mut launches, shape) =
+            (Launches::new(compiler), Shape { blocks, threads: lanes * columns, shared_bytes: 0 });
+        launches.push(&source.text(include_str!("parts.cu")), "sum_parts", shape, argument)?;
+        // SAFETY: the structure mirrors the kernel's `Arguments`, and describes the call's views.
+        Ok(unsafe { launches.into_plan() })
     }
 }

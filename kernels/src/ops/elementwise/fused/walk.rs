@@ -1,17 +1,20 @@
 //! Sees operations of different shapes as one matrix, and their operands as walks over it.
 
+use std::fmt::Write;
+
 use smallvec::SmallVec;
 
 use super::Member;
+use crate::ops::elementwise::printer::divisor_word;
 use crate::ops::elementwise::{Combine, Elementwise};
 use crate::{Call, Dims, View};
 
 /// Sizes and strides, innermost first, with all that can be merged merged.
-pub(super) type Runs = SmallVec<[(usize, usize); 3]>;
+pub(crate) type Runs = SmallVec<[(usize, usize); 3]>;
 
 /// Which element of a buffer stands at each place of the matrix. Equal walks are the same elements.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Walk {
+pub(crate) struct Walk {
     pub offset: usize,
     pub rows: Runs,
     pub columns: Runs,
@@ -30,6 +33,40 @@ impl Walk {
     /// Whether all rows have the same elements.
     pub fn is_per_column(&self) -> bool {
         self.rows.iter().all(|run| run.1 == 0)
+    }
+
+    /// The CUDA text of the distance of `row` from the first. `word` passes a number to the kernel, and is told whether it
+    /// is a divisor. Equal ones should share a word, so that a division is made once.
+    pub fn row_offset(&self, row: &str, mut word: impl FnMut(u64, bool) -> String) -> String {
+        let (mut text, mut rest) = ("0ull".to_owned(), row.to_owned());
+        for (index, &(size, stride)) in self.rows.iter().enumerate() {
+            let mut own = rest.clone();
+            if index + 1 < self.rows.len() {
+                let size = word(divisor_word(size as u64), true);
+                (own, rest) = (format!("left_over({rest}, {size})"), format!("divided({rest}, {size})"));
+            }
+            if stride > 0 {
+                let narrow = if stride < 1 << 32 { "(u32)" } else { "" };
+                let _ = write!(text, " + (u64){own} * {narrow}{}", word(stride as u64, false));
+            }
+        }
+        format!("({text})")
+    }
+
+    /// The CUDA text of the distance of a row's element at `column` from its first.
+    pub fn column_offset(&self, column: &str) -> String {
+        let (mut text, mut rest) = ("0u".to_owned(), format!("({column})"));
+        let reach: usize = self.columns.iter().map(|(size, stride)| size * stride).sum();
+        for (index, &(size, stride)) in self.columns.iter().enumerate() {
+            let mut own = rest.clone();
+            if index + 1 < self.columns.len() {
+                (own, rest) = (format!("{rest} % {size}u"), format!("{rest} / {size}u"));
+            }
+            if stride > 0 {
+                let _ = write!(text, " + {own} * {stride}{}", if reach < 1 << 31 { "u" } else { "ull" });
+            }
+        }
+        format!("({text})")
     }
 }
 

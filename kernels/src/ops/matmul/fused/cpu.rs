@@ -1,0 +1,165 @@
+//! The CPU plan of a fused matmul: each segment's products into the workspace, and then its epilogue.
+
+use hotloop_hl::Result;
+
+use super::super::Matrix;
+use super::super::cpu::{Operand, multiply};
+use super::segment::{Axis, Kind, Segment, Source};
+use crate::cpu::{slice, slice_mut};
+use crate::op::Scratch;
+use crate::ops::elementwise::{self, Builder, Elementwise};
+use crate::{CpuFrame, CpuPlan, DType, Op, View};
+
+/// One pair's share of one product.
+struct Share {
+    product: usize,
+    inner: usize,
+    /// With their positions among the inputs.
+    operands: [(usize, Operand); 2],
+}
+
+struct Plan {
+    segment: Segment,
+    shares: Vec<Share>,
+    /// Where the products lie in the workspace, and the terms of the results that are sums.
+    products: Vec<usize>,
+    terms: Vec<Option<usize>>,
+    /// None if the product is the result, and is written there.
+    epilogue: Option<CpuPlan>,
+}
+
+/// The epilogue on f32 products, which it rounds itself, with the terms of its sums stored as f32.
+fn epilogue(segment: &Segment) -> Result<CpuPlan> {
+    let widened = |(source, view): &(Source, View)| match source {
+        Source::Product(_) => View::strided(DType::F32, view.shape(), view.strides(), view.offset()),
+        Source::Value(_) => Ok(view.clone()),
+    };
+    let views = segment.reads.iter().map(widened).collect::<Result<Vec<_>>>()?;
+    let (builder, ramps) = (Builder::new(), segment.epilogue.ramps());
+    let inputs = Vec::from_iter(views.iter().enumerate().map(|(at, view)| builder.input(at, view.dtype())));
+    let terms = segment.epilogue.emit(
+        &builder,
+        &inputs,
+        &Vec::from_iter((0..ramps.len()).map(|at| builder.ramp(at))),
+    );
+    let types = segment.outputs().map(|(kind, dtype)| if kind == Kind::Stored { dtype } else { DType::F32 });
+    let results = Vec::from_iter(terms.into_iter().zip(types));
+    let op =
+        Elementwise::new("matmul", segment.epilogue.shape(), &builder, &results).with_ramps(ramps.to_vec());
+    Ok(elementwise::cpu::plan(&op, &views, &op.outputs(&views)?))
+}
+
+impl Plan {
+    fn new(segment: &Segment, scratch: &mut Scratch) -> Result<Plan> {
+        let (mut shares, bytes) = (Vec::new(), 4 * segment.sizes[0] * segment.sizes[1]);
+        let is_direct = segment.is_bare() && segment.product == DType::F32;
+        let products = (0..segment.products()).filter(|_| !is_direct).map(|_| scratch.take(bytes)).collect();
+        let terms =
+            segment.outputs().map(|(kind, _)| (kind != Kind::Stored).then(|| scratch.take(bytes))).collect();
+        // The pairs take turns at the rest of the workspace.
+        let start = scratch.len;
+        for pair in &segment.pairs {
+            for (product, b) in pair.b.iter().enumerate().filter_map(|(which, b)| Some((which, b.as_ref()?)))
+            {
+                let mut own = Scratch { len: start };
+                let operands =
+                    [(pair.a.0, Operand::new(&pair.a.1, &mut own)?), (b.0, Operand::new(&b.1, &mut own)?)];
+                shares.push(Share { product, inner: pair.inner(), operands });
+                scratch.len = scratch.len.max(own.len);
+            }
+        }
+        let epilogue = (!is_direct).then(|| epilogue(segment)).transpose()?;
+        Ok(Plan { segment: segment.clone(), shares, products, terms, epilogue })
+    }
+
+    /// # Safety
+    /// The frame is that of the operation, and `products` are matrices of the segment's size.
+    unsafe fn multiply(&self, frame: &CpuFrame, products: &[usize]) -> Result<()> {
+        let [rows, columns] = self.segment.sizes;
+        let live_along = |axis: Axis| {
+            let zeros = self.segment.zeros.as_ref().filter(|zeros| zeros.axis == axis);
+            // SAFETY: this input is one f32.
+            let live = zeros
+                .map(|own| (unsafe { slice::<f32>(frame.inputs[own.live.0], 1) }[0] as usize, own.passed));
+            live.map_or(usize::MAX, |(live, passed)| live.saturating_sub(passed))
+        };
+        let (live_rows, mut live_inner) = (rows.min(live_along(Axis::Rows)), live_along(Axis::Inner));
+        let mut written = [0; 2];
+        for Share { product, inner, operands: [a, b] } in &self.shares {
+            let k = live_inner.min(*inner);
+            live_inner -= k;
+            if k > 0 && live_rows > 0 {
+                let (out, add) = (Matrix::rows(products[*product], columns), written[*product] > 0);
+                // SAFETY: the operands are these inputs, and the product is the caller's promise.
+                unsafe {
+                    let (a, b) =
+                        (a.1.widened(frame, frame.inputs[a.0])?, b.1.widened(frame, frame.inputs[b.0])?);
+                    multiply([live_rows, columns, k], out, add, a, b, frame.in_pool);
+                }
+                written[*product] = live_rows * columns;
+            }
+        }
+        for (&product, written) in products.iter().zip(written) {
+            // SAFETY: the caller's promise.
+            let whole = unsafe { slice_mut(product, rows * columns) };
+            whole[written..].fill(0f32);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The frame is that of the operation.
+    unsafe fn run(&self, frame: &CpuFrame) -> Result<()> {
+        let Segment { sizes: [rows, columns], reads, results, .. } = &self.segment;
+        let Some(epilogue) = &self.epilogue else {
+            // SAFETY: the result is an f32 matrix.
+            return unsafe { self.multiply(frame, &[frame.outputs[results[0].0]]) };
+        };
+        let products = Vec::from_iter(self.products.iter().map(|offset| frame.workspace + offset));
+        let input = |(source, view): &(Source, View)| match *source {
+            Source::Product(which) => products[which] + 4 * view.offset(),
+            Source::Value(position) => frame.inputs[position],
+        };
+        let output = |((position, _), terms): (&(usize, Kind), &Option<usize>)| {
+            terms.map_or(frame.outputs[*position], |offset| frame.workspace + offset)
+        };
+        let (inputs, outputs) = (
+            Vec::from_iter(reads.iter().map(input)),
+            Vec::from_iter(results.iter().zip(&self.terms).map(output)),
+        );
+        // SAFETY: each address holds the view that the epilogue was planned for.
+        unsafe {
+            self.multiply(frame, &products)?;
+            epilogue.run(&frame.part(&inputs, &outputs, 0))?;
+        }
+        for (&(position, kind), terms) in
+            results.iter().zip(outputs).filter(|(result, _)| result.1 != Kind::Stored)
+        {
+            let view = self.segment.output_view((kind, DType::F32))?;
+            // SAFETY: these are the terms that were just written, and their output.
+            let (terms, parts) = unsafe {
+                (slice::<f32>(terms, rows * columns), slice_mut(frame.outputs[position], view.len()))
+            };
+            parts.fill(0f32);
+            for (index, term) in terms.iter().enumerate() {
+                let (row, column) = (index / columns, index % columns);
+                match kind {
+                    Kind::RowSum => parts[column / self.segment.piece_columns() * rows + row] += term,
+                    _ => parts[row / super::tiling::TILE_ROWS * columns + column] += term,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn plan(segments: &[Segment]) -> Result<CpuPlan> {
+    let (mut plans, mut workspace) = (Vec::new(), 0);
+    for segment in segments {
+        let mut scratch = Scratch::default();
+        plans.push(Plan::new(segment, &mut scratch)?);
+        workspace = scratch.len.max(workspace);
+    }
+    // SAFETY: this is the operation's frame.
+    Ok(CpuPlan::new(workspace, move |frame| plans.iter().try_for_each(|plan| unsafe { plan.run(frame) })))
+}

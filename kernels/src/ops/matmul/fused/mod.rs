@@ -1,0 +1,91 @@
+//! Matmuls and the work around them as one launch of our own GEMM, which only Hopper can run. The step compiler puts it
+//! together from [`Segment`]s. A CPU runs it too, part by part.
+
+mod cpu;
+mod cuda;
+mod epilogue;
+mod layout;
+mod segment;
+mod tiling;
+
+use hotloop_hl::{Result, ensure, error};
+use layout::Layout;
+pub use segment::{Axis, Read, Segment};
+use tiling::Tiling;
+
+use crate::cuda::Compiler;
+use crate::ops::elementwise::fused::SumParts;
+use crate::ops::elementwise::place;
+use crate::{Call, CpuPlan, CudaPlan, Op, View, Views};
+
+/// One or more segments. The outputs are their results in order: a stored one as `[1, rows, columns]`, and a sum as the
+/// input of a [`SumParts`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct FusedMatmul {
+    name: String,
+    /// Their values are positions among the inputs, and among the outputs.
+    segments: Vec<Segment>,
+    inputs: Vec<View>,
+    /// None if only a CPU can run it.
+    kernel: Option<(Layout, Tiling)>,
+}
+
+impl FusedMatmul {
+    /// The operation, and what it reads. Its tiles, and so the order of its sums, are chosen for so many
+    /// `multiprocessors`; for a test, as near as can be to a `wanted` width and number of parts.
+    pub fn new(
+        segments: &[Segment],
+        multiprocessors: usize,
+        wanted: Option<[usize; 2]>,
+    ) -> (FusedMatmul, Vec<Read>) {
+        let (mut reads, mut outputs) = (Vec::new(), 0..);
+        let mut position = |value: usize, view: &View| place(&mut reads, (value, view.clone()));
+        let own = segments.iter().map(|own| own.renamed(&mut position, |_| outputs.next().unwrap_or(0)));
+        let own = Vec::from_iter(own);
+        let mut names = vec!["matmul"];
+        for &name in segments.iter().flat_map(|segment| &segment.names) {
+            place(&mut names, name);
+        }
+        let inputs = reads.iter().map(|(_, view)| view.clone()).collect();
+        let kernel = Layout::of(segments)
+            .map(|layout| (layout, Tiling::best(segments, &layout, multiprocessors, wanted)));
+        (FusedMatmul { name: names.join("+"), segments: own, inputs, kernel }, reads)
+    }
+
+    /// An estimate of the time that a Hopper takes for `segments` in one launch; none if it cannot run them so.
+    pub fn microseconds(segments: &[Segment], multiprocessors: usize) -> Option<f64> {
+        Some(Tiling::best(segments, &Layout::of(segments)?, multiprocessors, None).microseconds)
+    }
+
+    /// For each output, the operation that finishes it, if it is the parts of a sum.
+    pub fn sums(&self) -> impl Iterator<Item = Option<SumParts>> {
+        let results = self.segments.iter().flat_map(Segment::outputs);
+        results.map(|(kind, dtype)| (kind != segment::Kind::Stored).then(|| SumParts::of(dtype)))
+    }
+}
+
+// SAFETY: the inputs are the views that the segments were made from, and the plans walk exactly those.
+unsafe impl Op for FusedMatmul {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn outputs(&self, inputs: &[View]) -> Result<Views> {
+        ensure!(self.inputs == inputs, "these are not the inputs that were fused");
+        self.segments.iter().flat_map(|own| own.outputs().map(|output| own.output_view(output))).collect()
+    }
+
+    fn flops(&self, _: &Call) -> u64 {
+        self.segments.iter().fold(0, |flops, segment| flops.saturating_add(segment.flops()))
+    }
+
+    fn prepare_cpu(&self, _: &Call) -> Result<CpuPlan> {
+        cpu::plan(&self.segments)
+    }
+
+    fn prepare_cuda(&self, _: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        let kernel = self.kernel.as_ref().filter(|_| compiler.target().architecture == 90);
+        let (layout, tiling) = kernel.ok_or_else(|| error!(Unavailable, "this GPU has no kernel for it"))?;
+        cuda::plan(&self.segments, layout, tiling, compiler)
+    }
+}
