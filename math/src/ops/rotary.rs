@@ -137,6 +137,7 @@ fn turned(
     let (first, second) = (pairs.slice(pair_axis, ..1)?, pairs.slice(pair_axis, 1..)?);
     let builder = Builder::new();
     let mut formula = Formula::new(NAME, &builder, pairs.shape(), x.device());
+    formula.in_order(pairs.view.order());
     let is_first = formula.position(pairs.rank().wrapping_add_signed(pair_axis))?.eq(0);
     let (cos, sin) = (formula.input(cos)?, formula.input(sin)?);
     let sin = sin * is_first.select(-direction, direction);
