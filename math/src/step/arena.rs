@@ -1,5 +1,6 @@
 //! Memory planning: lays blocks out in one arena, so that those in use at the same time never overlap.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use hotloop_hl::{ALIGNMENT, Result, error};
@@ -13,31 +14,43 @@ pub(super) struct Block {
     pub last: usize,
 }
 
-/// Ranges of the arena, in order. Those that touch are one, so a set stays small while blocks lie side by side.
+/// Ranges of the arena. Those that touch are joined, so a set stays small while blocks lie side by side.
 #[derive(Clone, Default)]
-struct Ranges(SmallVec<[Range<usize>; 1]>);
+struct Ranges {
+    /// Most sets need no other, and so no allocation.
+    latest: Range<usize>,
+    /// The start of each earlier range, by its end.
+    earlier: BTreeMap<usize, usize>,
+}
 
 impl Ranges {
-    fn insert(&mut self, mut range: Range<usize>) {
-        let first = self.0.partition_point(|own| own.end < range.start);
-        let end = self.0.partition_point(|own| own.start <= range.end);
-        if first == end {
-            return self.0.insert(first, range);
+    fn insert(&mut self, range: Range<usize>) {
+        let Range { mut start, end } = std::mem::replace(&mut self.latest, range.clone());
+        if start <= range.end && range.start <= end {
+            self.latest = start.min(range.start)..end.max(range.end);
+        } else if start < end {
+            while let Some((&other_end, other_start)) = self.earlier.range_mut(start..).next()
+                && *other_start <= end
+            {
+                start = start.min(*other_start);
+                if other_end >= end {
+                    return *other_start = start;
+                }
+                self.earlier.remove(&other_end);
+            }
+            self.earlier.insert(end, start);
         }
-        range = self.0[first].start.min(range.start)..self.0[end - 1].end.max(range.end);
-        self.0[first] = range;
-        self.0.drain(first + 1..end);
     }
 
-    /// The lowest offset from `offset` on at which `len` bytes are free.
-    fn first_fit(&self, mut offset: usize, len: usize) -> usize {
-        for range in &self.0[self.0.partition_point(|own| own.end <= offset)..] {
-            if range.start >= offset.saturating_add(len) {
+    /// `offset` if `len` bytes are free there. Otherwise a higher one, which skips no such place.
+    fn skip(&self, mut offset: usize, len: usize) -> usize {
+        for (&end, &start) in self.earlier.range(offset..) {
+            if start >= offset.saturating_add(len) {
                 break;
             }
-            offset = range.end;
+            offset = end;
         }
-        offset
+        if self.latest.start < offset.saturating_add(len) { offset.max(self.latest.end) } else { offset }
     }
 }
 
@@ -58,7 +71,7 @@ fn cover(block: &Block, leaves: usize) -> SmallVec<[usize; 32]> {
 pub(super) fn lay_out(blocks: &[Block]) -> Result<(Vec<usize>, usize)> {
     let mut order: Vec<usize> = (0..blocks.len()).filter(|&index| blocks[index].len > 0).collect();
     order.sort_by_key(|&index| std::cmp::Reverse(blocks[index].len));
-    let leaves = blocks.iter().map(|block| block.last + 1).max().unwrap_or(0).next_power_of_two();
+    let leaves = blocks.iter().map(|block| block.last + 1).max().unwrap_or(0);
     let [mut covered, mut begun] = [(); 2].map(|()| vec![Ranges::default(); 2 * leaves]);
     let (mut offsets, mut size) = (vec![0; blocks.len()], 0);
     for index in order {
@@ -67,11 +80,11 @@ pub(super) fn lay_out(blocks: &[Block]) -> Result<(Vec<usize>, usize)> {
         let around =
             std::iter::successors(Some(leaves + block.first), |&node| (node > 1).then_some(node / 2));
         let sets = around.clone().map(|node| &covered[node]).chain(during.iter().map(|&node| &begun[node]));
-        let sets = SmallVec::<[&Ranges; 32]>::from_iter(sets.filter(|set| !set.0.is_empty()));
+        let sets = SmallVec::<[&Ranges; 32]>::from_iter(sets.filter(|set| !set.latest.is_empty()));
         // Where the block fits in all sets at once. Neighbours in the arena may be in sets on either side.
         let mut offset = 0;
         while let next =
-            sets.iter().chain(sets.iter().rev()).fold(offset, |offset, set| set.first_fit(offset, len))
+            sets.iter().chain(sets.iter().rev()).fold(offset, |offset, set| set.skip(offset, len))
             && next > offset
         {
             offset = next;
