@@ -12,36 +12,31 @@ use hotloop_kernels::{Call, DType, View, Views};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
-use super::list::{List, Node, Origin, ValueId};
-
-/// Where a value lives.
-#[derive(Clone)]
-pub(super) enum Home {
-    /// In the arena, at the place of this value: itself, or the first of a chain of updates in place.
-    Arena(ValueId),
-    /// In a constant's buffer or a state's.
-    Fixed(Arc<Buffer>),
-}
+use super::list::{List, Node, Origin, Value, ValueId};
 
 /// A list in which each update's result has its input's home, and each output's home is in the arena.
 pub(super) struct Lowered {
     pub list: List,
-    pub homes: Vec<Home>,
-}
-
-impl Home {
-    fn is(&self, buffer: &Arc<Buffer>) -> bool {
-        matches!(self, Home::Fixed(own) if Arc::ptr_eq(own, buffer))
-    }
+    /// For each value, the one whose memory it has: itself, a state's, or the first of a chain of updates in place.
+    pub homes: Vec<ValueId>,
 }
 
 impl Lowered {
-    /// Appends a copy of the first `len` bytes of `from`, into `to` or else into the arena.
+    /// The constant's or state's buffer that `value` lives in; none for the arena.
+    pub fn buffer(&self, value: ValueId) -> Option<&Arc<Buffer>> {
+        match &self.list.values[self.homes[value]].origin {
+            Origin::Constant(buffer) => Some(buffer),
+            Origin::State(state) => Some(state.buffer()),
+            _ => None,
+        }
+    }
+
+    /// Appends a copy of the first `len` bytes of `from`, into the home `to` or else into the arena.
     fn copy(
         &mut self,
         from: ValueId,
         len: usize,
-        to: Option<&Arc<Buffer>>,
+        to: Option<ValueId>,
         like: Option<&Node>,
     ) -> Result<ValueId> {
         let dtype = if len.is_multiple_of(4) { DType::I32 } else { DType::U8 };
@@ -49,7 +44,7 @@ impl Lowered {
         let op = Arc::new(Elementwise::cast("copy", view.shape(), dtype, dtype));
         let call = Call::new(op, Views::from_elem(view, 1), Location::caller())?;
         let value = self.list.add_value(Origin::Node, len);
-        self.homes.push(to.map_or(Home::Arena(value), |buffer| Home::Fixed(buffer.clone())));
+        self.homes.push(to.unwrap_or(value));
         let (region, label) = like.map(|node| (node.region, node.label.clone())).unwrap_or_default();
         let (inputs, results) = (smallvec![from], smallvec![value]);
         self.list.nodes.push(Node { call, inputs, results, region, label });
@@ -58,6 +53,20 @@ impl Lowered {
 }
 
 pub(super) fn lower(mut list: List) -> Result<Lowered> {
+    // Each write, as the state's own value and the new one. A state that is never read gets its own here.
+    let state_of = |(id, value): (ValueId, &Value)| match &value.origin {
+        Origin::State(state) => Some((state.id(), id)),
+        _ => None,
+    };
+    let read = FxHashMap::from_iter(list.values.iter().enumerate().filter_map(state_of));
+    let writes = Vec::from_iter(list.writes.iter().map(|(state, new)| {
+        let own = read.get(&state.id()).copied().unwrap_or_else(|| {
+            list.values.push(Value { origin: Origin::State(state.clone()), len: state.buffer().len() });
+            list.values.len() - 1
+        });
+        (own, *new)
+    }));
+
     // For each value, the last node that reads it, and how many of that node's operands it is.
     let mut last_use = vec![(None, 0); list.values.len()];
     for (value, index) in list.readings() {
@@ -68,80 +77,59 @@ pub(super) fn lower(mut list: List) -> Result<Lowered> {
     let is_spent = |value: ValueId, index: usize| last_use[value] == (Some(index), 1);
 
     // The state that each value is bound for, by itself or through updates in place.
-    let mut bound_for: Vec<Option<Arc<Buffer>>> = vec![None; list.values.len()];
-    for (state, value) in
-        list.writes.iter().filter(|(state, value)| list.values[*value].len == state.buffer().len())
+    let mut bound_for = vec![None; list.values.len()];
+    for &(state, new) in writes.iter().filter(|(state, new)| list.values[*state].len == list.values[*new].len)
     {
-        bound_for[*value].get_or_insert_with(|| state.buffer().clone());
+        bound_for[new].get_or_insert(state);
     }
     for (index, node) in nodes.iter().enumerate().rev() {
         for (&old, &new) in node.inputs[node.call.first_updated()..].iter().zip(&node.results) {
             if is_spent(old, index) && list.values[old].len == list.values[new].len {
-                bound_for[old] = bound_for[new].clone();
+                bound_for[old] = bound_for[new];
             }
         }
     }
 
-    let mut old_value_needed_until = FxHashMap::default();
-    let mut homes = Vec::new();
-    for (id, value) in list.values.iter().enumerate() {
-        homes.push(match &value.origin {
-            Origin::Constant(buffer) => Home::Fixed(buffer.clone()),
-            Origin::State(state) => {
-                old_value_needed_until.insert(Arc::as_ptr(state.buffer()), last_use[id].0);
-                Home::Fixed(state.buffer().clone())
-            }
-            _ => Home::Arena(id),
-        });
-    }
-
-    let mut lowered = Lowered { list, homes };
+    let mut lowered = Lowered { homes: (0..list.values.len()).collect(), list };
     for (index, mut node) in nodes.into_iter().enumerate() {
         let first = node.call.first_updated();
         for (position, &new) in node.results.iter().enumerate() {
             let Some(&old) = node.inputs.get(first + position) else {
-                let is_free = |buffer: &&Arc<Buffer>| {
-                    old_value_needed_until.get(&Arc::as_ptr(buffer)).is_none_or(|&until| until < Some(index))
-                };
-                if let Some(buffer) = bound_for[new].as_ref().filter(is_free) {
-                    lowered.homes[new] = Home::Fixed(buffer.clone());
-                }
+                let is_free = |state: &ValueId| last_use[*state].0 < Some(index);
+                lowered.homes[new] = bound_for[new].filter(is_free).unwrap_or(new);
                 continue;
             };
-            let may_change = match &lowered.homes[old] {
-                Home::Arena(_) => true,
-                home => bound_for[new].as_ref().is_some_and(|buffer| home.is(buffer)),
-            };
+            let may_change = bound_for[new] == Some(lowered.homes[old]) || lowered.buffer(old).is_none();
             if !(may_change && is_spent(old, index)) {
                 node.inputs[first + position] =
                     lowered.copy(old, lowered.list.values[new].len, None, Some(&node))?;
             }
-            lowered.homes[new] = lowered.homes[node.inputs[first + position]].clone();
+            lowered.homes[new] = lowered.homes[node.inputs[first + position]];
         }
         lowered.list.nodes.push(node);
     }
-    finish(&mut lowered)?;
+    finish(&mut lowered, writes)?;
     Ok(lowered)
 }
 
 /// Brings each output into the arena, and then each new value that is elsewhere into its state.
-fn finish(lowered: &mut Lowered) -> Result<()> {
+fn finish(lowered: &mut Lowered, mut writes: Vec<(ValueId, ValueId)>) -> Result<()> {
     for index in 0..lowered.list.outputs.len() {
         let (value, len) = (lowered.list.outputs[index].0, lowered.list.outputs[index].1.byte_end());
-        if matches!(lowered.homes[value], Home::Fixed(_)) {
+        if lowered.buffer(value).is_some() {
             lowered.list.outputs[index].0 = lowered.copy(value, len, None, None)?;
         }
     }
-    let mut pending = lowered.list.writes.clone();
-    pending.retain(|(state, value)| !lowered.homes[*value].is(state.buffer()));
+    writes.retain(|&(state, new)| lowered.homes[new] != state);
     // A source that is itself about to be overwritten, as in a swap, is set aside first.
-    let targets = FxHashSet::from_iter(pending.iter().map(|(state, _)| Arc::as_ptr(state.buffer())));
-    for (state, value) in &mut pending {
-        if matches!(&lowered.homes[*value], Home::Fixed(buffer) if targets.contains(&Arc::as_ptr(buffer))) {
-            *value = lowered.copy(*value, state.buffer().len(), None, None)?;
+    let targets = FxHashSet::from_iter(writes.iter().map(|&(state, _)| state));
+    for (state, new) in &mut writes {
+        if targets.contains(&lowered.homes[*new]) {
+            *new = lowered.copy(*new, lowered.list.values[*state].len, None, None)?;
         }
     }
-    pending.iter().try_for_each(|(state, value)| {
-        lowered.copy(*value, state.buffer().len(), Some(state.buffer()), None).map(drop)
-    })
+    let store = |(state, new): (ValueId, _)| {
+        lowered.copy(new, lowered.list.values[state].len, Some(state), None).map(drop)
+    };
+    writes.into_iter().try_for_each(store)
 }

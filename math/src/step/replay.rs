@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::arena::{Block, lay_out};
 use super::labels::Labels;
 use super::list::{Node, Origin};
-use super::lower::{Home, Lowered, lower};
+use super::lower::{Lowered, lower};
 use super::passes::{Pass, Passes};
 use super::recorder::Recording;
 use super::streams::{self, Slot};
@@ -63,19 +63,18 @@ fn prepare_all<'a>(nodes: &'a [Node], stream: &Stream, tuning: Tuning) -> Result
 }
 
 /// A block for each value, empty unless it is the first in a place of the arena; then one for each workspace.
-fn blocks(Lowered { list, homes }: &Lowered, prepared: &[Prepared], slots: &[Slot]) -> Vec<Block> {
+fn blocks(lowered @ Lowered { list, homes }: &Lowered, prepared: &[Prepared], slots: &[Slot]) -> Vec<Block> {
     let mut blocks = vec![Block { len: 0, first: 0, last: 0 }; list.values.len()];
     let until = |index: usize| slots.get(index).map_or(index, |slot| slot.until);
-    let uses = list.uses();
-    for (value, writer) in list.writers().into_iter().enumerate() {
-        let last = uses.of(value).iter().copied().chain(writer).map(until).max();
-        let (Home::Arena(owner), Some(last)) = (&homes[value], last) else { continue };
-        if *owner == value {
+    for (index, node) in list.nodes.iter().enumerate() {
+        for &value in node.results.iter().filter(|&&value| homes[value] == value) {
             let len = list.values[value].len;
-            (blocks[value].len, blocks[value].first) =
-                (len, writer.map_or(0, |index| slots[index].needs_from(index, len)));
+            blocks[value] = Block { len, first: slots[index].needs_from(index, len), last: until(index) };
         }
-        blocks[*owner].last = blocks[*owner].last.max(last);
+    }
+    for (value, index) in list.readings().filter(|&(value, _)| lowered.buffer(value).is_none()) {
+        let block = &mut blocks[homes[value]];
+        (block.len, block.last) = (list.values[homes[value]].len, block.last.max(until(index)));
     }
     for (index, len) in prepared.iter().map(Prepared::workspace).enumerate() {
         blocks.push(Block { len, first: slots[index].needs_from(index, len), last: until(index) });
@@ -99,9 +98,10 @@ impl Replay {
         let blocks = blocks(&lowered, &prepared, &slots);
         let (offsets, arena_len) = lay_out(&blocks)?;
 
-        let place = |&value: &usize| match &homes[value] {
-            Home::Arena(owner) => Place::Arena(offsets[*owner]),
-            Home::Fixed(buffer) => Place::Buffer(buffer.clone()),
+        let place = |&value: &usize| {
+            lowered
+                .buffer(value)
+                .map_or(Place::Arena(offsets[homes[value]]), |buffer| Place::Buffer(buffer.clone()))
         };
         let instruction = |(index, (node, prepared)): (usize, (&Node, Prepared))| {
             let outputs = &node.results[node.call.op().updates()..];

@@ -2,13 +2,10 @@
 //!
 //! The choices rest on rough times, and decide only the speed: a program finds its own waits.
 
-use std::sync::Arc;
-
 use hotloop_kernels::Prepared;
-use rustc_hash::FxHashMap;
 
 use super::list::reorder;
-use super::lower::{Home, Lowered};
+use super::lower::Lowered;
 use crate::region::Phase;
 
 /// More gain nothing, and each makes a graph slower to launch.
@@ -42,23 +39,24 @@ impl Slot {
 
 /// For each node, the earlier ones that it must follow.
 fn dependencies(Lowered { list, homes }: &Lowered, prepared: &[Prepared]) -> Vec<Nodes> {
-    // For each home, its last writer and its readers since. The calls that keep their order share one.
-    let mut uses: FxHashMap<_, (Option<usize>, Nodes)> = FxHashMap::default();
-    let home = |&value: &usize| match &homes[value] {
-        Home::Arena(owner) => Some((false, *owner)),
-        Home::Fixed(buffer) => Some((true, Arc::as_ptr(buffer).addr())),
-    };
+    // Each use of a home: its node, and the use before it, in a chain that ends at a write. Use 0 stands for none.
+    let mut uses = vec![(0, 0)];
+    // For each home, its last write and its last use. The calls that keep their order share one more.
+    let mut latest = vec![[0; 2]; homes.len() + 1];
     let mut all = Vec::new();
     for (index, node) in list.nodes.iter().enumerate() {
         let mut earlier = Nodes::new();
-        for read in node.inputs[..node.call.first_updated()].iter().map(home) {
-            let (writer, readers) = uses.entry(read).or_default();
-            earlier.extend(*writer);
-            readers.push(index);
+        for &read in &node.inputs[..node.call.first_updated()] {
+            let [write, last] = &mut latest[homes[read]];
+            earlier.extend((*write > 0).then(|| uses[*write].0));
+            uses.push((index, std::mem::replace(last, uses.len())));
         }
-        for written in node.results.iter().map(home).chain(prepared[index].keeps_order().then_some(None)) {
-            let (writer, readers) = uses.entry(written).or_default();
-            earlier.extend(writer.replace(index).into_iter().chain(readers.drain(..)));
+        let results = node.results.iter().map(|&value| homes[value]);
+        for written in results.chain(prepared[index].keeps_order().then_some(homes.len())) {
+            let [_, last] = std::mem::replace(&mut latest[written], [uses.len(); 2]);
+            let since = std::iter::successors(Some(last), |&at| Some(uses[at].1));
+            earlier.extend(since.take_while(|&at| at > 0).map(|at| uses[at].0));
+            uses.push((index, 0));
         }
         earlier.sort_unstable();
         earlier.dedup();
