@@ -18,10 +18,13 @@ const SMALL_WORK: u64 = 1 << 17;
 
 /// An operation whose shape rule has accepted these inputs.
 #[derive(Clone)]
-pub struct Call {
+pub struct Call(Arc<Shared>);
+
+/// Behind one pointer, so that the step compiler moves and clones little.
+struct Shared {
     op: Arc<dyn Op>,
-    /// The inputs' and then the outputs'. They are shared, so that the step compiler moves and clones little.
-    views: Arc<[View]>,
+    /// The inputs' and then the outputs'.
+    views: SmallVec<[View; 4]>,
     inputs: usize,
     caller: &'static Location<'static>,
 }
@@ -29,13 +32,13 @@ pub struct Call {
 /// Equal calls give equal results from the same memory, whoever made them.
 impl PartialEq for Call {
     fn eq(&self, other: &Call) -> bool {
-        self.inputs() == other.inputs() && self.op.equals(&*other.op)
+        self.inputs() == other.inputs() && self.0.op.equals(&*other.0.op)
     }
 }
 
 impl std::fmt::Debug for Call {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?} of {:?}", self.op, self.inputs())
+        write!(f, "{:?} of {:?}", self.0.op, self.inputs())
     }
 }
 
@@ -69,51 +72,56 @@ impl Call {
             Ok(outputs)
         };
         let outputs = checked().map_err(|error: Error| error.during(op.name()).at(caller))?;
-        Ok(Call { op, views: inputs.iter().chain(&outputs).cloned().collect(), inputs: inputs.len(), caller })
+        Ok(Call(Arc::new(Shared {
+            op,
+            inputs: inputs.len(),
+            views: inputs.into_iter().chain(outputs).collect(),
+            caller,
+        })))
     }
 
     /// The operation.
     pub fn op(&self) -> &Arc<dyn Op> {
-        &self.op
+        &self.0.op
     }
 
     /// The operation, if it is a `T`.
     pub fn op_as<T: Op>(&self) -> Option<&T> {
-        (&*self.op as &dyn std::any::Any).downcast_ref()
+        (&*self.0.op as &dyn std::any::Any).downcast_ref()
     }
 
     /// The views of the inputs.
     pub fn inputs(&self) -> &[View] {
-        &self.views[..self.inputs]
+        &self.0.views[..self.0.inputs]
     }
 
     /// The views of the outputs.
     pub fn outputs(&self) -> &[View] {
-        &self.views[self.inputs..]
+        &self.0.views[self.0.inputs..]
     }
 
     /// The position of the first input that is changed in place; the number of inputs if none is.
     pub fn first_updated(&self) -> usize {
-        self.inputs - self.op.updates()
+        self.0.inputs - self.0.op.updates()
     }
 
     /// The line of user code behind the call.
     pub fn caller(&self) -> &'static Location<'static> {
-        self.caller
+        self.0.caller
     }
 
     /// The least work that the call can be done with.
     pub fn cost(&self) -> Cost {
-        Cost { flops: self.op.flops(self), bytes: self.op.bytes(self) }
+        Cost { flops: self.0.op.flops(self), bytes: self.0.op.bytes(self) }
     }
 
     /// Adds the operation's name and the caller to `error`.
     pub fn blame(&self, error: Error) -> Error {
-        error.during(self.op.name()).at(self.caller)
+        error.during(self.0.op.name()).at(self.0.caller)
     }
 
     fn writes_nothing(&self) -> bool {
-        self.views[self.first_updated()..].iter().all(View::is_empty)
+        self.0.views[self.first_updated()..].iter().all(View::is_empty)
     }
 
     fn plan(&self, stream: &Stream, tuning: Tuning) -> Result<Plan> {
@@ -125,7 +133,7 @@ impl Call {
         }
         match Compiler::for_stream(stream) {
             Some(compiler) => compiler.plan(self, tuning).map(Plan::Cuda),
-            None => self.op.prepare_cpu(self).map(|plan| Plan::Cpu(Arc::new(plan))),
+            None => self.0.op.prepare_cpu(self).map(|plan| Plan::Cpu(Arc::new(plan))),
         }
     }
 
@@ -153,7 +161,7 @@ impl Call {
 
     #[inline]
     fn launch_plan(&self, plan: &Plan, stream: &Stream, inputs: &[&Buffer]) -> Result<SmallVec<[Buffer; 1]>> {
-        ensure!(inputs.len() == self.inputs, "{} buffers for {} inputs", inputs.len(), self.inputs);
+        ensure!(inputs.len() == self.0.inputs, "{} buffers for {} inputs", inputs.len(), self.0.inputs);
         let (kept, updated) = inputs.split_at(self.first_updated());
         for buffer in updated {
             let uses = inputs.iter().filter(|other| std::ptr::eq(**other, *buffer)).count();
@@ -209,7 +217,7 @@ impl Call {
 
     /// `addresses` holds the inputs' and then the outputs'.
     pub(crate) fn frame<'a>(&self, addresses: &'a [usize], workspace: usize) -> Frame<'a> {
-        let (inputs, outputs) = addresses.split_at(self.inputs);
+        let (inputs, outputs) = addresses.split_at(self.0.inputs);
         Frame { inputs, outputs, workspace }
     }
 
@@ -285,7 +293,7 @@ impl Prepared {
     /// Whether the call keeps its order among all such calls, whatever memory they use: it
     /// [has effects](Op::has_effects), or uses the stream's error record.
     pub fn keeps_order(&self) -> bool {
-        self.call.op.has_effects() || matches!(&self.plan, Plan::Cuda(plan) if plan.uses_faults)
+        self.call.0.op.has_effects() || matches!(&self.plan, Plan::Cuda(plan) if plan.uses_faults)
     }
 
     /// The bytes of scratch memory that a launch needs.

@@ -15,6 +15,7 @@ use hotloop_hl::profile::{self, Cause};
 use hotloop_hl::trace::Label;
 use hotloop_hl::{ALIGNMENT, Buffer, Result, Stream, ensure};
 use order::{Span, Uses};
+use smallvec::SmallVec;
 use transfer::Transfers;
 
 use crate::call::Plan;
@@ -60,7 +61,7 @@ pub enum Feed<'a> {
 
 /// An instruction with its addresses worked out.
 struct Bound {
-    addresses: Vec<usize>,
+    addresses: SmallVec<[usize; 6]>,
     workspace: usize,
 }
 
@@ -116,7 +117,7 @@ impl Instruction {
     fn check(&self, stream: &Stream) -> Result<Uses> {
         ensure!(self.prepared.is_for(stream), "the call was prepared for another stream");
         ensure!(self.places.len() == self.views().count(), "the places do not match the operands");
-        let mut spans = Vec::with_capacity(self.places.len() + 1);
+        let mut spans = SmallVec::with_capacity(self.places.len() + 1);
         let workspace = (&Place::Arena(self.workspace), self.prepared.workspace());
         for (place, len) in
             self.places.iter().zip(self.views().map(|view| view.byte_end())).chain([workspace])
@@ -176,7 +177,7 @@ impl Program {
             cost = Cost { flops: cost.flops.saturating_add(own.flops), bytes: cost.bytes + own.bytes };
             for (index, place) in instruction.places.iter().enumerate() {
                 if let Place::Buffer(buffer) = place {
-                    if index < call.first_updated() { &mut reads } else { &mut writes }.push(buffer.clone());
+                    if index < call.first_updated() { &mut reads } else { &mut writes }.push(buffer);
                 }
             }
         }
@@ -191,10 +192,11 @@ impl Program {
             spans: spans.collect(),
             reads: results.len(),
         });
-        for buffers in [&mut reads, &mut writes] {
-            buffers.sort_by_key(Arc::as_ptr);
+        let [reads, writes] = [reads, writes].map(|mut buffers| {
+            buffers.sort_unstable_by_key(|buffer| Arc::as_ptr(buffer));
             buffers.dedup_by_key(|buffer| Arc::as_ptr(buffer));
-        }
+            buffers.into_iter().cloned().collect()
+        });
         let is_exchange = |index: &usize| matches!(instructions[*index].prepared.plan, Plan::Exchange(_));
         let mut segments: Vec<Range<usize>> = Vec::new();
         for end in (0..instructions.len()).filter(is_exchange).chain([instructions.len()]) {

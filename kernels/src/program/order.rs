@@ -32,7 +32,7 @@ pub(super) struct Uses {
     pub stream: usize,
     pub keeps_order: bool,
     /// It reads the first `reads` of these, and writes the others.
-    pub spans: Vec<Span>,
+    pub spans: SmallVec<[Span; 6]>,
     pub reads: usize,
 }
 
@@ -151,7 +151,12 @@ mod tests {
                     let start = below(24);
                     Span { buffer: below(2), start, end: start + below(4) }
                 });
-                Uses { stream: below(4), keeps_order: below(8) == 0, spans: spans.into(), reads: 1 }
+                Uses {
+                    stream: below(4),
+                    keeps_order: below(8) == 0,
+                    spans: spans.into_iter().collect(),
+                    reads: 1,
+                }
             };
             let calls: Vec<Uses> = (0..40).map(call).collect();
             for Uses { spans, .. } in &calls {

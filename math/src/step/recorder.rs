@@ -68,10 +68,9 @@ struct Recorder {
     id: u64,
     device: Device,
     recording: Recording,
-    /// The value that each state holds at this point, by its id.
-    states: FxHashMap<usize, ValueId>,
-    /// The place of each state among the list's writes, and the switches that are watched, by their ids.
-    written: FxHashMap<usize, usize>,
+    /// By each state's id, the value that it holds at this point, and its place among the list's writes.
+    states: FxHashMap<usize, (ValueId, Option<usize>)>,
+    /// The ids of the switches that are watched.
     watched: FxHashSet<usize>,
     /// The value of each constant, by its address; with the data, so that no other can take that address.
     constants: HashMap<usize, (Data, ValueId)>,
@@ -136,7 +135,6 @@ pub(super) fn record_body(
         device,
         recording: Recording::default(),
         states: FxHashMap::default(),
-        written: FxHashMap::default(),
         watched: FxHashSet::default(),
         constants: HashMap::new(),
         uploads: HashMap::new(),
@@ -166,16 +164,16 @@ pub(crate) fn record(call: &Call, data: &[&Data], states: &[&State], device: Dev
         recorder.check(device)?;
         let mut inputs = data.iter().map(|data| recorder.value_of(data)).collect::<Result<ValueIds>>()?;
         inputs.extend(states.iter().map(|state| recorder.value_in(state)));
-        let views = call.inputs()[call.first_updated()..].iter().chain(call.outputs());
+        let mut views = call.inputs()[call.first_updated()..].iter().chain(call.outputs());
         let first = recorder.recording.list.values.len();
-        let mut tensors: Tensors = views.map(|view| recorder.tensor(Origin::Node, view)).collect();
-        let results = (first..first + tensors.len()).collect();
+        for (state, view) in states.iter().zip(&mut views) {
+            let value = recorder.recording.list.add_value(Origin::Node, view.byte_end());
+            recorder.write(state, value);
+        }
+        let tensors = views.map(|view| recorder.tensor(Origin::Node, view)).collect();
+        let results = (first..recorder.recording.list.values.len()).collect();
         let (call, region) = (recorder.recording.list.intern(call.clone()), Region::current());
         recorder.recording.list.nodes.push(Node { call, inputs, results, region, label: Label::current() });
-        for (index, state) in states.iter().enumerate() {
-            recorder.write(state, first + index);
-        }
-        tensors.drain(..states.len());
         Ok(tensors)
     })
 }
@@ -304,19 +302,17 @@ impl Recorder {
 
     fn value_in(&mut self, state: &State) -> ValueId {
         let list = &mut self.recording.list;
-        *self
-            .states
-            .entry(state.id())
-            .or_insert_with(|| list.add_value(Origin::State(state.clone()), state.buffer().len()))
+        let unread = || (list.add_value(Origin::State(state.clone()), state.buffer().len()), None);
+        self.states.entry(state.id()).or_insert_with(unread).0
     }
 
     fn write(&mut self, state: &State, value: ValueId) {
-        self.states.insert(state.id(), value);
+        let (held, place) = self.states.entry(state.id()).or_default();
         let writes = &mut self.recording.list.writes;
-        let place = *self.written.entry(state.id()).or_insert_with(|| {
+        let place = *place.get_or_insert_with(|| {
             writes.push((state.clone(), value));
             writes.len() - 1
         });
-        writes[place].1 = value;
+        (*held, writes[place].1) = (value, value);
     }
 }
