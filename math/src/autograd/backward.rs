@@ -20,7 +20,8 @@ pub(super) type Leaves = FxHashMap<u64, Tensor>;
 /// The gradients that have reached each output of each node so far.
 struct Frontier {
     reached: BTreeMap<u64, (Arc<Node>, Vec<Option<Tensor>>)>,
-    /// For each output of each node, how many gradients are still to come.
+    /// For each output of each node, how many gradients are still to come. Most nodes have one owner, so one gradient,
+    /// and are left out.
     awaited: FxHashMap<(u64, usize), usize>,
 }
 
@@ -29,8 +30,11 @@ impl Frontier {
         let (mut awaited, mut seen, mut edges) =
             (FxHashMap::default(), FxHashSet::default(), Vec::from_iter(starts));
         while let Some(Edge { node, output, .. }) = edges.pop() {
-            *awaited.entry((node.id, *output)).or_default() += 1;
-            if seen.insert(node.id) {
+            let is_shared = Arc::strong_count(node) > 1;
+            if is_shared {
+                *awaited.entry((node.id, *output)).or_default() += 1;
+            }
+            if !is_shared || seen.insert(node.id) {
                 edges.extend(node.parents.iter().flatten());
             }
         }
@@ -39,7 +43,8 @@ impl Frontier {
 
     fn add(&mut self, edge: &Edge, gradient: Tensor) -> Result<()> {
         let node = &edge.node;
-        let awaited = self.awaited.entry((node.id, edge.output)).or_insert(1);
+        let only = &mut 1;
+        let awaited = self.awaited.get_mut(&(node.id, edge.output)).unwrap_or(only);
         *awaited -= 1;
         let blank = || (node.clone(), vec![None; node.outputs.len().max(1)]);
         let sum = &mut self.reached.entry(node.id).or_insert_with(blank).1[edge.output];

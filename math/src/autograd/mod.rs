@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub use gradients::Gradients;
 use hotloop_hl::{Result, error};
 pub(crate) use role::{Divisor, Note, Role};
+use smallvec::SmallVec;
 pub use weights::{MARKS, MOST_WEIGHTS};
 
 use crate::region::Region;
@@ -56,9 +57,9 @@ struct Node {
     /// Later nodes have larger ids, so falling order visits each before its inputs.
     id: u64,
     /// For each input.
-    parents: Vec<Option<Edge>>,
+    parents: SmallVec<[Option<Edge>; 3]>,
     inputs: Vec<Tensor>,
-    outputs: Vec<Tensor>,
+    outputs: SmallVec<[Tensor; 1]>,
     /// None for a leaf.
     rule: Option<Box<Rule>>,
     role: Role,
@@ -80,9 +81,9 @@ impl Node {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Node {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            parents: Vec::new(),
+            parents: SmallVec::new(),
             inputs: Vec::new(),
-            outputs: Vec::new(),
+            outputs: SmallVec::new(),
             rule: None,
             role: Role::Other,
             shows_weight: false,
