@@ -26,13 +26,15 @@ pub(crate) fn plan(op: &Elementwise, inputs: &[View], outputs: &[View]) -> CpuPl
     CpuPlan::new(0, move |frame| {
         frame.for_ranges(len, TASK, |range| {
             let mut machine = Machine::new(&code, frame.inputs);
+            for ((_, dtype, walk), &address) in results.iter().zip(frame.outputs) {
+                machine.look_ahead(walk, *dtype, address);
+            }
             simd!(for start in range.clone().step_by(BLOCK) {
                 let len = BLOCK.min(range.end - start);
                 // SAFETY: the block is inside the nest, and no other task has its positions.
                 unsafe {
                     machine.evaluate(start, len);
                     for ((id, dtype, walk), &address) in results.iter().zip(frame.outputs) {
-                        walk.prefetch_next(*dtype, address, start);
                         match Class::of(*dtype) {
                             Class::Float => {
                                 walk.store::<f32>(*dtype, address, start, machine.value(*id, len))

@@ -124,8 +124,14 @@ impl Tiling {
                     let piece;
                     (piece, values) = values.split_at(values.len().min(columns.len() - column));
                     if self.kept_is_inner {
-                        for (total, &value) in totals[column..].iter_mut().zip(piece) {
-                            *total = T::merge(self.combine, *total, value.widen());
+                        let pairs = totals[column..].iter_mut().zip(piece);
+                        // With the choice inside it, the loop would not vectorise.
+                        match self.combine {
+                            Combine::Sum | Combine::Mean => pairs.for_each(|(total, value)| {
+                                *total = T::merge(Combine::Sum, *total, value.widen())
+                            }),
+                            other => pairs
+                                .for_each(|(total, value)| *total = T::merge(other, *total, value.widen())),
                         }
                     } else {
                         totals[row] = T::merge(self.combine, totals[row], T::fold(self.combine, piece));

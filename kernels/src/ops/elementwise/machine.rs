@@ -3,12 +3,13 @@
 //! Each node has a register of one block, and is one vectorised loop from registers to its own.
 
 use half::f16;
+use smallvec::SmallVec;
 
 use super::Elementwise;
 use super::expr::{Binary, Class, Expr, Id, Node, Unary};
 use super::nest::Nest;
 use crate::cpu::convert::{Wide, round_bf16};
-use crate::cpu::{LINE, math, prefetch, slice, slice_mut};
+use crate::cpu::{LINE, math, pieces, prefetch, slice, slice_mut};
 use crate::{DType, View};
 
 pub(super) const BLOCK: usize = 512;
@@ -44,15 +45,6 @@ impl Walk {
     fn period(&self) -> Option<usize> {
         let ((_, 0), inner) = self.axes.split_last()? else { return None };
         Some(inner.iter().map(|&(size, _)| size).product()).filter(|&period| period <= BLOCK)
-    }
-
-    /// Asks for the block after the one at `start`, so that memory is busy while this one is worked on.
-    #[inline(always)]
-    pub fn prefetch_next(&self, dtype: DType, address: usize, start: usize) {
-        if let [(_, 1)] = self.axes[..] {
-            let next = address + (start + BLOCK) * dtype.size();
-            (next..next + BLOCK * dtype.size()).step_by(LINE).for_each(prefetch);
-        }
     }
 
     /// The offset of `position`, and its place in its run.
@@ -131,8 +123,10 @@ pub(super) struct Code {
     constant: Vec<bool>,
     /// The period of each float input that has one. Its register holds a block and a period more, loaded once.
     periods: Vec<Option<usize>>,
-    /// The longest block.
-    block: usize,
+    /// The words from one register to the next.
+    spacing: usize,
+    /// How many positions of the next block are prefetched before each node that computes.
+    share: usize,
 }
 
 impl Code {
@@ -147,11 +141,25 @@ impl Code {
                 _ => node.operands().iter().all(|&id| constant[id as usize]),
             });
         }
-        let block = nest.sizes.iter().product::<usize>().min(BLOCK);
         let ramp_starts = op.ramps.iter().map(View::offset).collect();
         let len = nest.sizes.iter().product::<usize>();
         let periods = walks.iter().map(|walk| walk.period().filter(|_| len >= 2 * BLOCK)).collect();
-        Code { expr: op.expr.clone(), walks, inputs: inputs.len(), ramp_starts, constant, periods, block }
+        // Registers that are whole pages apart would all fall into the same sets of the cache.
+        let spacing = len.min(BLOCK) * 49 / 32;
+        let computes =
+            |(own, constant): &(&(Node, _), &bool)| !**constant && !matches!(own.0, Node::Input(..));
+        let steps = op.expr.nodes.iter().zip(&constant).filter(computes).count();
+        let share = BLOCK.div_ceil(steps.max(1)).next_multiple_of(LINE / size_of::<f32>());
+        Code {
+            expr: op.expr.clone(),
+            walks,
+            inputs: inputs.len(),
+            ramp_starts,
+            constant,
+            periods,
+            spacing,
+            share,
+        }
     }
 }
 
@@ -164,6 +172,8 @@ pub(super) struct Machine<'a> {
     values: Vec<usize>,
     /// How much of the constant nodes' registers is filled.
     filled: usize,
+    /// The address and the element size of each operand that is prefetched.
+    ahead: SmallVec<[(usize, usize); 4]>,
 }
 
 #[inline(always)]
@@ -183,7 +193,8 @@ fn map2<A: Copy, T>(out: &mut [T], a: &[A], b: &[A], f: impl Fn(A, A) -> T) {
 #[inline(always)]
 fn select<T: Copy>(out: &mut [T], condition: &[f32], a: &[T], b: &[T]) {
     for (((out, &condition), &a), &b) in out.iter_mut().zip(condition).zip(a).zip(b) {
-        *out = if condition != 0.0 { a } else { b };
+        // An `if` would become a choice between two addresses, which does not vectorise.
+        *out = std::hint::select_unpredictable(condition != 0.0, a, b);
     }
 }
 
@@ -264,8 +275,22 @@ fn cast_to_int<T: Copy>(dtype: DType, out: &mut [i64], a: &[T], int: impl Fn(T) 
 impl<'a> Machine<'a> {
     pub fn new(code: &'a Code, inputs: &'a [usize]) -> Self {
         let nodes = code.expr.nodes.len();
-        let registers = Box::new_uninit_slice(nodes * code.block).into_vec();
-        Machine { code, inputs, registers, values: vec![0; nodes], filled: 0 }
+        let registers = Box::new_uninit_slice(nodes * code.spacing).into_vec();
+        let mut machine =
+            Machine { code, inputs, registers, values: vec![0; nodes], filled: 0, ahead: SmallVec::new() };
+        for &(node, _) in &code.expr.nodes {
+            if let Node::Input(position, dtype) = node {
+                machine.look_ahead(&code.walks[position as usize], dtype, inputs[position as usize]);
+            }
+        }
+        machine
+    }
+
+    /// Has the next block of a dense operand prefetched while one is evaluated.
+    pub fn look_ahead(&mut self, walk: &Walk, dtype: DType, address: usize) {
+        if matches!(walk.axes[..], [(len, 1)] if len > BLOCK) {
+            self.ahead.push((address, dtype.size()));
+        }
     }
 
     /// The last evaluated block of node `id`.
@@ -284,13 +309,22 @@ impl<'a> Machine<'a> {
     /// The positions are inside the nest, `len` is at most [`BLOCK`], and the inputs' addresses are valid.
     #[inline(always)]
     pub unsafe fn evaluate(&mut self, start: usize, len: usize) {
-        let Code { expr, walks, block, .. } = self.code;
+        let Code { expr, walks, spacing, share, .. } = self.code;
         let registers = self.registers.as_mut_ptr().expose_provenance();
+        let mut parts = pieces(start + BLOCK..start + 2 * BLOCK, *share);
         for (id, &(node, class)) in expr.nodes.iter().enumerate() {
             if self.code.constant[id] && len <= self.filled {
                 continue;
             }
-            let mut own = registers + id * block * size_of::<u64>();
+            // A part at a time: a whole block's prefetches would stall until most were served, with no work beside them.
+            if (!matches!(node, Node::Input(..)) || id + 1 == expr.nodes.len())
+                && let Some(part) = parts.next()
+            {
+                for &(address, size) in &self.ahead {
+                    (address + part.start * size..address + part.end * size).step_by(LINE).for_each(prefetch);
+                }
+            }
+            let mut own = registers + id * spacing * size_of::<u64>();
             // SAFETY: a node writes only its own register, and reads earlier nodes as their classes.
             unsafe {
                 let (floats, ints) = (|| slice_mut::<f32>(own, len), || slice_mut::<i64>(own, len));
@@ -300,7 +334,6 @@ impl<'a> Machine<'a> {
                         let (walk, address) = (&walks[position as usize], self.inputs[position as usize]);
                         let ((size, stride), (offset, within)) = (walk.axes[0], walk.locate(start));
                         let period = self.code.periods[position as usize].unwrap_or(0);
-                        walk.prefetch_next(dtype, address, start);
                         match class {
                             Class::Float if period > 0 => {
                                 if self.filled == 0 {
