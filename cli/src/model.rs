@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use hotloop::models::{Cnn, Gpt, GptConfig, Mlp};
 use hotloop::sparse::Sparsity;
-use hotloop::{Linear, Params, Result, Tensor};
+use hotloop::{Linear, Params, Result, Tensor, Weights};
 
 /// A model's forward pass, from a batch of inputs to logits.
 pub type Forward = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
@@ -11,13 +11,26 @@ pub type Forward = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
 /// The norm that the GPTs' gradients are clipped at.
 pub const GPT_CLIP: f64 = 1.0;
 
-#[derive(Clone, Copy)]
+/// The width of the hidden layers for a small table.
+const SMALL_WIDTH: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
 pub enum Classifier {
     Mlp,
+    SmallMlp,
     Cnn,
 }
 
 impl Classifier {
+    /// The model that these weights are of, by its tensors.
+    pub fn of(weights: &Weights) -> Option<Classifier> {
+        match weights.get("layers.0.bias").map(Tensor::len) {
+            Some(SMALL_WIDTH) => Some(Classifier::SmallMlp),
+            Some(_) => Some(Classifier::Mlp),
+            None => weights.get("blocks.0.conv.weight").map(|_| Classifier::Cnn),
+        }
+    }
+
     pub fn build(
         self,
         params: &Params,
@@ -26,8 +39,9 @@ impl Classifier {
         sparsity: Option<&Sparsity>,
     ) -> Result<Forward> {
         match self {
-            Classifier::Mlp => {
-                let mlp = Mlp::new(params.clone(), &[sample_shape.iter().product(), 1024, 1024, classes])?;
+            Classifier::Mlp | Classifier::SmallMlp => {
+                let width = if self == Classifier::Mlp { 1024 } else { SMALL_WIDTH };
+                let mlp = Mlp::new(params.clone(), &[sample_shape.iter().product(), width, width, classes])?;
                 sparsify(mlp.feed_forward(), sparsity)?;
                 Ok(Box::new(move |inputs| mlp.forward(inputs)))
             }

@@ -1,5 +1,8 @@
 //! The `hotloop` command, run as a script would run it.
 
+#[path = "command/tables.rs"]
+mod tables;
+
 use std::process::{Command, Output};
 
 use serde_json::Value;
@@ -137,7 +140,7 @@ fn a_table_is_learned_by_the_column_that_is_named() {
     let train = format!("train --device cpu --steps 3 --data {}", file.path().display());
     assert_one_error(&hotloop(&train), r#"line 2: no column is headed "label"; name one of "Kind", "Size""#);
     let output = hotloop(&format!("{train} --label kind --json"));
-    assert!(String::from_utf8_lossy(&output.stderr).contains(r#"hold no numbers: "Notes""#));
+    assert!(String::from_utf8_lossy(&output.stderr).contains(r#"as categories: "Notes""#));
     assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap()["accuracy"], 1.0);
 }
 

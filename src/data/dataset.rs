@@ -116,14 +116,14 @@ impl Dataset {
     pub fn hold_out(&self) -> Result<Split> {
         crate::check("data set", || {
             ensure!(self.len() >= 2, "{} samples are too few to hold some out", self.len());
-            let order = SplitMix64::new(0, u64::MAX).permutation(self.len())?;
+            let (order, held_out) = held_out_order(self.len())?;
             let part = |indices: &[usize]| -> Result<Dataset> {
                 let [inputs, labels] = rows_of(&self.tensors, indices)?;
                 let part = Dataset::new(&inputs, &labels)?;
                 let Dataset { divisor, are_integers, resident, .. } = *self;
                 Ok(Dataset { divisor, are_integers, resident, ..part })
             };
-            let (test, train) = order.split_at((self.len() / 10).max(1));
+            let (test, train) = order.split_at(held_out);
             Ok(Split { train: part(train)?, test: part(test)?, classes: Vec::new(), columns: Vec::new() })
         })
     }
@@ -200,6 +200,11 @@ impl Dataset {
         let source = [self.tensors[0].to_device(home)?, self.tensors[1].to_device(home)?];
         Ok(copies.entry(device).or_insert(source).clone())
     }
+}
+
+/// The order in which so many samples are dealt out, and how many of the first are held out.
+pub(super) fn held_out_order(len: usize) -> Result<(Vec<usize>, usize)> {
+    Ok((SplitMix64::new(0, u64::MAX).permutation(len)?, (len / 10).max(1)))
 }
 
 fn rows_of([inputs, labels]: &[Tensor; 2], indices: &[usize]) -> Result<[Tensor; 2]> {

@@ -1,12 +1,14 @@
 //! Labelled samples and sequences of tokens: reading them from files, and feeding them to a device in batches.
 //!
 //! [`load`] and [`Tokens::read`] read files, a [`Source`] stands for data of your own, and a [`Loader`] makes batches.
+//! [`Reader::prepare`] also standardises and encodes what it reads, and tells how in a [`Preparation`].
 
 mod batches;
 mod buckets;
 mod dataset;
 mod loader;
 mod plan;
+mod preparation;
 mod read;
 mod shuffle;
 mod source;
@@ -20,6 +22,7 @@ pub use dataset::Dataset;
 pub(crate) use loader::AnyLoader;
 pub use loader::Loader;
 pub use plan::Position;
+pub use preparation::{Preparation, Task};
 pub(crate) use read::kind::kind_in_words;
 pub use read::lines::Lines;
 pub use read::{Reader, read_array};
@@ -40,8 +43,19 @@ pub struct Split {
     /// [`Dataset::hold_out`], which knows of no classes.
     pub classes: Vec<String>,
     /// The heading of each input of a table, in the order that a sample has them: the file's. A table with no
-    /// header has empty headings, and other data has none.
+    /// header has empty headings. Other data has none, and nor do prepared samples.
     pub columns: Vec<String>,
+}
+
+impl Split {
+    /// Of a training and a test part, or of one part from which some samples are held out.
+    fn of(mut parts: Vec<Dataset>) -> Result<Split> {
+        let train = parts.remove(0);
+        match parts.pop() {
+            Some(test) => Ok(Split { train, test, classes: Vec::new(), columns: Vec::new() }),
+            None => train.hold_out(),
+        }
+    }
 }
 
 /// Reads labelled samples from a table, NumPy's files or a folder of IDX files. See [`Reader::load`].

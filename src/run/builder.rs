@@ -18,7 +18,7 @@ use super::record::{Settings, differences};
 use super::throttle::Throttle;
 use super::writer::{Files, Writer};
 use super::{Export, Phase, Run, Stop};
-use crate::data::{AnyLoader, Loader};
+use crate::data::{AnyLoader, Loader, Preparation};
 use crate::optim::{Optimizer, Rule};
 use crate::parallel::{self, alone};
 use crate::{Error, Params, Result, Worker};
@@ -31,6 +31,7 @@ pub struct Builder {
     parts: Parts,
     loader: Option<Box<dyn AnyLoader>>,
     export: Option<Export>,
+    preparation: Option<Preparation>,
     steps: u64,
     out: Option<PathBuf>,
     resume: bool,
@@ -48,6 +49,7 @@ impl Builder {
             parts: Parts::default(),
             loader: None,
             export: None,
+            preparation: None,
             steps: u64::MAX,
             out: None,
             resume: false,
@@ -68,6 +70,11 @@ impl Builder {
     /// another program's form. Of several ranks, only the first calls it.
     pub fn export(self, export: impl Fn(&Path) -> Result<()> + Send + Sync + 'static) -> Builder {
         Builder { export: Some(Box::new(export)), ..self }
+    }
+
+    /// Stores how the inputs were prepared with the weights. Checkpoints hold it as the setting `preparation`.
+    pub fn preparation(self, preparation: &Preparation) -> Builder {
+        Builder { preparation: Some(preparation.clone()), ..self }.setting("preparation", preparation)
     }
 
     /// Ends the run after this many steps in all, those before a resume included. At first there is no end.
@@ -171,6 +178,7 @@ impl Builder {
             parts: self.parts,
             loader: self.loader,
             export: self.export,
+            preparation: self.preparation,
             stop: self.stop,
             votes: Votes::new(),
             samples: None,

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use hotloop_hl::error;
 
-use super::folder::Folder;
+use super::folder::{Folder, checkpoints_in};
 use super::ranks::{Found, differing, rank_prefix, to_rank_0};
-use super::record::Record;
+use super::record::{Record, Settings};
 use super::snapshot::{Downloader, Snapshot};
 use crate::optim::{Saved, Share};
 use crate::parallel::{rank, ranks};
@@ -170,6 +170,12 @@ fn read(path: &Path) -> Result<(Record, BTreeMap<String, Tensor>)> {
     }
     let record = contents.metadata.get(RECORD_KEY).and_then(|text| Record::from_json(text));
     Ok((record.ok_or_else(foreign)?, contents.tensors))
+}
+
+/// The recipe of the newest whole checkpoint in a folder that no run has taken yet.
+pub(super) fn newest_settings(folder: &Path) -> Result<Option<Settings>> {
+    let paths = if folder.is_dir() { checkpoints_in(folder)? } else { Vec::new() };
+    Ok(paths.iter().find_map(|path| Some(read(path).ok()?.0.recipe)))
 }
 
 /// Reads the newest whole checkpoint; none if the folder has no checkpoint at all.

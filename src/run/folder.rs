@@ -29,6 +29,18 @@ pub(super) fn names_in(folder: &Path) -> Result<Vec<String>> {
     }
 }
 
+/// The checkpoints of the run in `folder`, the newest first.
+pub(super) fn checkpoints_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let folder = folder.join(CHECKPOINTS);
+    let numbered = |name: String| {
+        let step: u64 = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
+        Some((step, folder.join(name)))
+    };
+    let mut found = Vec::from_iter(names_in(&folder)?.into_iter().filter_map(numbered));
+    found.sort();
+    Ok(found.into_iter().rev().map(|(_, path)| path).collect())
+}
+
 impl Folder {
     /// Makes the folder if need be, and takes it. Only a run that resumes may take one that holds a run.
     pub fn take(path: &Path, resume: bool) -> Result<Folder> {
@@ -98,14 +110,7 @@ impl Folder {
 
     /// The checkpoints, the newest first.
     pub fn checkpoints(&self) -> Result<Vec<PathBuf>> {
-        let folder = self.path.join(CHECKPOINTS);
-        let numbered = |name: String| {
-            let step: u64 = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
-            Some((step, folder.join(name)))
-        };
-        let mut found = Vec::from_iter(names_in(&folder)?.into_iter().filter_map(numbered));
-        found.sort();
-        Ok(found.into_iter().rev().map(|(_, path)| path).collect())
+        checkpoints_in(&self.path)
     }
 
     /// Removes all but the newest `keep` checkpoints.

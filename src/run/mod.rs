@@ -13,7 +13,7 @@ mod tensorboard;
 mod throttle;
 mod writer;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -31,7 +31,7 @@ pub use stop::Stop;
 use throttle::Throttle;
 use writer::{Job, JobHandle, Writer};
 
-use crate::data::{AnyLoader, Position};
+use crate::data::{AnyLoader, Position, Preparation};
 use crate::optim::{Optimizer, Rule};
 use crate::parallel::{self, alone};
 use crate::{Error, ErrorKind, Generator, Params, Result, Tensor, Worker};
@@ -85,6 +85,7 @@ pub struct Run {
     parts: Parts,
     loader: Option<Box<dyn AnyLoader>>,
     export: Option<Export>,
+    preparation: Option<Preparation>,
     recipe: Settings,
     machine: Settings,
     stop: Stop,
@@ -151,6 +152,12 @@ impl Run {
     #[track_caller]
     pub fn of(params: &Params, optimizer: &Optimizer<impl Rule>) -> Builder {
         Builder::new().model("model", params).optimizer("optimizer", optimizer)
+    }
+
+    /// The [settings](Builder::setting) of the checkpoint that a resume in `folder` would go on from; none if there is
+    /// no good one. All ranks of a job call this.
+    pub fn saved_settings(folder: impl AsRef<Path>) -> Result<Option<BTreeMap<String, String>>> {
+        ranks::broadcast_settings(alone(|| checkpoint::newest_settings(folder.as_ref()))?.flatten())
     }
 
     /// Ends the step before, saves if that is due, and says whether to do another.
@@ -270,7 +277,7 @@ impl Run {
         let Some(((_, first), further)) = self.parts.models.split_first() else { return Ok(()) };
         let (saved, place) = match &self.export {
             Some(export) => (export(folder.path()), folder.path().to_owned()),
-            None => (first.save(folder.weights()), folder.weights()),
+            None => (first.save_with(folder.weights(), self.preparation.as_ref()), folder.weights()),
         };
         let Some(unwritten) = self.writer.unwritten() else { return saved };
         saved.map_err(|cause| error!(Io, "{unwritten}; nor could the weights be written: {cause}"))?;

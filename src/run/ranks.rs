@@ -89,6 +89,11 @@ fn foreign() -> Error {
     error!(Data, "rank 0 is not starting a run, or has another version of Hotloop")
 }
 
+/// Rank 0's `settings`.
+pub(super) fn broadcast_settings(settings: Option<Settings>) -> Result<Option<Settings>> {
+    if ranks() == 1 { Ok(settings) } else { from_slice(&of_rank(0, json!(settings))?).map_err(|_| foreign()) }
+}
+
 /// Fails unless this rank's `settings` are those of rank 0. Otherwise they would part ways only later, and wait.
 pub(super) fn check_same(settings: &Settings) -> Result<()> {
     if ranks() > 1 {

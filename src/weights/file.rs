@@ -45,7 +45,7 @@ pub(crate) struct Contents {
 pub(crate) struct Format {
     /// The entry of the metadata that holds the version.
     pub key: &'static str,
-    /// The one that is written. All from 1 on are read.
+    /// The latest. All from 1 on are read.
     pub version: u32,
     /// What messages call such a file.
     pub what: &'static str,
@@ -322,6 +322,11 @@ pub(crate) fn write(
     }
     header.push('}');
     header += &" ".repeat(header.len().next_multiple_of(8) - header.len());
+    ensure!(
+        header.len() as u64 <= LONGEST_HEADER,
+        "{}: the names and metadata are too long to save",
+        path.display()
+    );
 
     let failed = |cause: io::Error| Error::io(path, &cause);
     durable::replace(path, |file| {

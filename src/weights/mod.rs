@@ -13,17 +13,24 @@ use hotloop_hl::{ensure, error};
 use load_plan::LoadPlan;
 pub use shards::WeightFiles;
 
+use crate::data::Preparation;
 use crate::{Param, Params, Result, State, Stream, Tensor, Worker};
 
-const FORMAT: file::Format = file::Format { key: "hotloop_weights", version: 1, what: "file of weights" };
+const FORMAT: file::Format = file::Format { key: "hotloop_weights", version: 2, what: "file of weights" };
+const PREPARATION: &str = "hotloop_preparation";
 
 /// Writes a file of weights. `data` gives the bytes of `entries`.
 fn write(
     path: &Path,
+    preparation: Option<&Preparation>,
     entries: &[file::Entry],
     data: impl FnOnce(&mut file::Sink) -> Result<()>,
 ) -> Result<()> {
-    file::write(path, &[(FORMAT.key, &FORMAT.version.to_string()), ("format", "pt")], entries, data)
+    // Version 2 adds the preparation, without which a reader would give the model the wrong inputs.
+    let preparation = preparation.map(Preparation::to_string);
+    let mut metadata = vec![(FORMAT.key, if preparation.is_some() { "2" } else { "1" }), ("format", "pt")];
+    metadata.extend(preparation.as_deref().map(|json| (PREPARATION, json)));
+    file::write(path, &metadata, entries, data)
 }
 
 /// Tensors by name, which never change: a file's, on the CPU, or a [snapshot](Params::snapshot) of a model's.
@@ -45,6 +52,7 @@ fn write(
 pub struct Weights {
     source: String,
     tensors: BTreeMap<String, Stored>,
+    preparation: Option<Arc<Preparation>>,
 }
 
 #[derive(Clone, Debug)]
@@ -83,10 +91,19 @@ impl Weights {
             stored.extend(tensors.into_iter().map(|(name, own)| (name, Stored::new(own))));
             aliases.extend(metadata);
         }
+        let source = path.as_ref().display().to_string();
+        let preparation = aliases.remove(PREPARATION).map(|json| json.parse().map(Arc::new)).transpose();
+        let preparation =
+            preparation.map_err(|cause: crate::Error| error!(Data, "{source}: {}", cause.message()))?;
         let alias = |(name, other): (String, String)| Some((name, stored.get(&other)?.alias()));
         let mut tensors = BTreeMap::from_iter(aliases.into_iter().filter_map(alias));
         tensors.append(&mut stored);
-        Ok(Weights { source: path.as_ref().display().to_string(), tensors })
+        Ok(Weights { source, tensors, preparation })
+    }
+
+    /// How the model's inputs are prepared, if that was stored with the weights.
+    pub fn preparation(&self) -> Option<&Preparation> {
+        self.preparation.as_deref()
     }
 
     /// Where the tensors came from, for messages.
@@ -130,7 +147,7 @@ impl Weights {
                 }
             }
         }
-        Ok(Weights { source: self.source.clone(), tensors })
+        Ok(Weights { source: self.source.clone(), tensors, preparation: self.preparation.clone() })
     }
 }
 
@@ -141,6 +158,12 @@ impl Params {
     /// `load_state_dict` takes the file. Equal weights give equal bytes. A failure leaves any older file whole.
     #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save_with(path, None)
+    }
+
+    /// As [`save`](Self::save), with how the model's inputs are prepared. [`Weights::preparation`] gives it back.
+    #[track_caller]
+    pub fn save_with(&self, path: impl AsRef<Path>, preparation: Option<&Preparation>) -> Result<()> {
         let tensors = crate::check("save", || {
             let (weights, prefix) = (self.weights(Ok)?, self.full_name(""));
             // A slip in the path would put an empty file in the place of a good one.
@@ -151,7 +174,7 @@ impl Params {
             Ok(Vec::from_iter(weights.iter().map(|(name, tensor)| (name.to_owned(), tensor.clone()))))
         })?;
         let (entries, tensors) = file::lay_out(tensors);
-        write(path.as_ref(), &entries, |sink| file::write_tensors(&tensors, sink))
+        write(path.as_ref(), preparation, &entries, |sink| file::write_tensors(&tensors, sink))
     }
 
     /// A copy of the parameters and buffers below this path, on their device. The copies are only queued. It holds one
@@ -183,7 +206,7 @@ impl Params {
         for ((name, _), value) in buffers.iter().zip(values) {
             tensors.insert(self.own_name(name), Stored::new(keep(value)?));
         }
-        Ok(Weights { source: "a snapshot".to_owned(), tensors })
+        Ok(Weights { source: "a snapshot".to_owned(), tensors, preparation: None })
     }
 
     /// Each parameter once, with all its names below this path.

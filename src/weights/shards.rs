@@ -141,7 +141,7 @@ impl WeightFiles {
             end += shape.iter().product::<usize>() * dtype.size();
             Entry { name, dtype, shape, bytes: start..end }
         }));
-        super::write(path.as_ref(), &entries, |sink| {
+        super::write(path.as_ref(), None, &entries, |sink| {
             shapes.iter().try_for_each(|(name, shape)| {
                 let tensor = make(name, shape)?.detach().cast(dtype)?;
                 ensure!(

@@ -16,19 +16,22 @@ pub struct Plan {
     pub steps: u64,
     pub epoch_steps: u64,
     pub unit: Unit,
-    pub is_classifier: bool,
+    /// The names of the score's metrics.
+    pub metrics: &'static [&'static str],
 }
 
 /// How a model does on the held-out data.
 pub struct Score {
     pub loss: f64,
-    pub accuracy: Option<f64>,
+    pub metrics: Vec<f64>,
 }
 
 impl Score {
-    fn logged(self, run: &mut Run) -> Result<Score> {
+    fn logged(self, names: &[&str], run: &mut Run) -> Result<Score> {
         run.log_number("held_out_loss", self.loss)?;
-        self.accuracy.map_or(Ok(()), |accuracy| run.log_number("held_out_accuracy", accuracy))?;
+        for (name, &value) in names.iter().zip(&self.metrics) {
+            run.log_number(&format!("held_out_{name}"), value)?;
+        }
         if !self.loss.is_finite() {
             let problem = format!("the held-out loss is not finite after step {}", run.step());
             return Err(Error::new(ErrorKind::Data, problem));
@@ -97,7 +100,7 @@ pub fn fit(
     parallel::broadcast_params(params)?;
     let is_complete = run.step() == steps;
     // The weights are saved even if the evaluation fails.
-    let score = is_complete.then(|| evaluate()?.logged(&mut run)).transpose();
+    let score = is_complete.then(|| evaluate()?.logged(plan.metrics, &mut run)).transpose();
     // And the score is told even if a file cannot be written.
     let (ended, finished) = (run.outcome(), run.finish());
     let outcome = match ended {
@@ -123,19 +126,20 @@ pub fn fit(
             "epoch_ms": median(timings.epoch_ms),
             "loss": score.as_ref().map(|score| score.loss),
         });
-        if plan.is_classifier {
-            result["accuracy"] = score.and_then(|score| score.accuracy).into();
+        for (index, name) in plan.metrics.iter().enumerate() {
+            result[name] = score.as_ref().map(|score| score.metrics[index]).into();
         }
         if let Unit::Tokens { per_sample, .. } = plan.unit {
             result["tokens_per_s"] = timings.samples_per_s.map(|rate| rate * per_sample).into();
         }
         print(result)?;
-    } else if let Some(Score { loss, accuracy }) = score {
-        let accuracy = accuracy.map_or(String::new(), |accuracy| format!(", accuracy {accuracy:.4}"));
+    } else if let Some(Score { loss, metrics }) = score {
+        let metrics = plan.metrics.iter().zip(metrics).filter(|(_, value)| !value.is_nan());
+        let metrics = String::from_iter(metrics.map(|(name, value)| format!(", {name} {value:.4}")));
         let steps =
             resumed_from.map_or(steps.to_string(), |from| format!("the last {} of {steps}", steps - from));
         print(format_args!(
-            "{steps} steps on {device} in {precision} took {seconds:.2} s: held-out loss {loss:.4}{accuracy}"
+            "{steps} steps on {device} in {precision} took {seconds:.2} s: held-out loss {loss:.4}{metrics}"
         ))?;
     } else {
         print(format_args!(

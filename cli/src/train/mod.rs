@@ -1,5 +1,7 @@
 //! `hotloop train`: its options, and the recipes of the reference models.
 
+mod decay;
+mod evaluate;
 mod fit;
 mod published;
 mod samples;
@@ -12,10 +14,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::ValueEnum;
+use evaluate::{Batches, Goal};
 use fit::{Plan, Score, fit};
-use hotloop::data::Loader;
-use hotloop::parallel::{Reduction, all_reduce};
-use hotloop::{AdamW, CrossEntropy, Params, Result, Run, Step, Tensor, Weights};
+use hotloop::data::{Loader, Preparation, Task};
+use hotloop::run::Builder;
+use hotloop::{AdamW, Params, Result, Run, Step, Weights};
 
 use crate::model::{Classifier, Forward, LanguageModel, name};
 use crate::options::{Options, not_negative};
@@ -33,19 +36,22 @@ pub struct Arguments {
     /// A table's column of labels: its heading, or its number from 1 [default: label]
     #[arg(long, value_name = "COLUMN", requires = "data")]
     label: Option<String>,
+    /// Whether the labels are classes or a quantity [default: what they plainly are]
+    #[arg(long, requires = "data")]
+    task: Option<TaskName>,
     /// A safetensors file of weights to start from
     #[arg(long, value_name = "FILE")]
     init: Option<PathBuf>,
-    /// Passes over the data [default: 5; 15 on the bundled digits; 1 to 3 for a published model]
+    /// Passes over the data [default: 5, or more for small data; 15 on the bundled digits; 1 to 3 for a published model]
     #[arg(long, value_name = "N")]
     epochs: Option<u32>,
     /// Updates to make, in place of --epochs; 0 only evaluates [default for a GPT: 600]
     #[arg(long, value_name = "N", conflicts_with = "epochs")]
     pub steps: Option<u64>,
-    /// Samples or rows in an update [default: 256; 64 on the bundled digits and for gpt-mini; 16 for gpt2; up to 8192 tokens a worker for a published model]
+    /// Samples or rows in an update [default: 256, or less for small data; 64 on the bundled digits and for gpt-mini; 16 for gpt2; up to 8192 tokens a worker for a published model]
     #[arg(long, value_name = "N")]
     batch: Option<NonZeroUsize>,
-    /// The highest learning rate, from which it falls along a cosine [default: 0.001; for a published model 0.00003, or 0.0004 with LoRA]
+    /// The highest learning rate, from which it falls along a cosine [default: 0.001; 0.003 for a table; for a published model 0.00003, or 0.0004 with LoRA]
     #[arg(long, value_name = "X", value_parser = not_negative)]
     lr: Option<f64>,
     /// Sets the initial weights and the order of the samples
@@ -68,6 +74,21 @@ enum Model {
     Cnn,
     GptMini,
     Gpt2,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum TaskName {
+    Classify,
+    Regress,
+}
+
+impl From<TaskName> for Task {
+    fn from(name: TaskName) -> Task {
+        match name {
+            TaskName::Classify => Task::Classify,
+            TaskName::Regress => Task::Regress,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -108,8 +129,6 @@ impl Arguments {
     }
 }
 
-type Batches = Box<dyn Iterator<Item = Result<[Tensor; 2]>>>;
-
 /// A model with its data and its optimizer.
 struct Recipe {
     forward: Forward,
@@ -117,31 +136,18 @@ struct Recipe {
     steps: u64,
     train: Loader,
     held_out: Batches,
-    is_classifier: bool,
-}
-
-/// The mean loss of all labels, and the share of them that is predicted.
-fn evaluate(forward: &Forward, batches: Batches) -> Result<(f64, f64)> {
-    let (_evaluating, _untracked) = (hotloop::eval_mode(), hotloop::no_grad());
-    let mut step = Step::new(|[inputs, labels]| {
-        let logits = forward(inputs)?;
-        let loss = all_reduce(&CrossEntropy::new().each(&logits, labels)?.sum()?, Reduction::Sum)?;
-        let counts = [logits.argmax(-1)?.eq(labels)?.sum()?, Tensor::from_slice(&[labels.len() as i64], [])?];
-        Ok((loss, all_reduce(&Tensor::stack(&counts, 0)?, Reduction::Sum)?))
-    });
-    let (mut loss, mut right, mut count) = (0.0, 0, 0.0);
-    for batch in batches {
-        let sums = step.run(batch?)?;
-        loss += f64::from(sums.0.item::<f32>()?);
-        let counts = sums.1.to_vec::<i64>()?;
-        (right, count) = (right + counts[0], count + counts[1] as f64);
-    }
-    Ok((loss / count, right as f64 / count))
+    goal: Goal,
+    preparation: Option<Preparation>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let (options, model) = (&arguments.options, &arguments.model);
     match model {
+        ModelName::Reference(Model::GptMini | Model::Gpt2) | ModelName::Published(_)
+            if arguments.task.is_some() =>
+        {
+            wrong_usage("--task is not for a language model")
+        }
         ModelName::Reference(_) if arguments.tuning != Default::default() || options.base.is_some() => {
             wrong_usage(format_args!(
                 "{model} starts from random weights; --lora, --adapter, --base, --context, --validation, --micro-batch and \
@@ -169,15 +175,17 @@ fn train(model: Model, arguments: &Arguments) -> Result<ExitCode> {
     let (options, precision) = (&arguments.options, arguments.options.precision()?);
     let (params, init) = (Params::new(precision), arguments.init.as_ref().map(Weights::read).transpose()?);
     let sparsity = options.sparsity();
-    let Recipe { forward, adamw, steps, train, held_out, is_classifier } = match model {
+    let Recipe { forward, adamw, steps, train, held_out, goal, preparation } = match model {
         Model::Mlp => samples::recipe(Classifier::Mlp, &params, init, sparsity.as_ref(), arguments),
         Model::Cnn => samples::recipe(Classifier::Cnn, &params, init, sparsity.as_ref(), arguments),
         Model::GptMini => text::recipe(LanguageModel::MINI, &params, init, sparsity.as_ref(), arguments),
         Model::Gpt2 => text::recipe(LanguageModel::GPT2, &params, init, sparsity.as_ref(), arguments),
     }?;
 
-    let plan = Plan { steps, epoch_steps: train.steps_per_epoch(), unit: Unit::Samples, is_classifier };
+    let plan =
+        Plan { steps, epoch_steps: train.steps_per_epoch(), unit: Unit::Samples, metrics: goal.metrics() };
     let mut run = Run::of(&params, &adamw).data(train).steps(steps).setting("model", name(model));
+    run = preparation.iter().fold(run, Builder::preparation);
     let dense_steps = arguments.dense_steps.unwrap_or(0);
     if let Some(when) = options.sparse {
         run = run.setting("sparse", name(when)).setting("dense steps", dense_steps);
@@ -186,7 +194,7 @@ fn train(model: Model, arguments: &Arguments) -> Result<ExitCode> {
         sparsity.iter().for_each(|sparsity| sparsity.set_dense(step > steps.saturating_sub(dense_steps)))
     };
     let mut step = Step::new(|[inputs, labels]| {
-        let loss = forward(inputs)?.cross_entropy(labels)?;
+        let loss = goal.loss(&forward(inputs)?, labels)?;
         adamw.update(loss.backward()?)?;
         Ok(loss)
     });
@@ -194,9 +202,5 @@ fn train(model: Model, arguments: &Arguments) -> Result<ExitCode> {
         let batch = run.batch()?;
         Ok((batch[0].shape()[0], step.run(batch)?))
     };
-    let score = || {
-        let (loss, accuracy) = evaluate(&forward, held_out)?;
-        Ok(Score { loss, accuracy: is_classifier.then_some(accuracy) })
-    };
-    fit(arguments, run, &params, plan, on_step, update, score)
+    fit(arguments, run, &params, plan, on_step, update, || goal.evaluate(&forward, held_out))
 }

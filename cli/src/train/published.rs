@@ -156,15 +156,7 @@ fn train(
     };
     let evaluate = || {
         let mut loader = Loader::from_source(held_out.clone(), micro_batch.saturating_mul(ranks))?.in_order();
-        Ok(Score { loss: mean_loss(&model, loader.epoch())?, accuracy: None })
+        Ok(Score { loss: mean_loss(&model, loader.epoch())?, metrics: Vec::new() })
     };
-    fit(
-        arguments,
-        run,
-        &params,
-        Plan { steps, epoch_steps, unit, is_classifier: false },
-        |_| (),
-        update,
-        evaluate,
-    )
+    fit(arguments, run, &params, Plan { steps, epoch_steps, unit, metrics: &[] }, |_| (), update, evaluate)
 }

@@ -1,9 +1,33 @@
-//! The options for where and when `train` saves.
+//! The options for where and when `train` saves, and what it goes on from.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
+use hotloop::data::Preparation;
 use hotloop::run::Builder;
+use hotloop::{Result, Run, Weights};
+
+type Settings = BTreeMap<String, String>;
+
+/// How the weights that a run begins with take their inputs.
+pub enum Start {
+    /// There are none yet.
+    Fresh,
+    Prepared(Preparation),
+    /// They hold no preparation, and so take the values that `data::load` gives.
+    Plain,
+}
+
+impl Start {
+    pub fn find(init: Option<&Weights>, resumed: Option<&Settings>) -> Result<Start> {
+        let stored = match resumed {
+            Some(settings) => Some(settings.get("preparation").map(|json| json.parse()).transpose()?),
+            None => init.map(|weights| weights.preparation().cloned()),
+        };
+        Ok(stored.map_or(Start::Fresh, |stored| stored.map_or(Start::Plain, Start::Prepared)))
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Saving {
@@ -21,6 +45,11 @@ pub struct Saving {
 impl Saving {
     pub fn out(&self) -> Option<&Path> {
         self.out.as_deref()
+    }
+
+    /// Those of the checkpoint that the run will go on from, if it will.
+    pub fn resumed_settings(&self) -> Result<Option<Settings>> {
+        self.out.as_ref().filter(|_| self.resume).map_or(Ok(None), Run::saved_settings)
     }
 
     pub fn apply(&self, run: Builder) -> Builder {

@@ -6,7 +6,7 @@ use hotloop::optim::{Group, Schedule};
 use hotloop::sparse::Sparsity;
 use hotloop::{AdamW, Error, ErrorKind, Params, Result, Weights};
 
-use super::{Arguments, Recipe};
+use super::{Arguments, Goal, Recipe};
 use crate::model::{GPT_CLIP, LanguageModel, gpt_forward};
 
 const STEPS: u64 = 600;
@@ -57,6 +57,7 @@ pub(super) fn recipe(
         steps,
         train,
         held_out: Box::new(held_out.batches(batch, config.context)),
-        is_classifier: false,
+        goal: Goal::NextToken,
+        preparation: None,
     })
 }

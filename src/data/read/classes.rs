@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use unicode_normalization::UnicodeNormalization;
 
-use super::message::{quoted, refuse};
+use super::message::{listed, quoted, refuse};
 use crate::Result;
 
 const MOST_CLASSES: usize = 65_536;
@@ -14,10 +14,10 @@ const MOST_CLASSES: usize = 65_536;
 const MOST_WORD_BYTES: usize = 1000;
 const MOST_WARNINGS: usize = 5;
 /// What programs write for a missing value.
-const MISSING: &[&str] =
+pub const MISSING: &[&str] =
     &["nan", "n/a", "null", "<na>", "?", "#n/a", "#value!", "#ref!", "#div/0!", "#name?"];
 /// What people write for one. Among words, these can be classes.
-const MAYBE_MISSING: &[&str] = &["na", "none", "-", "missing", "unknown"];
+pub const MAYBE_MISSING: &[&str] = &["na", "none", "-", "missing", "unknown"];
 /// What a row of sums below a table has in place of a label.
 const SUMMARIES: &[&str] = &["total", "totals", "grand total", "sum", "average", "mean"];
 
@@ -46,13 +46,21 @@ pub fn folded(word: &str) -> String {
     Vec::from_iter(String::from_iter(word.nfkc()).to_lowercase().split_whitespace()).join(" ")
 }
 
+/// What all spellings of a class or a category have in common.
+pub fn word_key(word: &str) -> String {
+    let word = word.strip_suffix('.').filter(|rest| !rest.is_empty()).unwrap_or(word);
+    // The classes of handwritten letters include both "A" and "a".
+    if word.nfkc().nth(1).is_none() { word.nfkc().collect() } else { folded(word) }
+}
+
+/// Whether a row of sums would begin with this cell.
+pub fn is_summary(cell: &str) -> bool {
+    SUMMARIES.iter().any(|word| cell.trim_end_matches(':').eq_ignore_ascii_case(word))
+}
+
 impl Label {
-    /// What all spellings of a class have in common.
     fn key(&self) -> Label {
-        let Label::Word(word) = self else { return self.clone() };
-        let word = word.strip_suffix('.').filter(|rest| !rest.is_empty()).unwrap_or(word);
-        // The classes of handwritten letters include both "A" and "a".
-        Label::Word(if word.nfkc().count() == 1 { word.nfkc().collect() } else { folded(word) })
+        if let Label::Word(word) = self { Label::Word(word_key(word)) } else { self.clone() }
     }
 
     fn name(&self) -> String {
@@ -74,7 +82,7 @@ impl Spelling {
 }
 
 impl Classes {
-    /// Notes a label that is a number. The result is an index into what [`finish`](Self::finish) returns.
+    /// Notes a label that is a number. The result is an index into the classes that the methods below return.
     pub fn number(&mut self, number: f64, place: impl FnOnce() -> String) -> Result<u32> {
         // Beyond 2^53, different whole numbers can be read as the same.
         if number.fract() != 0.0 || number.abs() >= 2f64.powi(53) {
@@ -114,9 +122,15 @@ impl Classes {
         Ok(index)
     }
 
-    /// The class of each spelling, and the name of each class.
-    pub fn finish(self) -> Result<(Vec<i64>, Vec<String>)> {
+    /// As [`named`](Self::named), but small whole numbers are their own classes' numbers.
+    pub fn numbered(self) -> Result<(Vec<i64>, Vec<String>)> {
         self.check()?;
+        let is_sign = |spelling: &Spelling| matches!(spelling.label, Label::Number(-1 | 1));
+        if let Some(negative) = self.spellings.iter().find(|spelling| spelling.label < Label::Number(0))
+            && !self.spellings.iter().all(is_sign)
+        {
+            return negative.fail("is a negative label, which is a class only where all labels are -1 or 1");
+        }
         let own_number = |spelling: &Spelling| match spelling.label {
             Label::Number(number) if (0..MOST_CLASSES as i64).contains(&number) => Some(number),
             _ => None,
@@ -126,7 +140,23 @@ impl Classes {
                 (0..=numbers.iter().copied().max().unwrap_or(0)).map(|number| number.to_string()).collect();
             return Ok((numbers, names));
         }
+        self.named()
+    }
 
+    /// The class of each spelling among those that a model was trained on.
+    pub fn among(self, names: &[String]) -> Result<Vec<i64>> {
+        let known = HashMap::<String, i64>::from_iter(names.iter().map(|name| word_key(name)).zip(0..));
+        let class = |spelling: &Spelling| match known.get(&word_key(&spelling.label.name())) {
+            Some(&class) => Ok(class),
+            None => spelling
+                .fail(&format!("is not a class that the model was trained on; those are {}", listed(names))),
+        };
+        self.spellings.iter().map(class).collect()
+    }
+
+    /// The class of each spelling, and the name of each class. There are only the classes that occur.
+    pub fn named(self) -> Result<(Vec<i64>, Vec<String>)> {
+        self.check()?;
         let mut groups = BTreeMap::<Label, Vec<usize>>::new();
         for (index, spelling) in self.spellings.iter().enumerate() {
             groups.entry(spelling.label.key()).or_default().push(index);
@@ -181,12 +211,6 @@ impl Classes {
         if let Some(lone) = rarer.iter().find(|spelling| spelling.count == 1) {
             return lone.fail(&format!("is the class of one sample alone, among classes that are {others}"));
         }
-        let is_sign = |spelling: &Spelling| matches!(spelling.label, Label::Number(-1 | 1));
-        match numbers.iter().find(|spelling| spelling.label < Label::Number(0)) {
-            Some(negative) if !self.spellings.iter().all(is_sign) => {
-                negative.fail("is a negative label, which is a class only where all labels are -1 or 1")
-            }
-            _ => Ok(()),
-        }
+        Ok(())
     }
 }

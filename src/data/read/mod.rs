@@ -2,14 +2,17 @@
 
 mod array;
 mod classes;
+mod columns;
 pub(super) mod file;
 pub(super) mod idx;
 pub(super) mod kind;
+mod labels;
 pub(super) mod lines;
 mod message;
 mod npy;
 mod npz;
 mod parts;
+mod prepare;
 mod samples;
 mod table;
 mod text;
@@ -20,11 +23,15 @@ use std::path::Path;
 use classes::folded;
 use file::Input;
 use kind::Kind;
+use labels::Labels;
 use message::{bad, listed, refuse};
-use parts::{Part, Role};
-use samples::Samples;
+use npz::Npz;
+use parts::{Part, Role, is_table};
+use samples::{Portion, Samples};
+use table::{Table, Wanted};
 
-use super::Split;
+use super::preparation::{Column, Encoding, Inputs};
+use super::{Preparation, Split, Task};
 use crate::{Error, Result, Tensor};
 
 /// Reads labelled samples, with options. [`load`](super::load) is this with none.
@@ -45,6 +52,7 @@ pub struct Reader {
     label: Option<String>,
     limit: Option<usize>,
     is_raw: bool,
+    task: Option<Task>,
 }
 
 impl Reader {
@@ -70,6 +78,12 @@ impl Reader {
         Reader { is_raw: true, ..self }
     }
 
+    /// Sets whether [`prepare`](Self::prepare) takes the labels for classes or for a quantity. By default they decide
+    /// that, and it is an error if they could be either.
+    pub fn task(self, task: Task) -> Reader {
+        Reader { task: Some(task), ..self }
+    }
+
     /// Reads a CSV or TSV table, an `.npz` archive, a `.npy` matrix, or a folder of IDX files, `.npy` files or
     /// tables. Any file may be gzipped. Without a test part, a tenth is [held out](super::Dataset::hold_out).
     ///
@@ -77,34 +91,84 @@ impl Reader {
     /// such as token ids, reach it as i64. Whatever is left out or merged is
     /// logged as a warning. `docs/formats.md` has the rules.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Split> {
-        let (path, limit) = (path.as_ref(), self.limit.unwrap_or_else(file::default_limit));
-        let samples = if path.is_dir() {
-            self.folder(path, file_names(path)?, limit)?
-        } else {
-            let input = Input::read(path, limit)?;
-            let role = path.file_name().and_then(|name| Role::of(&name.to_string_lossy()));
-            match role.filter(|role| role.part == Part::Train && self.label.is_none()) {
-                // One array stands for the data set that it belongs to.
-                Some(role) if matches!(input.kind, Kind::Idx | Kind::Npy) => {
-                    drop(input);
-                    let folder =
-                        path.parent().filter(|folder| folder != &Path::new("")).unwrap_or(Path::new("."));
-                    let mut names = file_names(folder)?;
-                    names.retain(|name| Role::of(name).is_none_or(|other| other.family == role.family));
-                    self.folder(folder, names, limit)?
-                }
-                _ => self.parse(input, limit)?,
-            }
-        };
+        let mut samples = Samples::new(path.as_ref(), Some(Task::Classify), false);
+        self.read(path.as_ref(), &mut samples)?;
         samples.finish(self.is_raw)
     }
 
+    /// Reads what [`load`](Self::load) reads, and prepares it for a model: columns are standardised, words become
+    /// one-hot categories, and gaps are filled in. All of that is fitted on the training part alone.
+    ///
+    /// The labels are the numbers of the classes that occur, or a standardised quantity in f32.
+    pub fn prepare(&self, path: impl AsRef<Path>) -> Result<(Split, Preparation)> {
+        let mut samples = Samples::new(path.as_ref(), self.task, true);
+        self.read(path.as_ref(), &mut samples)?;
+        prepare::finish(samples, None, self.bytes())
+    }
+
+    /// Reads labelled samples as a trained model takes them. Columns and classes are matched by name, and a missing
+    /// column or a new class is an error.
+    pub fn prepare_as(&self, path: impl AsRef<Path>, known: &Preparation) -> Result<Split> {
+        let (path, task) = (path.as_ref(), known.task());
+        if let Some(asked) = self.task.filter(|&asked| asked != task) {
+            refuse!(path.display(), "{asked} is asked for, but the model was trained for {task}");
+        }
+        let mut samples =
+            Samples { known: Some(known.inputs.clone()), ..Samples::new(path, Some(task), true) };
+        self.read(path, &mut samples)?;
+        Ok(prepare::finish(samples, Some(known), self.bytes())?.0)
+    }
+
+    /// Reads a table or an array as a trained model takes it: an f32 tensor on the CPU, with the samples in the file's
+    /// order. Labels need not be there, and are ignored. Of an archive or a folder, it reads the test part if there is one.
+    pub fn inputs(&self, path: impl AsRef<Path>, known: &Preparation) -> Result<Tensor> {
+        let (mut path, limit) = (path.as_ref().to_owned(), self.bytes());
+        if path.is_dir() {
+            let names = file_names(&path)?;
+            path.push(&names[parts::to_predict(&path.display().to_string(), &names)?]);
+        }
+        let mut input = Input::read(&path, limit)?;
+        if input.kind == Kind::Npz {
+            input = Npz::open(&input)?.inputs(limit)?;
+        }
+        let portion = match input.kind {
+            Kind::Text => self.encode(&input, &known.inputs, None)?,
+            Kind::Idx | Kind::Npy => Portion::of(&input.array()?, true)?,
+            _ => return Err(input.is_not("a table or arrays of samples")),
+        };
+        prepare::inputs(&input.name, &known.inputs, portion, input.kind == Kind::Text, limit)
+    }
+
+    fn bytes(&self) -> usize {
+        self.limit.unwrap_or_else(file::default_limit)
+    }
+
+    fn read(&self, path: &Path, samples: &mut Samples) -> Result<()> {
+        if path.is_dir() {
+            return self.folder(path, file_names(path)?, samples);
+        }
+        let input = Input::read(path, self.bytes())?;
+        let role = path.file_name().and_then(|name| Role::of(&name.to_string_lossy()));
+        match role.filter(|role| role.part == Part::Train && self.label.is_none()) {
+            // One array stands for the data set that it belongs to.
+            Some(role) if matches!(input.kind, Kind::Idx | Kind::Npy) => {
+                drop(input);
+                let folder =
+                    path.parent().filter(|folder| folder != &Path::new("")).unwrap_or(Path::new("."));
+                let mut names = file_names(folder)?;
+                names.retain(|name| Role::of(name).is_none_or(|other| other.family == role.family));
+                self.folder(folder, names, samples)
+            }
+            _ => self.parse(input, samples),
+        }
+    }
+
     /// Reads a file that holds a whole data set. This touches nothing but the input's bytes.
-    fn parse(&self, input: Input, limit: usize) -> Result<Samples> {
-        let (name, mut samples) = (&input.name, Samples::new(&input.name));
+    fn parse(&self, input: Input, samples: &mut Samples) -> Result<()> {
+        let name = &input.name;
         let read = match input.kind {
-            Kind::Text => table::read(&input, self.label.as_deref(), limit, &mut samples).map(|columns| samples.columns = columns),
-            Kind::Npz => npz::read(&input, limit).and_then(|read| self.has_no_columns(name).map(|()| samples = read)),
+            Kind::Text => self.table(&input, false, samples),
+            Kind::Npz => Npz::open(&input).and_then(|npz| npz.read(self.bytes(), samples)).and_then(|()| self.has_no_columns(name)),
             Kind::Idx | Kind::Npy => input.array().and_then(|array| {
                 let column = self.label.as_ref().and_then(|label| label.parse::<usize>().ok()?.checked_sub(1));
                 let advice = "give the number of its label column, counted from 1, or name it x_train and put \
@@ -120,41 +184,80 @@ impl Reader {
             }
             (read, remark) => {
                 remark.inspect(|remark| log::warn!("{name}: {remark}"));
-                read.map(|()| samples)
+                read
             }
         }
     }
 
-    fn folder(&self, folder: &Path, names: Vec<String>, limit: usize) -> Result<Samples> {
-        let (place, open) =
-            (folder.display().to_string(), |index: usize| Input::read(&folder.join(&names[index]), limit));
-        let is_table = |name: &str| matches!(&*file::extension(name), "csv" | "tsv");
+    fn folder(&self, folder: &Path, names: Vec<String>, samples: &mut Samples) -> Result<()> {
+        let (place, open) = (folder.display().to_string(), |index: usize| {
+            Input::read(&folder.join(&names[index]), self.bytes())
+        });
         if names.iter().any(|name| Role::of(name).is_some() && !is_table(name)) {
             self.has_no_columns(&place)?;
-            return parts::read(&place, &names, open);
+            return parts::read(&place, &names, open, samples);
         }
         let find = |part, what| {
             parts::find(&place, &names, what, |name| is_table(name) && Part::of(name) == Some(part))
         };
-        let Some(train) = find(Part::Train, "training table")? else {
+        let (Some(train), test) = (find(Part::Train, "training table")?, find(Part::Test, "test table")?)
+        else {
             let wanted = "train-images-idx3-ubyte, x_train.npy or train.csv";
             refuse!(&place, "{wanted} is missing; there is {}", listed(&names));
         };
-        let mut samples = Samples::new(&place);
-        for index in [Some(train), find(Part::Test, "test table")?].into_iter().flatten() {
-            let input = open(index)?;
+        for index in [train].into_iter().chain(test) {
+            let (input, first) = (open(index)?, samples.columns.clone());
             if input.kind != Kind::Text {
                 return Err(input.is_not("a table"));
             }
-            let own = table::read(&input, self.label.as_deref(), limit, &mut samples)?;
+            self.table(&input, test.is_some(), samples)?;
             let differ = |(first, own): &(&String, &String)| folded(first) != folded(own);
-            if index == train {
-                samples.columns = own;
-            } else if let Some((wanted, found)) = samples.columns.iter().zip(&own).find(differ) {
+            if let Some((wanted, found)) = first.iter().zip(&samples.columns).find(differ) {
                 refuse!(&input.name, "it has the column {found:?} where {} has {wanted:?}", names[train]);
             }
         }
-        Ok(samples)
+        Ok(())
+    }
+
+    /// Adds a table as the next part. The first that is prepared decides how all are.
+    fn table(&self, input: &Input, has_test: bool, samples: &mut Samples) -> Result<()> {
+        samples.are_encoded = samples.are_prepared;
+        if let Some(known) = &samples.known {
+            samples.portions.push(self.encode(input, known, Some(&mut samples.labels))?);
+            return Ok(());
+        }
+        let (name, text) = (&input.name, text::decode(input, self.bytes())?);
+        let mut table =
+            Table::new(name, &text, &Wanted { label: self.label.as_deref(), ..Wanted::default() })?;
+        let portion;
+        if samples.are_prepared {
+            let columns = table::survey::fit(&mut table, |len| prepare::training(name, len, has_test))?;
+            portion = table::encode::read(&mut table, &columns, Some(&mut samples.labels), self.bytes())?;
+            samples.known = Some(Inputs::Columns(columns));
+        } else {
+            (portion, samples.columns) = table::plain::read(&mut table, &mut samples.labels)?;
+        }
+        samples.portions.push(portion);
+        Ok(())
+    }
+
+    /// Reads a table whose preparation is `known`. It needs a label only if there are `labels` to add to.
+    fn encode(&self, input: &Input, known: &Inputs, labels: Option<&mut Labels>) -> Result<Portion> {
+        let (name, text) = (&input.name, text::decode(input, self.bytes())?);
+        let columns: &[Column] = match known {
+            Inputs::Columns(columns) => columns,
+            Inputs::Arrays(arrays) => &prepare::as_columns(name, arrays, text.len())?,
+        };
+        let stored = columns.iter().zip(1usize..).find(|(column, _)| column.encoding == Encoding::Label);
+        let stored = stored
+            .map(|(own, number)| if own.name.is_empty() { number.to_string() } else { own.name.clone() });
+        let used = columns.iter().filter(|column| column.encoding.width() > 0);
+        let wanted = Wanted {
+            label: self.label.as_deref().or(stored.as_deref()),
+            may_lack_label: labels.is_none(),
+            inputs: used.map(|column| &*column.name).collect(),
+        };
+        table::encode::read(&mut Table::new(name, &text, &wanted)?, columns, labels, self.bytes())
     }
 
     fn has_no_columns(&self, name: &str) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Picking the inputs and labels of the training and test parts, by name, from a folder or an archive.
 
-use super::file::Input;
+use super::file::{Input, extension};
 use super::message::{listed, refuse};
 use super::samples::Samples;
 use crate::Result;
@@ -74,8 +74,12 @@ pub fn find(place: &str, names: &[String], what: &str, fits: impl Fn(&str) -> bo
 }
 
 /// Reads the arrays among `names`, one at a time. `open` is given an index into them.
-pub fn read(place: &str, names: &[String], mut open: impl FnMut(usize) -> Result<Input>) -> Result<Samples> {
-    let mut samples = Samples::new(place);
+pub fn read(
+    place: &str,
+    names: &[String],
+    mut open: impl FnMut(usize) -> Result<Input>,
+    samples: &mut Samples,
+) -> Result<()> {
     for (part, word, idx_word) in [(Part::Train, "train", "train"), (Part::Test, "test", "t10k")] {
         let find = |is_labels: bool, what: &str| {
             let fits = |name: &str| {
@@ -95,5 +99,27 @@ pub fn read(place: &str, names: &[String], mut open: impl FnMut(usize) -> Result
         };
         refuse!(place, "{missing} is missing; there is {}", listed(names));
     }
-    Ok(samples)
+    Ok(())
+}
+
+/// The one file to predict from among `names`: the only one, the test part's inputs, or else the training part's.
+pub fn to_predict(place: &str, names: &[String]) -> Result<usize> {
+    if names.len() == 1 {
+        return Ok(0);
+    }
+    for part in [Part::Test, Part::Train] {
+        let fits = |name: &str| match Role::of(name) {
+            Some(role) => role.part == part && !role.is_labels,
+            None => is_table(name) && Part::of(name) == Some(part),
+        };
+        if let Some(index) = find(place, names, "inputs", fits)? {
+            log::info!("{place}: reading the inputs in {}", names[index]);
+            return Ok(index);
+        }
+    }
+    refuse!(place, "x_test, x or test.csv is missing; there is {}", listed(names))
+}
+
+pub fn is_table(name: &str) -> bool {
+    matches!(&*extension(name), "csv" | "tsv")
 }

@@ -1,10 +1,13 @@
 //! Samples from any reader on their way to a [`Split`]. The rules here look at values, never at the format, so
 //! the same samples give the same numbers from every kind of file. The stored type decides only whether they stay integers.
 
+use std::path::Path;
+
 use super::array::{Array, Family};
-use super::classes::Classes;
+use super::labels::Labels;
 use super::message::{bad, refuse};
-use crate::data::{Dataset, Split, i64_row, reserve, with_room};
+use crate::data::preparation::Inputs;
+use crate::data::{Dataset, Split, Task, reserve, with_room};
 use crate::{DType, Device, Result, Tensor};
 
 /// The fewest values of a flat sample that can be an image: 8 x 8.
@@ -18,13 +21,44 @@ pub struct Values {
     dtype: DType,
     /// Whether they come from an array of integers.
     are_integers: bool,
+    /// Whether an array's NaN is kept, as a gap.
+    takes_gaps: bool,
 }
 
 impl Values {
     /// None yet, for those of an array of this `family`.
     pub fn new(family: Family) -> Values {
         let are_integers = matches!(family, Family::Signed | Family::Unsigned);
-        Values { bytes: Vec::new(), dtype: DType::U8, are_integers }
+        Values { bytes: Vec::new(), dtype: DType::U8, are_integers, takes_gaps: false }
+    }
+
+    /// None yet, with room for this many f32.
+    pub fn floats(len: usize) -> Result<Values> {
+        Ok(Values {
+            bytes: with_room(len * size_of::<f32>())?,
+            dtype: DType::F32,
+            ..Values::new(Family::Float)
+        })
+    }
+
+    pub fn are_bytes(&self) -> bool {
+        self.dtype == DType::U8
+    }
+
+    /// The value at `place`; none for a gap.
+    #[inline]
+    pub fn get(&self, place: usize) -> Option<f64> {
+        match self.dtype {
+            DType::U8 => Some(self.bytes[place].into()),
+            DType::I64 => Some(i64::from_le_bytes(self.bytes.as_chunks().0[place]) as f64),
+            _ => Some(f64::from(f32::from_le_bytes(self.bytes.as_chunks().0[place])))
+                .filter(|own| !own.is_nan()),
+        }
+    }
+
+    /// All values on the CPU, as `len` samples of this `shape`.
+    pub fn tensor(self, len: usize, shape: &[usize]) -> Result<Tensor> {
+        Tensor::from_bytes(&self.bytes, self.dtype, [&[len], shape].concat(), Device::CPU)
     }
 
     #[inline]
@@ -75,7 +109,9 @@ impl Values {
             return self.push_integer(array.stored.integer(value).try_into().map_err(too_large)?);
         }
         match array.stored.number(value) {
-            number if (number as f32).is_finite() => self.push(number as f32),
+            number if (number as f32).is_finite() || number.is_nan() && self.takes_gaps => {
+                self.push(number as f32)
+            }
             number => refuse!(array.place(position), "expected a finite f32, found {number:?}"),
         }
     }
@@ -85,22 +121,61 @@ impl Values {
 pub struct Portion {
     pub values: Values,
     pub sample_shape: Vec<usize>,
-    /// What [`Classes`] returned for each sample.
-    pub labels: Vec<u32>,
+    pub len: usize,
+}
+
+impl Portion {
+    /// The samples along the first axis of `inputs`. With `takes_gaps`, flat ones may hold NaN.
+    pub fn of(inputs: &Array, takes_gaps: bool) -> Result<Portion> {
+        check_inputs(inputs)?;
+        let sample_shape = if inputs.shape.len() == 1 { vec![1] } else { inputs.shape[1..].to_vec() };
+        let mut values =
+            Values { takes_gaps: takes_gaps && sample_shape.len() == 1, ..Values::new(inputs.stored.family) };
+        reserve(&mut values.bytes, inputs.values().len())?;
+        if (inputs.stored.family, inputs.stored.size) == (Family::Unsigned, 1) {
+            values.bytes.extend_from_slice(&inputs.bytes);
+        } else {
+            inputs
+                .values()
+                .enumerate()
+                .try_for_each(|(position, value)| values.push_from(inputs, position, value))?;
+        }
+        Ok(Portion { values, sample_shape, len: inputs.shape[0] })
+    }
+}
+
+/// Whether samples of this shape are images of `[height, width, channels]`.
+pub fn has_channels_last(shape: &[usize]) -> bool {
+    matches!(shape, [height, _, ..=4] if *height > 4)
 }
 
 pub struct Samples {
-    name: String,
-    pub classes: Classes,
-    /// The headings of a table's inputs.
+    pub name: String,
+    pub labels: Labels,
+    /// Whether they are read to be prepared for a model, and not to be given as they are.
+    pub are_prepared: bool,
+    /// The headings of a table's inputs, if those are given as they are.
     pub columns: Vec<String>,
+    /// How they are prepared, once that is known.
+    pub known: Option<Inputs>,
+    /// Whether the parts hold prepared inputs already, as a table's do.
+    pub are_encoded: bool,
     /// The training part, and then maybe the test part.
     pub portions: Vec<Portion>,
 }
 
 impl Samples {
-    pub fn new(name: &str) -> Samples {
-        Samples { name: name.into(), classes: Classes::default(), columns: Vec::new(), portions: Vec::new() }
+    pub fn new(path: &Path, task: Option<Task>, are_prepared: bool) -> Samples {
+        let (name, labels) = (path.display().to_string(), Labels::new(task));
+        Samples {
+            name,
+            labels,
+            are_prepared,
+            columns: Vec::new(),
+            known: None,
+            are_encoded: false,
+            portions: Vec::new(),
+        }
     }
 
     /// Adds a part whose labels are `[n]`, `[n, 1]`, or one-hot rows.
@@ -114,24 +189,10 @@ impl Samples {
                 refuse!(labels.name, "expected one label for each of {shape:?} in {name}, found {labels}");
             }
         };
-        let rows = labels.bytes.chunks_exact(width * labels.stored.size).enumerate();
-        let mut classes = with_room(rows.len())?;
-        for (row, bytes) in rows {
-            classes.push(self.label(labels, row * width, bytes)?);
+        for (row, bytes) in labels.bytes.chunks_exact(width * labels.stored.size).enumerate() {
+            self.label(labels, row * width, bytes)?;
         }
-
-        let mut values = Values::new(inputs.stored.family);
-        reserve(&mut values.bytes, inputs.values().len())?;
-        if (inputs.stored.family, inputs.stored.size) == (Family::Unsigned, 1) {
-            values.bytes.extend_from_slice(&inputs.bytes);
-        } else {
-            inputs
-                .values()
-                .enumerate()
-                .try_for_each(|(position, value)| values.push_from(inputs, position, value))?;
-        }
-        let sample_shape = if inputs.shape.len() == 1 { vec![1] } else { inputs.shape[1..].to_vec() };
-        self.portions.push(Portion { values, sample_shape, labels: classes });
+        self.portions.push(Portion::of(inputs, self.are_prepared)?);
         Ok(())
     }
 
@@ -142,47 +203,50 @@ impl Samples {
             [_, width] if width > 1 && column < width => width,
             _ => refuse!(matrix.name, "{matrix} is no matrix of inputs with a column {}", column + 1),
         };
-        let (mut values, mut labels) = (Values::new(matrix.stored.family), with_room(matrix.shape[0])?);
+        let mut values = Values { takes_gaps: self.are_prepared, ..Values::new(matrix.stored.family) };
         for (position, value) in matrix.values().enumerate() {
             if position % width == column {
-                labels.push(self.label(matrix, position, value)?);
+                self.label(matrix, position, value)?;
             } else {
                 values.push_from(matrix, position, value)?;
             }
         }
-        self.portions.push(Portion { values, sample_shape: vec![width - 1], labels });
+        self.portions.push(Portion { values, sample_shape: vec![width - 1], len: matrix.shape[0] });
         Ok(())
     }
 
     /// Notes the label in `bytes`: one value, or a one-hot row.
-    fn label(&mut self, array: &Array, position: usize, bytes: &[u8]) -> Result<u32> {
+    fn label(&mut self, array: &Array, position: usize, bytes: &[u8]) -> Result<()> {
         let (stored, place) = (array.stored, || array.place(position));
         if stored.is_word() && stored.size > WIDEST_WORDS {
             refuse!(array.name, "expected classes, found words of {} bytes", stored.size)
         } else if stored.is_word() {
             let word = stored.word(bytes);
             match word.trim().parse::<f64>() {
-                Ok(number) if number.is_finite() => self.classes.number(number, place),
-                _ => self.classes.word(word.trim(), place),
+                Ok(number) if number.is_finite() => self.labels.number(number, place),
+                _ => self.labels.word(word.trim(), place),
             }
         } else if bytes.len() == stored.size {
-            self.classes.number(stored.number(bytes), place)
+            self.labels.number(stored.number(bytes), place)
         } else {
             let row = bytes.chunks_exact(stored.size).map(|value| stored.number(value));
             let mut hot = row.enumerate().filter(|&(_, value)| value != 0.0);
             match (hot.next(), hot.next()) {
-                (Some((class, 1.0)), None) => self.classes.number(class as f64, place),
+                (Some((class, 1.0)), None) => {
+                    self.labels.task.get_or_insert(Task::Classify);
+                    self.labels.number(class as f64, place)
+                }
                 _ => refuse!(place(), "expected a one-hot row, with a single 1 among zeros"),
             }
         }
     }
 
-    /// With `is_raw`, no inputs are taken for pixels or images.
+    /// The samples as they are, but for pixels. With `is_raw`, no inputs are taken for pixels or images.
     pub fn finish(self, is_raw: bool) -> Result<Split> {
-        let Samples { name, classes, columns, mut portions } = self;
-        let (class_of, classes) = classes.finish()?;
+        let Samples { name, labels, columns, portions, .. } = self;
+        let (labels, classes) = labels.numbered()?;
         let shape = match &portions[..] {
-            [only] if only.labels.len() < 2 => refuse!(name, "one sample is too few to hold some out"),
+            [only] if only.len < 2 => refuse!(name, "one sample is too few to hold some out"),
             [train, test] if train.sample_shape != test.sample_shape => {
                 let (train, test) = (&train.sample_shape, &test.sample_shape);
                 refuse!(name, "training samples have shape {train:?}, but test samples {test:?}");
@@ -195,30 +259,24 @@ impl Samples {
             && portions.iter().any(|portion| portion.values.bytes.iter().any(|&byte| byte >= 128));
         let are_integers = !are_pixels && portions.iter().all(|portion| portion.values.are_integers);
 
-        let dataset = |Portion { values, labels, .. }| -> Result<Dataset> {
-            let dtype = values.dtype;
-            let mut inputs = Tensor::from_bytes(
-                &values.bytes,
-                dtype,
-                [&[labels.len()], &shape[..]].concat(),
-                Device::CPU,
-            )?;
-            drop(values);
-            if !is_raw && matches!(shape[..], [height, _, ..=4] if height > 4) {
+        let mut start = 0;
+        let dataset = |Portion { values, len, .. }| -> Result<Dataset> {
+            let mut inputs = values.tensor(len, &shape)?;
+            if !is_raw && has_channels_last(&shape) {
                 inputs = inputs.permute([0, 3, 1, 2])?;
             }
-            let labels = i64_row(labels.iter().map(|&label| class_of[label as usize]), Device::CPU)?;
-            let mut data = Dataset::new(&inputs, &labels)?;
-            if dtype != DType::F32 {
+            start += len;
+            let mut data = Dataset::new(&inputs, &labels.slice(0, start - len..start)?)?;
+            if inputs.dtype() != DType::F32 {
                 data = data.divided_by(if are_pixels { 255.0 } else { 1.0 });
             }
             Ok(if are_integers { data.of_integers() } else { data })
         };
-        let train = dataset(portions.remove(0))?;
-        match portions.pop() {
-            Some(test) => Ok(Split { train, test: dataset(test)?, classes, columns }),
-            None => Ok(Split { classes, columns, ..train.hold_out()? }),
-        }
+        Ok(Split {
+            classes,
+            columns,
+            ..Split::of(portions.into_iter().map(dataset).collect::<Result<_>>()?)?
+        })
     }
 }
 

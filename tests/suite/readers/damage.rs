@@ -140,6 +140,11 @@ fn damaged_tables_do_no_harm() {
 }
 
 #[test]
+fn damaged_preparations_do_no_harm() {
+    survives_damage(targets::PREPARATION);
+}
+
+#[test]
 fn damaged_texts_and_token_files_do_no_harm() {
     survives_damage(targets::TOKENS);
 }

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod damage;
+mod prepared;
 mod tables;
 mod targets;
 mod tokens;

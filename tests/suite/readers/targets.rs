@@ -9,7 +9,7 @@ use std::io::{Cursor, Read, Write};
 use std::path::{Path, PathBuf};
 
 use flate2::write::GzEncoder;
-use hotloop::data::{Dataset, Lines, Loader, Reader, Tokens, read_array};
+use hotloop::data::{Dataset, Lines, Loader, Preparation, Reader, Tokens, read_array};
 use hotloop::{AdamW, DType, Params, Precision, Result, Run, Tensor, Weights};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
@@ -68,7 +68,8 @@ pub const NPZ: Target = Target {
 pub const TABLE: Target = Target {
     seeds: |_| {
         let names = ["words/excel-utf-8.csv", "words/german.csv", "words/unicode.tsv", "bare.csv"];
-        let written: [&[u8]; 5] = [
+        let written: [&[u8]; 6] = [
+            b"n,kind,size,label\n1,a,NA,0.5\n2,a,3,1.5\n3,B,,2\n4,b,5,7\n5,,5,1\n",
             b"Title\n,a,label,n\n0,\"1,234.5\",x,b\n1,2.5,y,\"c\nd\"\n",
             b"# a label\n1 2\n3e0 4\n",
             b"0;1;2;3\n1.000;2;3;4\n5;6,5;7;8\n",
@@ -80,6 +81,33 @@ pub const TABLE: Target = Target {
     read: |folder, input| {
         let path = file_or_folder(folder, "csv", &["train", "test"], input);
         loads(folder, &path, None) | loads(folder, &path, Some("2"))
+    },
+};
+
+/// The pieces are a stored preparation, and later data.
+pub const PREPARATION: Target = Target {
+    seeds: |_| {
+        let columns =
+            br#"{"inputs":{"columns":[{"name":"a","kind":"number","mean":1,"deviation":2,"marks_gaps":true},
+            {"name":"b","kind":"category","values":["","x"]},{"name":"c","kind":"label"}]},
+            "target":{"quantity":{"mean":0,"deviation":1}}}<next>b,a,c
+x,1,2
+,,3
+"#;
+        let arrays = br#"{"inputs":{"arrays":{"shape":[2,1,2],"channels_last":true,"divisor":255}},
+            "target":{"classes":["0","1"]}}<next>"#;
+        vec![
+            columns.into(),
+            [&arrays[..], b"4,3,2,1\n"].concat(),
+            [&arrays[..], &idx(8, &[1, 2, 2], &[9; 4])].concat(),
+        ]
+    },
+    read: |folder, input| {
+        let [stored, data] = pieces(input)[..] else { return false };
+        let Ok(known) = String::from_utf8_lossy(stored).parse::<Preparation>() else { return false };
+        let path = write(folder, "later", data);
+        explained(folder, Reader::new().limit(1 << 20).prepare_as(&path, &known)).is_some()
+            | gives_inputs(folder, &path, &known)
     },
 };
 
@@ -191,10 +219,29 @@ fn arrays(folder: &Path, extension: &str, input: &[u8]) -> bool {
     array.is_some() | loads(folder, &path, Some("1"))
 }
 
+/// Whether `path` can be prepared. If so, its preparation survives being stored, and gives finite inputs.
+fn prepares(folder: &Path, path: &Path, reader: &Reader) -> bool {
+    let Some((split, fitted)) = explained(folder, reader.prepare(path)) else { return false };
+    assert_eq!(fitted.to_string().parse::<Preparation>().unwrap(), fitted);
+    assert_eq!(split.test.sample_shape(), fitted.sample_shape());
+    gives_inputs(folder, path, &fitted);
+    true
+}
+
+fn gives_inputs(folder: &Path, path: &Path, known: &Preparation) -> bool {
+    let Some(inputs) = explained(folder, Reader::new().limit(1 << 20).inputs(path, known)) else {
+        return false;
+    };
+    assert_eq!(inputs.shape()[1..], known.sample_shape());
+    assert!(inputs.to_vec::<f32>().unwrap().iter().all(|value| value.is_finite()));
+    true
+}
+
 /// Whether `path` holds labelled samples. If so, they are finite, and each label has a class.
 fn loads(folder: &Path, path: &Path, label: Option<&str>) -> bool {
     let reader = label.into_iter().fold(Reader::new().limit(1 << 20), Reader::label);
-    let Some(split) = explained(folder, reader.load(path)) else { return false };
+    let is_prepared = prepares(folder, path, &reader);
+    let Some(split) = explained(folder, reader.load(path)) else { return is_prepared };
     let [inputs, _] = split.test.batches(2).next().unwrap().unwrap();
     assert!(inputs.to_vec::<f32>().unwrap().iter().all(|value| value.is_finite()));
     let labels = split.train.labels().to_vec::<i64>().unwrap();

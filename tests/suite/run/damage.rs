@@ -91,8 +91,8 @@ fn a_newer_format_is_refused_and_not_taken_for_damage() {
         assert_fails(train(RECIPE, folder.path(), NEVER), &["03.safetensors: this checkpoint has format 3"]);
         assert!(newest.exists());
         let weights = folder.path().join("model.safetensors");
-        rewrite(&weights, |header| header["__metadata__"]["hotloop_weights"] = "2".into())?;
-        assert_fails(Weights::read(weights), &["model.safetensors: this file of weights has format 2"]);
+        rewrite(&weights, |header| header["__metadata__"]["hotloop_weights"] = "3".into())?;
+        assert_fails(Weights::read(weights), &["model.safetensors: this file of weights has format 3"]);
         Ok(())
     });
 }

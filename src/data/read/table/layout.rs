@@ -1,5 +1,7 @@
 //! Finding a table in its file: the separator, the header below any titles, and the column of labels.
 
+use std::collections::HashSet;
+
 use super::super::classes::folded;
 use super::super::message::{listed, quoted, refuse};
 use super::number::Reading;
@@ -19,7 +21,26 @@ pub struct Layout {
     pub line: usize,
     pub has_header: bool,
     /// The index of the column of labels.
-    pub label: usize,
+    pub label: Option<usize>,
+}
+
+/// What a table is expected to hold.
+#[derive(Default)]
+pub struct Wanted<'a> {
+    /// The label's heading, or its number from 1.
+    pub label: Option<&'a str>,
+    pub may_lack_label: bool,
+    /// The heading of each input, which may be empty, if a model is trained already.
+    pub inputs: Vec<&'a str>,
+}
+
+/// What tells the header.
+struct Signs {
+    label: String,
+    position: Option<usize>,
+    inputs: HashSet<String>,
+    /// Whether a row of one cell can be part of the table, and not only a title.
+    is_narrow: bool,
 }
 
 /// A heading without the `#` that `numpy.savetxt` puts before the first.
@@ -36,12 +57,13 @@ struct Row {
     numbers: usize,
     /// Whether the cells are 0, 1, 2 and on, as pandas heads columns that have no names.
     is_count: bool,
-    /// Whether a cell is the label's heading.
-    has_label: bool,
+    /// Whether a cell is the heading of the label or of a known input.
+    has_heading: bool,
 }
 
 /// The first rows, up to any that passes a limit.
-fn survey(text: &str, separator: u8, label: &str, position: Option<usize>) -> (Vec<Row>, Option<Excess>) {
+fn survey(text: &str, separator: u8, signs: &Signs) -> (Vec<Row>, Option<Excess>) {
+    let is_heading = |cell: String| cell == signs.label || signs.inputs.contains(&cell);
     let (mut rows, mut found) = (Rows::new(text, separator), Vec::new());
     while found.len() < SEARCHED {
         match rows.advance() {
@@ -49,28 +71,49 @@ fn survey(text: &str, separator: u8, label: &str, position: Option<usize>) -> (V
             end => return (found, end.err()),
         }
         let filled = rows.cells().enumerate().filter(|(_, cell)| !cell.is_empty());
-        let beside = filled.clone().filter(|&(index, _)| Some(index) != position);
+        let beside = filled.clone().filter(|&(index, _)| Some(index) != signs.position);
         let numbers = beside.filter(|(_, cell)| Reading::of(cell).is_some()).count();
-        let several = filled.clone().nth(1).is_some();
+        let several = signs.is_narrow || filled.clone().nth(1).is_some();
         found.push(Row {
             line: rows.line,
             width: rows.width(),
             has_number: several && filled.clone().any(|(_, cell)| Reading::of(cell).is_some()),
             numbers: if several { numbers } else { 0 },
             is_count: filled.clone().enumerate().all(|(count, (_, cell))| cell.parse() == Ok(count)),
-            has_label: several && filled.clone().any(|(_, cell)| folded(heading(cell)) == label),
+            has_heading: several && filled.clone().any(|(_, cell)| is_heading(folded(heading(cell)))),
         });
     }
     (found, None)
 }
 
 impl Layout {
-    pub fn find(name: &str, text: &str, label: Option<&str>) -> Result<Layout> {
-        let wanted = folded(label.unwrap_or("label"));
+    pub fn find(name: &str, text: &str, wanted: &Wanted) -> Result<Layout> {
+        let search = |is_narrow| Layout::search(name, text, wanted, is_narrow);
+        match wanted.inputs[..] {
+            [""] if wanted.may_lack_label => search(false).or_else(|_| search(true)),
+            [_] => search(wanted.may_lack_label),
+            _ => search(false),
+        }
+    }
+
+    /// Whether the first column is headed as one of the rows' names.
+    pub fn has_index(&self) -> bool {
+        self.has_header && ["", "unnamed: 0", "id"].contains(&&*folded(&self.headings[0]))
+    }
+
+    fn search(name: &str, text: &str, wanted: &Wanted, is_narrow: bool) -> Result<Layout> {
+        let (may_lack_label, inputs) = (wanted.may_lack_label, wanted.inputs.iter().map(|own| folded(own)));
+        let inputs = HashSet::from_iter(inputs.filter(|own| !own.is_empty()));
+        let (wanted, has_names) = (folded(wanted.label.unwrap_or("label")), !inputs.is_empty());
         let number = wanted.parse::<usize>().ok();
-        let position = number.and_then(|number| number.checked_sub(1));
-        let surveyed = |separator| (separator, survey(text, separator, &wanted, position));
-        let score = |rows: &[Row]| rows.iter().filter(|row| row.has_number || row.has_label).count();
+        let position = number.and_then(|number| number.checked_sub(1)).filter(|_| !may_lack_label);
+        let signs = Signs { label: wanted.clone(), position, inputs, is_narrow };
+        let surveyed = |separator| (separator, survey(text, separator, &signs));
+        let score = |rows: &[Row]| {
+            let is_named = has_names && rows.iter().any(|row| row.has_heading);
+            rows.iter().filter(|row| row.has_number || row.has_heading).count()
+                + SEARCHED * usize::from(is_named)
+        };
         let all = SEPARATORS.map(surveyed);
         let worst = all.iter().filter_map(|(_, (_, excess))| *excess).max_by_key(|excess| excess.0);
         let best = all.into_iter().rev().max_by_key(|(_, (rows, _))| score(rows));
@@ -94,8 +137,8 @@ impl Layout {
         let above =
             first_data.and_then(|first| rows[..first].iter().find(|row| row.width >= rows[first].width));
         let named = match number {
-            None => rows.iter().rev().filter(|row| row.has_label).max_by_key(|row| row.width),
-            Some(_) => counted.filter(|_| above.is_none()),
+            Some(_) if !has_names => counted.filter(|_| above.is_none()),
+            _ => rows.iter().rev().filter(|row| row.has_heading).max_by_key(|row| row.width),
         };
         let header = named.or(above).or(counted);
         let Some(first) = header.or(first_data.map(|first| &rows[first])) else {
@@ -103,7 +146,8 @@ impl Layout {
             let start = quoted(text.trim_start().lines().next().unwrap_or_default());
             refuse!(
                 format_args!("{name}, line {}", row.line),
-                "this is text that begins {start}, but no table of numbers and labels"
+                "this is text that begins {start}, but no table of numbers and labels; in a table of words, name \
+                 the column of labels with --label"
             );
         };
 
@@ -118,8 +162,7 @@ impl Layout {
         let mut headings = vec![String::new(); first.width];
         if header.is_some() {
             let mut cells = reader.cells().take(first.width).peekable();
-            // A header has two cells or more, so one is always left.
-            cells.next_if(|&cell| separator == b' ' && cell == "#");
+            cells.next_if(|&cell| separator == b' ' && cell == "#" && first.width > 1);
             headings = cells.map(|cell| heading(cell).into()).collect();
         }
         let place = format!("{name}, line {line}");
@@ -129,8 +172,9 @@ impl Layout {
                 let (first, second) = (first + 1, second + 1);
                 refuse!(place, "columns {first} and {second} are both headed {wanted:?}");
             }
-            (Some(index), ..) => index,
-            (None, _, Some(index)) if index < headings.len() => index,
+            (Some(index), ..) => Some(index),
+            (None, ..) if may_lack_label => None,
+            (None, _, Some(index)) if index < headings.len() => Some(index),
             (None, ..) if number.is_some() => {
                 refuse!(place, "there is no column {wanted}: they count from 1 to {}", headings.len())
             }

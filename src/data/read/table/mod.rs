@@ -1,103 +1,70 @@
-//! CSV and TSV tables: one sample a row, with one column of labels and the rest numbers.
-//!
-//! The first row of data decides which columns are numbers. Each later row must agree, so memory grows with the
-//! cells that are really there.
+//! CSV and TSV tables, with one sample a row: walking their rows, and reading their numbers and labels.
 
+mod cell;
+pub mod encode;
 mod layout;
 mod number;
+pub mod plain;
 mod rows;
+pub mod survey;
 
 use std::fmt::Display;
 
+use cell::{input_reading, is_gap, may_be_gap};
 use layout::Layout;
+pub use layout::Wanted;
 use number::{Mark, Reading};
 use rows::Rows;
 
-use super::array::Family;
-use super::classes::{Classes, folded};
-use super::file::Input;
-use super::message::{bad, listed, quoted, refuse};
-use super::samples::{Portion, Samples, Values};
-use super::text;
-use crate::data::reserve;
+use super::labels::Labels;
+use super::message::{bad, quoted, refuse};
 use crate::{Error, Result};
 
-enum Column {
-    Label,
-    Numbers,
-    /// Words or nothing, as in this cell of the first row. It is left out.
-    Other(String),
-    /// The rows' names or numbers. It is left out, as it would give away sorted labels.
-    Index,
-}
-
-struct Table<'a> {
+pub struct Table<'a> {
     name: &'a str,
+    text: &'a str,
     layout: Layout,
-    /// Empty before the first row of data.
-    columns: Vec<Column>,
-    first_line: usize,
-    /// The cells that a row needs to reach its label and all its numbers.
-    needed: usize,
+    /// Which columns can show the decimal mark.
+    has_numbers: Vec<bool>,
     /// The decimal mark, and the line that showed it.
     mark: Option<(Mark, usize)>,
 }
 
-/// Adds the table in `input` to `samples`, and returns the headings of its inputs.
-pub fn read(input: &Input, label: Option<&str>, limit: usize, samples: &mut Samples) -> Result<Vec<String>> {
-    let (name, text) = (&*input.name, text::decode(input, limit)?);
-    let layout = Layout::find(name, &text, label)?;
-    let mut rows = Rows::new(&text, layout.separator);
-    let start = layout.line + usize::from(layout.has_header);
-    let mut table = Table { name, layout, columns: Vec::new(), first_line: 0, needed: 0, mark: None };
+impl<'a> Table<'a> {
+    pub fn new(name: &'a str, text: &'a str, wanted: &Wanted) -> Result<Table<'a>> {
+        Ok(Table {
+            name,
+            text,
+            layout: Layout::find(name, text, wanted)?,
+            has_numbers: Vec::new(),
+            mark: None,
+        })
+    }
 
-    let (mut values, mut labels) = (Values::new(Family::Float), Vec::new());
-    while rows.advance().map_err(|excess| excess.error(name))? {
-        if rows.line >= start && !table.is_remark(&rows) {
-            if table.columns.is_empty() {
-                table.choose_columns(&rows);
+    /// Visits each row of data. There must be one, and none may be wider than the header.
+    fn each_row(&mut self, mut visit: impl FnMut(&mut Table, &Rows) -> Result<()>) -> Result<()> {
+        let (mut rows, mut is_empty) = (Rows::new(self.text, self.layout.separator), true);
+        let (start, width) =
+            (self.layout.line + usize::from(self.layout.has_header), self.layout.headings.len());
+        while rows.advance().map_err(|excess| excess.error(self.name))? {
+            if rows.line >= start && !self.is_remark(&rows) {
+                if rows.count() > width && rows.width() > width {
+                    return Err(self.wrong_width(&rows));
+                }
+                is_empty = false;
+                visit(self, &rows)?;
             }
-            reserve(&mut labels, 1)?;
-            labels.push(table.read_row(&rows, &mut values, &mut samples.classes)?);
         }
+        if is_empty {
+            refuse!(self.header_place(), "there are no rows below the header");
+        }
+        Ok(())
     }
 
-    let place = format!("{name}, line {}", table.layout.line);
-    let columns = || table.columns.iter().zip(&table.layout.headings);
-    let used = Vec::from_iter(
-        columns().filter(|(column, _)| matches!(column, Column::Numbers)).map(|(_, heading)| heading.clone()),
-    );
-    if labels.is_empty() {
-        refuse!(place, "there are no rows below the header");
-    } else if used.is_empty() {
-        refuse!(place, "no column beside the labels holds numbers");
+    fn header_place(&self) -> String {
+        format!("{}, line {}", self.name, self.layout.line)
     }
-    let other = Vec::from_iter(
-        columns().filter(|(column, _)| matches!(column, Column::Other(_))).map(|(_, heading)| heading),
-    );
-    if !other.is_empty() {
-        log::warn!("{place}: leaving out the columns that hold no numbers: {}", listed(other));
-    }
-    if matches!(table.columns[0], Column::Index) {
-        log::warn!(
-            "{}: leaving out the column, as it only identifies the rows",
-            table.place(table.layout.line, 0)
-        );
-    }
-    samples.portions.push(Portion { values, sample_shape: vec![used.len()], labels });
-    Ok(used)
-}
 
-/// A number, or a truth value as 1 or 0.
-#[inline]
-fn input_reading(cell: &str) -> Option<Reading> {
-    Reading::of(cell).or_else(|| {
-        let truth = ["false", "true", "no", "yes"].iter().position(|word| cell.eq_ignore_ascii_case(word))?;
-        Some(Reading::Plain((truth % 2) as f64))
-    })
-}
-
-impl Table<'_> {
     fn place(&self, line: usize, column: usize) -> String {
         match self.layout.headings.get(column).filter(|heading| !heading.is_empty()) {
             Some(heading) => format!("{}, line {line}, column {}", self.name, quoted(heading)),
@@ -124,82 +91,52 @@ impl Table<'_> {
         let Layout { headings, label, has_header, .. } = &self.layout;
         let is_header =
             || rows.cells().map(layout::heading).take(headings.len()).eq(headings.iter().map(String::as_str));
-        is_comment || *has_header && Reading::of(&headings[*label]).is_none() && is_header()
+        is_comment || *has_header && is_header() && Reading::of(&headings[label.unwrap_or(0)]).is_none()
     }
 
-    fn choose_columns(&mut self, rows: &Rows) {
-        let Layout { headings, label, has_header, .. } = &self.layout;
-        let is_index = *has_header && ["", "unnamed: 0", "id"].contains(&&*folded(&headings[0]));
-        let cells = rows.cells().chain(std::iter::repeat("")).take(headings.len());
-        let column = |(index, cell)| match index {
-            _ if index == *label => Column::Label,
-            0 if is_index => Column::Index,
-            _ if input_reading(cell).is_some() => Column::Numbers,
-            _ => Column::Other(cell.into()),
+    fn check_length(&self, rows: &Rows, needed: usize) -> Result<()> {
+        if rows.count() < needed { Err(self.wrong_width(rows)) } else { Ok(()) }
+    }
+
+    /// A quote that is not closed takes the rows below into its cell.
+    fn check_quotes(&self, line: usize, column: usize, cell: &str) -> Result<()> {
+        let Layout { separator, headings, .. } = &self.layout;
+        let is_row = |inner: &str| inner.matches(char::from(*separator)).count() + 1 >= headings.len();
+        if cell.bytes().any(|byte| byte == b'\n') && cell.split('\n').skip(1).any(is_row) {
+            return Err(self.fail(line, column, "the cell holds whole rows; is a quote not closed?"));
+        }
+        Ok(())
+    }
+
+    /// The number in a column of numbers; none for a gap.
+    #[inline]
+    fn number(&mut self, rows: &Rows, column: usize, cell: &str) -> Result<Option<f64>> {
+        let Some(reading) = input_reading(cell) else {
+            let is_missing = is_gap(cell) || may_be_gap(cell);
+            return if is_missing { Ok(None) } else { Err(self.not_a_number(rows.line, column, cell)) };
         };
-        self.columns = cells.enumerate().map(column).collect();
-        self.first_line = rows.line;
-        let is_needed = |column: &Column| matches!(column, Column::Label | Column::Numbers);
-        self.needed = self.columns.iter().rposition(is_needed).map_or(0, |last| last + 1);
+        let number = self.settle(reading, rows, column, cell)?;
+        if !(number as f32).is_finite() {
+            return Err(self.fail(
+                rows.line,
+                column,
+                format_args!("{} is too large for an f32", quoted(cell)),
+            ));
+        }
+        Ok(Some(number))
     }
 
-    /// Appends the row's numbers to `values`, and returns what `classes` makes of its label.
-    fn read_row(&mut self, rows: &Rows, values: &mut Values, classes: &mut Classes) -> Result<u32> {
-        let (line, width, found) = (rows.line, self.columns.len(), rows.cells().count());
-        if found < self.needed || found > width && rows.width() > width {
-            return Err(self.wrong_width(rows));
+    fn label(&mut self, rows: &Rows, column: usize, cell: &str, labels: &mut Labels) -> Result<()> {
+        let number = Reading::of(cell).map(|reading| self.settle(reading, rows, column, cell)).transpose()?;
+        let place = || self.place(rows.line, column);
+        match number {
+            Some(number) => labels.number(number, place),
+            None => labels.word(cell, place),
         }
-        let mut label = 0;
-        for (index, cell) in rows.cells().take(width).enumerate() {
-            match &self.columns[index] {
-                Column::Numbers => {
-                    let reading = input_reading(cell).ok_or_else(|| self.not_a_number(line, index, cell))?;
-                    let number = self.settle(reading, rows, index, cell)? as f32;
-                    if !number.is_finite() {
-                        return Err(self.fail(
-                            line,
-                            index,
-                            format_args!("{} is too large for an f32", quoted(cell)),
-                        ));
-                    }
-                    values.push(number)?;
-                }
-                Column::Label => {
-                    let number = Reading::of(cell)
-                        .map(|reading| self.settle(reading, rows, index, cell))
-                        .transpose()?;
-                    let place = || self.place(line, index);
-                    label = match number {
-                        Some(number) => classes.number(number, place),
-                        None => classes.word(cell, place),
-                    }?;
-                }
-                // A quote that is not closed takes the rows below into its cell.
-                _ if cell
-                    .split('\n')
-                    .skip(1)
-                    .any(|inner| inner.matches(char::from(self.layout.separator)).count() + 1 >= width) =>
-                {
-                    return Err(self.fail(line, index, "the cell holds whole rows; is a quote not closed?"));
-                }
-                // The gap is in the first row, then, and the column is one of numbers.
-                Column::Other(first) if Reading::of(cell).is_some() => {
-                    return Err(self.not_a_number(self.first_line, index, first));
-                }
-                // Dates, prices and numbers with units are inputs that someone meant to use.
-                Column::Other(_)
-                    if cell.chars().find(|letter| letter.is_alphanumeric()).is_some_and(char::is_numeric) =>
-                {
-                    return Err(self.not_a_number(line, index, cell));
-                }
-                Column::Other(_) | Column::Index => {}
-            }
-        }
-        Ok(label)
     }
 
     fn wrong_width(&self, rows: &Rows) -> Error {
-        let (width, found, first) = (self.columns.len(), rows.cells().count(), self.layout.line);
+        let (width, found, first) = (self.layout.headings.len(), rows.count(), self.layout.line);
         let hint = if rows.cells().any(|cell| cell.contains('\n')) {
             "; is a quote not closed?"
         } else if found > width && self.layout.separator == b',' {
@@ -249,10 +186,8 @@ impl Table<'_> {
     fn look_for_mark(&self, rows: &Rows) -> Option<(Mark, usize)> {
         let mut rows = rows.again();
         while rows.advance().ok()? {
-            for (cell, column) in rows.cells().zip(&self.columns) {
-                if let (Column::Numbers | Column::Label, Some(Reading::Only(mark, _))) =
-                    (column, Reading::of(cell))
-                {
+            for (cell, has_numbers) in rows.cells().zip(&self.has_numbers) {
+                if let (true, Some(Reading::Only(mark, _))) = (has_numbers, Reading::of(cell)) {
                     return Some((mark, rows.line));
                 }
             }

@@ -126,6 +126,11 @@ impl<'a> Rows<'a> {
         cells.filter(|cell| self.separator != b' ' || !cell.is_empty()).map(trimmed)
     }
 
+    /// The number of cells.
+    pub fn count(&self) -> usize {
+        if self.separator == b' ' { self.cells().count() } else { self.count }
+    }
+
     /// The number of cells up to the last that is not empty.
     pub fn width(&self) -> usize {
         self.cells().enumerate().filter(|(_, cell)| !cell.is_empty()).last().map_or(0, |(index, _)| index + 1)
