@@ -10,6 +10,7 @@ mod merge;
 mod model;
 mod options;
 mod output;
+mod predict;
 mod profile;
 mod progress;
 mod published;
@@ -35,6 +36,8 @@ struct Arguments {
 enum Command {
     /// Trains a reference model or fine-tunes a published language model, and reports how it does on held-out data.
     Train(Box<train::Arguments>),
+    /// Prints a trained model's prediction for each sample of new data.
+    Predict(predict::Arguments),
     /// Continues a prompt with a published language model.
     Generate(generate::Arguments),
     /// Folds a LoRA adapter into its model, and writes a folder that transformers loads.
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Command::Train(arguments) => {
             profile::around(&arguments.options, arguments.steps, || train::run(&arguments))
         }
+        Command::Predict(arguments) => predict::run(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Generate(arguments) => generate::run(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Merge(arguments) => merge::run(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench::run(&arguments, started).map(|()| ExitCode::SUCCESS),

@@ -5,6 +5,7 @@ use super::super::labels::Labels;
 use super::super::samples::Portion;
 use super::Table;
 use super::cell::category;
+use super::rows::Rows;
 use crate::Result;
 use crate::data::preparation::{Column, Encoding};
 
@@ -17,8 +18,11 @@ pub fn read(
 ) -> Result<Portion> {
     let (label, mut len) = (table.layout.label, 0);
     let places = columns::find(&table.header_place(), columns, &table.layout.headings, label)?;
-    table.each_row(|_, _| {
-        len += 1;
+    // With no labels, a row of empty cells may be a sample, and to skip it would shift the answers to those below.
+    let is_unlabelled = labels.is_none();
+    let empty_above = |rows: &Rows| if is_unlabelled { rows.empty_above } else { 0 };
+    table.each_row(|_, rows| {
+        len += 1 + empty_above(rows);
         Ok(())
     })?;
     let mut encoder = Encoder::new(table.name, columns, len, limit)?;
@@ -32,6 +36,9 @@ pub fn read(
 
     table.each_row(|table, rows| {
         table.check_length(rows, needed)?;
+        for _ in 0..empty_above(rows) {
+            (0..places.len()).try_for_each(|column| encoder.number(column, None, String::new))?;
+        }
         let cells = Vec::from_iter(rows.cells().chain(std::iter::repeat("")).take(table.has_numbers.len()));
         if let (Some(labels), Some(index)) = (&mut labels, label) {
             table.label(rows, index, cells[index], labels)?;

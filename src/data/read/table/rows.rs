@@ -49,6 +49,8 @@ pub struct Rows<'a> {
     end: usize,
     /// The line on which it begins, counted from 1.
     pub line: usize,
+    /// The rows of empty cells just above it. Lines with no separator or quote do not count.
+    pub empty_above: usize,
 }
 
 /// Doubles `room`, up to one more than `most`, so that a row of just that size ends within it.
@@ -64,7 +66,19 @@ impl<'a> Rows<'a> {
     pub fn new(text: &'a str, separator: u8) -> Rows<'a> {
         let reader = ReaderBuilder::new().delimiter(separator).build();
         let (room, ends, record) = Default::default();
-        Rows { text, separator, reader, room, ends, record, count: 0, start: 0, end: 0, line: 1 }
+        Rows {
+            text,
+            separator,
+            reader,
+            room,
+            ends,
+            record,
+            count: 0,
+            start: 0,
+            end: 0,
+            line: 1,
+            empty_above: 0,
+        }
     }
 
     /// Another reader, whose first row is this one's current row.
@@ -75,6 +89,7 @@ impl<'a> Rows<'a> {
     /// Moves to the next row that is not blank, and says whether there is one.
     pub fn advance(&mut self) -> Result<bool, Excess> {
         let bytes = self.text.as_bytes();
+        self.empty_above = 0;
         loop {
             let start = self.end + bytes[self.end..].iter().take_while(|&&byte| byte == b'\n').count();
             self.line += bytes[self.start..start].iter().filter(|&&byte| byte == b'\n').count();
@@ -84,6 +99,7 @@ impl<'a> Rows<'a> {
             } else if self.cells().any(|cell| !cell.is_empty()) {
                 return Ok(true);
             }
+            self.empty_above += usize::from(self.count() > 1 || bytes[start] == b'"');
         }
     }
 
