@@ -5,6 +5,7 @@
 mod bench;
 mod doctor;
 mod generate;
+mod images;
 mod llama;
 mod merge;
 mod model;

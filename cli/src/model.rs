@@ -1,7 +1,7 @@
 //! The reference models by name.
 
 use clap::ValueEnum;
-use hotloop::models::{Cnn, Gpt, GptConfig, Mlp};
+use hotloop::models::{Cnn, Gpt, GptConfig, Mlp, ResNet};
 use hotloop::sparse::Sparsity;
 use hotloop::{Linear, Params, Result, Tensor, Weights};
 
@@ -19,16 +19,28 @@ pub enum Classifier {
     Mlp,
     SmallMlp,
     Cnn,
+    Resnet18,
+    Resnet50,
 }
 
 impl Classifier {
     /// The model that these weights are of, by its tensors.
     pub fn of(weights: &Weights) -> Option<Classifier> {
-        match weights.get("layers.0.bias").map(Tensor::len) {
-            Some(SMALL_WIDTH) => Some(Classifier::SmallMlp),
-            Some(_) => Some(Classifier::Mlp),
-            None => weights.get("blocks.0.conv.weight").map(|_| Classifier::Cnn),
-        }
+        let width = weights.get("layers.0.bias").map(Tensor::len);
+        let signs = [
+            (
+                "layers.0.bias",
+                if width == Some(SMALL_WIDTH) { Classifier::SmallMlp } else { Classifier::Mlp },
+            ),
+            ("blocks.0.conv.weight", Classifier::Cnn),
+            ("layer1.0.conv3.weight", Classifier::Resnet50),
+            ("layer1.0.conv2.weight", Classifier::Resnet18),
+        ];
+        signs.into_iter().find(|(name, _)| weights.get(name).is_some()).map(|(_, model)| model)
+    }
+
+    pub fn is_resnet(self) -> bool {
+        matches!(self, Classifier::Resnet18 | Classifier::Resnet50)
     }
 
     pub fn build(
@@ -49,6 +61,11 @@ impl Classifier {
                 let cnn = Cnn::new(params.clone(), sample_shape, classes)?;
                 sparsify(cnn.feed_forward(), sparsity)?;
                 Ok(Box::new(move |inputs| cnn.forward(inputs)))
+            }
+            Classifier::Resnet18 | Classifier::Resnet50 => {
+                let make = if self == Classifier::Resnet18 { ResNet::resnet18 } else { ResNet::resnet50 };
+                let resnet = make(params.clone(), classes)?;
+                Ok(Box::new(move |images| resnet.forward(images)))
             }
         }
     }

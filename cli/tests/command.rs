@@ -1,5 +1,7 @@
 //! The `hotloop` command, run as a script would run it.
 
+#[path = "command/images.rs"]
+mod images;
 #[path = "command/predict.rs"]
 mod predict;
 #[path = "command/tables.rs"]

@@ -6,6 +6,7 @@
 mod batches;
 mod buckets;
 mod dataset;
+mod images;
 mod loader;
 mod plan;
 mod preparation;
@@ -19,6 +20,7 @@ use std::path::Path;
 pub use batches::Batches;
 pub use buckets::Buckets;
 pub use dataset::Dataset;
+pub use images::ImageTransform;
 pub(crate) use loader::AnyLoader;
 pub use loader::Loader;
 pub use plan::Position;

@@ -6,6 +6,8 @@ use std::str::FromStr;
 use hotloop_hl::error;
 use serde::{Deserialize, Serialize};
 
+use super::ImageTransform;
+use super::read::classes::{not_among, word_key};
 use crate::{Error, Result};
 
 /// What a model is to tell of a sample.
@@ -53,6 +55,7 @@ pub(super) enum Inputs {
     /// All columns of a table or a matrix, in the file's order.
     Columns(Vec<Column>),
     Arrays(Arrays),
+    Images(ImageTransform),
 }
 
 /// Samples of two or more axes.
@@ -129,6 +132,26 @@ impl Preparation {
         Preparation { inputs, target: Target::Classes(classes.into()) }
     }
 
+    /// For classifying image files.
+    pub fn of_images(transform: ImageTransform, classes: &[String]) -> Preparation {
+        Preparation { inputs: Inputs::Images(transform), target: Target::Classes(classes.into()) }
+    }
+
+    /// How images reach the model, if it takes image files.
+    pub fn images(&self) -> Option<ImageTransform> {
+        if let Inputs::Images(transform) = self.inputs { Some(transform) } else { None }
+    }
+
+    /// The number of the class that has this name, or else differs from it only as a table's spellings may.
+    pub fn class(&self, name: &str) -> Result<usize> {
+        let (names, key) = (self.classes(), word_key(name));
+        let found = names
+            .iter()
+            .position(|own| own == name)
+            .or_else(|| names.iter().position(|own| word_key(own) == key));
+        found.ok_or_else(|| error!(Data, "{}", not_among(name, names)))
+    }
+
     /// What the model tells.
     pub fn task(&self) -> Task {
         if matches!(self.target, Target::Classes(_)) { Task::Classify } else { Task::Regress }
@@ -142,6 +165,7 @@ impl Preparation {
     /// The shape of one prepared sample.
     pub fn sample_shape(&self) -> Vec<usize> {
         match &self.inputs {
+            Inputs::Images(transform) => vec![3, transform.size, transform.size],
             Inputs::Columns(columns) => vec![columns.iter().map(|column| column.encoding.width()).sum()],
             Inputs::Arrays(Arrays { shape, channels_last, .. }) => {
                 let mut shape = shape.clone();
@@ -167,6 +191,11 @@ impl Preparation {
     /// Whether a stored one can be used. JSON has no numbers that are not finite.
     fn is_sound(&self) -> bool {
         let has_inputs = match &self.inputs {
+            Inputs::Images(ImageTransform { size, crop, deviation, .. }) => {
+                (1..=4096).contains(size)
+                    && (0.1..=1.0).contains(crop)
+                    && deviation.iter().all(|&own| own > 0.0)
+            }
             Inputs::Columns(_) => self.sample_shape() != [0],
             Inputs::Arrays(Arrays { shape, channels_last, divisor }) => {
                 let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));

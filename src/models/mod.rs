@@ -4,8 +4,10 @@ mod cnn;
 mod gpt;
 mod lstm;
 mod mlp;
+mod resnet;
 
 pub use cnn::Cnn;
 pub use gpt::{Gpt, GptConfig};
 pub use lstm::LstmClassifier;
 pub use mlp::Mlp;
+pub use resnet::ResNet;

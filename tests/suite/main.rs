@@ -15,6 +15,7 @@ mod endurance;
 mod errors;
 mod failures;
 mod fallbacks;
+mod images;
 mod libraries;
 mod loader;
 mod lora;

@@ -1,6 +1,7 @@
 //! Predictions as CSV that is safe to open in a spreadsheet, or as JSON lines.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use hotloop::data::{Preparation, Task};
 use hotloop::{Error, ErrorKind, Result};
@@ -8,6 +9,8 @@ use serde_json::{Map, Value, json};
 
 pub struct Rows<'a> {
     preparation: &'a Preparation,
+    /// Empty unless the samples are images.
+    files: &'a [PathBuf],
     is_json: bool,
     /// The rows so far.
     count: usize,
@@ -35,8 +38,8 @@ fn short(number: f32) -> Value {
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(preparation: &'a Preparation, is_json: bool) -> Rows<'a> {
-        Rows { preparation, is_json, count: 0 }
+    pub fn new(preparation: &'a Preparation, files: &'a [PathBuf], is_json: bool) -> Rows<'a> {
+        Rows { preparation, files, is_json, count: 0 }
     }
 
     /// Prints a batch of probabilities or of a regression's outputs, and says whether anyone still reads.
@@ -48,7 +51,8 @@ impl<'a> Rows<'a> {
                 .classes()
                 .iter()
                 .map(|class| format!(",{}", cell(&format!("probability_{class}"))));
-            text = format!("prediction{}\n", String::from_iter(classes));
+            let file = if self.files.is_empty() { "" } else { "file," };
+            text = format!("{file}prediction{}\n", String::from_iter(classes));
         }
         for outputs in outputs.chunks(self.preparation.outputs()) {
             self.count += 1;
@@ -74,14 +78,16 @@ impl<'a> Rows<'a> {
             (self.preparation.quantity(outputs[0].into()).into(), &[][..])
         };
         let probabilities = probabilities.iter().map(|&own| short(own));
+        let file = self.files.get(self.count - 1).map(|file| Value::from(file.to_string_lossy()));
         if !self.is_json {
-            let values = [prediction].into_iter().chain(probabilities);
+            let values = file.into_iter().chain([prediction]).chain(probabilities);
             return Vec::from_iter(
                 values.map(|value| value.as_str().map_or_else(|| value.to_string(), cell)),
             )
             .join(",");
         }
-        let mut row = json!({"prediction": prediction});
+        let mut row = file.map_or(json!({}), |file| json!({"file": file}));
+        row["prediction"] = prediction;
         if !classes.is_empty() {
             row["probabilities"] = Map::from_iter(classes.iter().cloned().zip(probabilities)).into();
         }

@@ -42,7 +42,7 @@ impl Training {
         let (len, trial) = (rows.len(), Training { steps: self.steps.min(MOST_STEPS), ..self });
         // However high the rate, a step takes only a small share of a weight.
         let most = 0.05 / self.lr;
-        if len >= SMALL || len < 8 || self.steps == 0 {
+        if !(8..SMALL).contains(&len) || self.steps == 0 {
             return Ok((PRIOR / len as f64).min(1.0).min(most));
         }
         let [inputs, labels] =

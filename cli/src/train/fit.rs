@@ -114,7 +114,7 @@ pub fn fit(
     }
     if options.json {
         let mut result = json!({
-            "model": arguments.model.to_string(),
+            "model": arguments.model().to_string(),
             "device": options.devices(),
             "workers": parallel::ranks(),
             "precision": precision.to_string(),

@@ -99,6 +99,7 @@ pub(super) fn recipe(
         AdamW::new(params).lr(arguments.reference_lr()).schedule(Schedule::cosine(steps))
     };
     Ok(Recipe {
+        inputs: Recipe::first_field(),
         forward,
         adamw,
         steps,

@@ -52,6 +52,7 @@ pub(super) fn recipe(
         .schedule(Schedule::cosine(steps).warmup(WARMUP.min(steps / 6)).floor(0.1))
         .clip_norm(GPT_CLIP);
     Ok(Recipe {
+        inputs: Recipe::first_field(),
         forward: gpt_forward(gpt, sparsity)?,
         adamw,
         steps,

@@ -53,6 +53,11 @@ pub fn word_key(word: &str) -> String {
     if word.nfkc().nth(1).is_none() { word.nfkc().collect() } else { folded(word) }
 }
 
+/// What to say of a class that is none of a model's.
+pub fn not_among(class: &str, names: &[String]) -> String {
+    format!("{} is not a class that the model was trained on; those are {}", quoted(class), listed(names))
+}
+
 /// Whether a row of sums would begin with this cell.
 pub fn is_summary(cell: &str) -> bool {
     SUMMARIES.iter().any(|word| cell.trim_end_matches(':').eq_ignore_ascii_case(word))
@@ -148,8 +153,7 @@ impl Classes {
         let known = HashMap::<String, i64>::from_iter(names.iter().map(|name| word_key(name)).zip(0..));
         let class = |spelling: &Spelling| match known.get(&word_key(&spelling.label.name())) {
             Some(&class) => Ok(class),
-            None => spelling
-                .fail(&format!("is not a class that the model was trained on; those are {}", listed(names))),
+            None => refuse!(&spelling.place, "{}", not_among(&spelling.label.name(), names)),
         };
         self.spellings.iter().map(class).collect()
     }

@@ -1,7 +1,7 @@
 //! Reading the files that people have. This file chooses the reader: by a file's content, or a folder's names.
 
 mod array;
-mod classes;
+pub(super) mod classes;
 mod columns;
 pub(super) mod file;
 pub(super) mod idx;
@@ -246,6 +246,7 @@ impl Reader {
         let (name, text) = (&input.name, text::decode(input, self.bytes())?);
         let columns: &[Column] = match known {
             Inputs::Columns(columns) => columns,
+            Inputs::Images(_) => refuse!(name, "{}", prepare::TAKES_IMAGES),
             Inputs::Arrays(arrays) => &prepare::as_columns(name, arrays, text.len())?,
         };
         let stored = columns.iter().zip(1usize..).find(|(column, _)| column.encoding == Encoding::Label);

@@ -12,6 +12,8 @@ use crate::{DType, Tensor};
 /// An array's divisor is found from about this many of its values.
 const SAMPLED: usize = 1 << 20;
 
+pub const TAKES_IMAGES: &str = "the model was trained on image files, and takes no table or array";
+
 /// Whether each of the first part's `len` samples is trained on. Without a test part, a tenth is not.
 pub fn training(name: &str, len: usize, has_test: bool) -> Result<Vec<bool>> {
     let mut trains = vec![true; len];
@@ -125,6 +127,7 @@ fn apply(
     let Portion { mut values, sample_shape, len } = portion;
     let width: usize = sample_shape.iter().product();
     match inputs {
+        Inputs::Images(_) => refuse!(name, "{TAKES_IMAGES}"),
         Inputs::Columns(columns) => {
             if !is_encoded {
                 let places = columns::find(name, columns, &vec![String::new(); width], None)?;
