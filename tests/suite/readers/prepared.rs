@@ -14,6 +14,9 @@ use crate::support::{Outcome, assert_fails};
 /// Sizes with mean 4 and deviation 2, and one gap.
 const PETS: &str = "size,fur,label\n2,short,cat\n6,long,dog\n2,Short,cat\n6,long,dog\nNA,short,cat\n";
 
+/// The cell in a row of that number.
+type Cell = fn(usize) -> String;
+
 /// Trains on all of `train`, and holds out `test`.
 fn prepare_parts(train: &str, test: &str) -> Result<(Split, Preparation)> {
     let files = Folder::new();
@@ -177,7 +180,7 @@ fn labels_tell_the_task_or_the_message_asks() -> Outcome {
 
 #[test]
 fn each_column_is_used_for_what_it_holds() -> Outcome {
-    let cases: [(&str, fn(usize) -> String, &str); 11] = [
+    let cases: [(&str, Cell, &str); 11] = [
         ("Nr", |row| (row + 1).to_string(), "unused"),
         ("shuffled", |row| (row * 7 % 60).to_string(), "unused"),
         ("index", |row| (row * row).to_string(), "unused"),
@@ -203,7 +206,7 @@ fn each_column_is_used_for_what_it_holds() -> Outcome {
 
 #[test]
 fn numbers_that_cannot_be_read_are_not_taken_for_categories() {
-    let cases: [(fn(usize) -> String, &str); 5] = [
+    let cases: [(Cell, &str); 5] = [
         (
             |row| if row == 7 { "O".into() } else { (row % 3).to_string() },
             r#"line 9, column "x": expected a number, found "O""#,
