@@ -1,9 +1,9 @@
 //! The reference models by name.
 
 use clap::ValueEnum;
-use hotloop::models::{Cnn, Gpt, GptConfig, Mlp};
+use hotloop::models::{Cnn, Gpt, GptConfig, Mlp, ResNet};
 use hotloop::sparse::Sparsity;
-use hotloop::{Linear, Params, Result, Tensor};
+use hotloop::{Linear, Params, Result, Tensor, Weights};
 
 /// A model's forward pass, from a batch of inputs to logits.
 pub type Forward = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
@@ -11,13 +11,38 @@ pub type Forward = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
 /// The norm that the GPTs' gradients are clipped at.
 pub const GPT_CLIP: f64 = 1.0;
 
-#[derive(Clone, Copy)]
+/// The width of the hidden layers for a small table.
+const SMALL_WIDTH: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
 pub enum Classifier {
     Mlp,
+    SmallMlp,
     Cnn,
+    Resnet18,
+    Resnet50,
 }
 
 impl Classifier {
+    /// The model that these weights are of, by its tensors.
+    pub fn of(weights: &Weights) -> Option<Classifier> {
+        let width = weights.get("layers.0.bias").map(Tensor::len);
+        let signs = [
+            (
+                "layers.0.bias",
+                if width == Some(SMALL_WIDTH) { Classifier::SmallMlp } else { Classifier::Mlp },
+            ),
+            ("blocks.0.conv.weight", Classifier::Cnn),
+            ("layer1.0.conv3.weight", Classifier::Resnet50),
+            ("layer1.0.conv2.weight", Classifier::Resnet18),
+        ];
+        signs.into_iter().find(|(name, _)| weights.get(name).is_some()).map(|(_, model)| model)
+    }
+
+    pub fn is_resnet(self) -> bool {
+        matches!(self, Classifier::Resnet18 | Classifier::Resnet50)
+    }
+
     pub fn build(
         self,
         params: &Params,
@@ -26,8 +51,9 @@ impl Classifier {
         sparsity: Option<&Sparsity>,
     ) -> Result<Forward> {
         match self {
-            Classifier::Mlp => {
-                let mlp = Mlp::new(params.clone(), &[sample_shape.iter().product(), 1024, 1024, classes])?;
+            Classifier::Mlp | Classifier::SmallMlp => {
+                let width = if self == Classifier::Mlp { 1024 } else { SMALL_WIDTH };
+                let mlp = Mlp::new(params.clone(), &[sample_shape.iter().product(), width, width, classes])?;
                 sparsify(mlp.feed_forward(), sparsity)?;
                 Ok(Box::new(move |inputs| mlp.forward(inputs)))
             }
@@ -35,6 +61,11 @@ impl Classifier {
                 let cnn = Cnn::new(params.clone(), sample_shape, classes)?;
                 sparsify(cnn.feed_forward(), sparsity)?;
                 Ok(Box::new(move |inputs| cnn.forward(inputs)))
+            }
+            Classifier::Resnet18 | Classifier::Resnet50 => {
+                let make = if self == Classifier::Resnet18 { ResNet::resnet18 } else { ResNet::resnet50 };
+                let resnet = make(params.clone(), classes)?;
+                Ok(Box::new(move |images| resnet.forward(images)))
             }
         }
     }

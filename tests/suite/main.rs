@@ -16,6 +16,7 @@ mod errors;
 mod failures;
 mod fallbacks;
 mod gemm;
+mod images;
 mod libraries;
 mod lm_head;
 mod loader;

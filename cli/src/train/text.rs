@@ -6,7 +6,7 @@ use hotloop::optim::{Group, Schedule};
 use hotloop::sparse::Sparsity;
 use hotloop::{AdamW, Error, ErrorKind, Params, Result, Weights};
 
-use super::{Arguments, Recipe};
+use super::{Arguments, Goal, Recipe};
 use crate::model::{GPT_CLIP, LanguageModel, gpt_forward};
 
 const STEPS: u64 = 600;
@@ -52,11 +52,13 @@ pub(super) fn recipe(
         .schedule(Schedule::cosine(steps).warmup(WARMUP.min(steps / 6)).floor(0.1))
         .clip_norm(GPT_CLIP);
     Ok(Recipe {
+        inputs: Recipe::first_field(),
         forward: gpt_forward(gpt, sparsity)?,
         adamw,
         steps,
         train,
         held_out: Box::new(held_out.batches(batch, config.context)),
-        is_classifier: false,
+        goal: Goal::NextToken,
+        preparation: None,
     })
 }
