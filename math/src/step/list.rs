@@ -173,8 +173,6 @@ pub(crate) struct List {
     pub outputs: Vec<(ValueId, View)>,
     /// What each assigned state holds at the end, from the start of the value and in the state's layout.
     pub writes: Vec<(State, ValueId)>,
-    /// No nodes, but room for the next pass's. New memory would cost a long list a page fault for every few.
-    pub spare: Vec<Node>,
     /// Distinct calls, by a hash of their name, inputs and caller.
     interned: FxHashMap<u64, SmallVec<[Call; 1]>>,
 }

@@ -73,7 +73,8 @@ pub(super) fn lower(mut list: List) -> Result<Lowered> {
         let (last, count) = last_use[value];
         last_use[value] = (Some(index), if last == Some(index) { count + 1 } else { 1 });
     }
-    let nodes = std::mem::replace(&mut list.nodes, std::mem::take(&mut list.spare));
+    let lowered_nodes = Vec::with_capacity(list.nodes.len());
+    let nodes = std::mem::replace(&mut list.nodes, lowered_nodes);
     let is_spent = |value: ValueId, index: usize| last_use[value] == (Some(index), 1);
 
     // The state that each value is bound for, by itself or through updates in place.

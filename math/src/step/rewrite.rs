@@ -24,7 +24,7 @@ pub(super) fn rewrite(
     mut rule: impl FnMut(&mut Rewriter, Node) -> Result<()>,
 ) -> Result<List> {
     let (uses, origins, values) = (list.uses(), list.writers(), list.values.len());
-    let emitted = std::mem::take(&mut list.spare);
+    let emitted = Vec::with_capacity(list.nodes.len());
     let pending = std::mem::replace(&mut list.nodes, emitted).into_iter().map(Some).collect();
     let mut graph =
         Rewriter { list, pending, uses, origins, writers: Vec::new(), replacements: (0..values).collect() };
@@ -36,8 +36,7 @@ pub(super) fn rewrite(
             node.results.iter().for_each(|&value| graph.writers[value] = Some(place));
         }
     }
-    let Rewriter { mut list, replacements, pending, .. } = graph;
-    list.spare = pending.into_iter().map_while(|node| node).collect();
+    let Rewriter { mut list, replacements, .. } = graph;
     list.outputs.iter_mut().for_each(|output| output.0 = replacements[output.0]);
     list.writes.iter_mut().for_each(|write| write.1 = replacements[write.1]);
     Ok(list)

@@ -5,12 +5,12 @@ use crate::step::list::List;
 pub(super) fn run(mut list: List) -> List {
     let mut needed = vec![false; list.values.len()];
     list.roots().for_each(|value| needed[value] = true);
-    list.nodes.reverse();
-    list.nodes.retain(|node| {
-        let is_needed = node.call.op().has_effects() || node.results.iter().any(|&value| needed[value]);
-        node.inputs.iter().for_each(|&value| needed[value] |= is_needed);
-        is_needed
-    });
-    list.nodes.reverse();
+    let mut is_kept = vec![false; list.nodes.len()];
+    for (node, is_kept) in list.nodes.iter().zip(&mut is_kept).rev() {
+        *is_kept = node.results.iter().any(|&value| needed[value]) || node.call.op().has_effects();
+        node.inputs.iter().for_each(|&value| needed[value] |= *is_kept);
+    }
+    let mut is_kept = is_kept.into_iter();
+    list.nodes.retain(|_| is_kept.next() == Some(true));
     list
 }
