@@ -8,8 +8,8 @@ use crate::cuda::{Compiler, Rows, Source, row_vector};
 use crate::ops::indices::IGNORED;
 use crate::{CudaPlan, View};
 
-/// The shared memory in which each of a Hopper's blocks keeps the start of a long row.
-const KEPT_BYTES: usize = 96 << 10;
+/// The shared memory in which each of a multiprocessor's two blocks keeps the start of a long row.
+const KEPT_BYTES: usize = 110 << 10;
 
 pub(super) fn plan(op: CrossEntropy, inputs: &[View], compiler: &Compiler) -> Result<CudaPlan> {
     let [rows, classes] = inputs[0].dims()?;

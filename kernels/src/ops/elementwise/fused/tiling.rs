@@ -39,6 +39,8 @@ impl Tiling {
         let Needs { runs, fetched, reduces, sums } = needs;
         let widest = 1 << (runs | 8).trailing_zeros();
         let covered = |vector: usize, lanes: usize| matrix.width.div_ceil(vector * lanes);
+        // Very many short rows, as a norm on each head has.
+        let is_narrow = matrix.width <= 256 && matrix.rows >= 1 << 15;
         let (vector, lanes) = if reduces {
             // A thread's registers hold its share of this row, of the next, and of each sum.
             let most = if sums > 0 { 12 } else { (64 / fetched.max(2)).max(12) };
@@ -47,8 +49,11 @@ impl Tiling {
             let choices = vectors.flat_map(|vector| lanes.clone().map(move |lanes| (vector, lanes)));
             let cost = |&(vector, lanes): &(usize, usize)| {
                 let padded = covered(vector, lanes) * vector * lanes;
-                // In percent: idle threads, short loads, barriers, and short runs of memory.
-                let penalties = [(vector < widest, 4), (lanes > 32, 8), (lanes < 16, 6)];
+                // In percent: idle threads, short loads, barriers, short runs of memory, and work for each row that few
+                // elements share.
+                let is_thinly_spread = is_narrow && sums == 0 && padded / lanes < 16;
+                let penalties =
+                    [(vector < widest, 4), (lanes > 32, 8), (lanes < 16, 6), (is_thinly_spread, 8)];
                 let penalty: usize =
                     penalties.iter().map(|&(applies, size)| usize::from(applies) * size).sum();
                 (100 * padded / matrix.width + penalty, lanes.abs_diff(32))
@@ -70,6 +75,7 @@ impl Tiling {
         // The fewer threads a multiprocessor has, the more registers each gets.
         let threads = match (reduces, sums) {
             (true, 0) => 768,
+            (true, 1) if is_narrow && pieces * vector <= 8 => 1024,
             (true, ..=3) if pieces * vector <= 8 && fetched <= 4 => 768,
             (false, 1) if fetched <= 2 => 1536,
             (false, ..=2) => 1024,

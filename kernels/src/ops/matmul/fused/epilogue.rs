@@ -13,8 +13,9 @@ use crate::cuda::launches::{Place, Structure};
 use crate::ops::elementwise::fused::Walk;
 use crate::ops::elementwise::printer::{Operands, Printed, Value, print};
 
-/// The most rows that a thread works on at a time, for epilogues up to each weight. A long one needs the registers itself.
-const BATCHES: [(usize, usize); 4] = [(8, 12), (4, 36), (2, 64), (1, usize::MAX)];
+/// The rows that a thread can work on at a time, each with the heaviest epilogue and the most registers for inputs that do
+/// not spill.
+const BATCHES: [[usize; 3]; 3] = [[8, 24, 56], [4, 36, INPUT_REGISTERS], [2, 64, 100]];
 
 /// The kernel's `Params`.
 #[derive(Default)]
@@ -157,10 +158,10 @@ pub(super) fn generate(segment: &Segment, number: usize, params: &mut Params) ->
     let mut writer = Writer { segment, params, divisors, fetched, products, hints };
     let body = print(&segment.epilogue.expr().nodes, &mut writer).text;
     let Writer { fetched, products, hints, .. } = writer;
-    let fits = |&(batch, heaviest): &(usize, usize)| {
-        segment.epilogue.weight() <= heaviest && segment.input_registers(batch) <= INPUT_REGISTERS
+    let fits = |&[batch, heaviest, registers]: &[usize; 3]| {
+        segment.epilogue.weight() <= heaviest && segment.input_registers(batch) <= registers
     };
-    let batch = BATCHES.into_iter().find(fits).map_or(1, |(batch, _)| batch);
+    let batch = BATCHES.into_iter().find(fits).map_or(1, |[batch, ..]| batch);
     let (sums, span) = (segment.column_sums(), segment.span().unwrap_or(1));
     format!(
         "template <> struct Epilogue<{number}> {{\n\
