@@ -1,7 +1,10 @@
 //! Our own GEMM and the passes that feed it. A CPU runs the same fused operations, so it checks the passes, and a Hopper
 //! the kernel too.
 
-use hotloop::{Attention, DType, Execution, Pass, Result, Rotary, Step, Tensor, Worker, checkpoint};
+use hotloop::{
+    Attention, DType, Execution, Linear, Params, Pass, Precision, Result, Rotary, Sgd, Step, Tensor, Worker,
+    checkpoint,
+};
 
 use crate::support::check::{assert_close, assert_near, assert_same_bits, with_all_passes};
 use crate::support::reference::{Array, Numbers};
@@ -117,13 +120,15 @@ fn random_case(seed: u64) -> Result<(Tiling, impl Fn() -> Result<Vec<Tensor>> + 
 }
 
 fn check_random_cases(quarter: u64) -> Outcome {
-    let count = if std::env::var_os("HOTLOOP_BRIEF").is_some() { 5 } else { 14 };
+    // Under a sanitizer only the replays run, since cuBLASLt's kernels take it minutes.
+    let is_brief = std::env::var_os("HOTLOOP_BRIEF").is_some();
+    let count = if is_brief { 5 } else { 14 };
     let mut fused = 0;
     for seed in (0..count).map(|case| 4 * case + quarter) {
         let (tiling, body) = random_case(seed)?;
         let mut step = forced(tiling, &body);
         let (names, generator) = (names(&mut step)?, Worker::generator());
-        let [first, second, eager] = [true, true, false].map(|is_replayed| {
+        let [first, second, eager] = [true, true, is_brief].map(|is_replayed| {
             Worker::set_generator(generator);
             if is_replayed { step.run(NO_INPUTS) } else { body() }
         });
@@ -257,6 +262,26 @@ on_each_device! {
             let plain = plain?;
             assert_near(&plain, &block.gradients(false)?, 0.03)?;
             assert_same_bits(&checkpointed?, &plain, "with checkpoints");
+        }
+    }
+
+    fn clipping_takes_a_weights_norm_from_its_gradients_epilogue(_) {
+        // The squares of the last overflow f32.
+        for size in [1.0, 1e25] {
+            let (x, slope) = (Tensor::normal([200, 72], 0.0, 1.0)?, Tensor::normal([200, 136], 0.0, size)?);
+            let change = |is_replayed: bool| -> Result<Tensor> {
+                let params = Params::new(Precision::Bf16);
+                let (layer, sgd) = (Linear::without_bias(params.clone(), 72, 136)?, Sgd::new(&params).lr(1.0).clip_norm(1.0));
+                layer.weight().assign(&Tensor::zeros([136, 72], DType::F32)?)?;
+                let body = || sgd.update(layer.forward(&x)?.mul(&slope)?.sum()?.backward()?).map(|_| Vec::new());
+                let mut step = forced([2, 128, 2], body);
+                assert!(names(&mut step)?.contains(&"matmul+norm".to_owned()) || !has_the_kernel()?);
+                if is_replayed { step.run(NO_INPUTS) } else { body() }?;
+                layer.weight().master()
+            };
+            let found = change(true)?;
+            assert_close(&[found.square()?.sum()?.item::<f32>()?.into()], &[1.0], 1e-5, &format!("the norm at {size}"));
+            assert_near(&[found], &[change(false)?], 1e-3)?;
         }
     }
 

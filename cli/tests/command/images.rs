@@ -109,7 +109,7 @@ fn published_weights_get_a_new_head_and_crops_repeat_after_a_resume_on_the_cpu()
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn published_weights_get_a_new_head_and_crops_repeat_after_a_resume_on_cuda() {
-    fine_tunes_and_resumes("cuda");
+    fine_tunes_and_resumes("cuda:0");
 }
 
 #[test]

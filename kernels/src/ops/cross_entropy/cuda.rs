@@ -8,8 +8,9 @@ use crate::cuda::{Compiler, Rows, Source, row_vector};
 use crate::ops::indices::IGNORED;
 use crate::{CudaPlan, View};
 
-/// The shared memory in which each of a multiprocessor's two blocks keeps the start of a long row.
-const KEPT_BYTES: usize = 110 << 10;
+/// The shared memory in which a Hopper's block keeps the start of its row: with two blocks on a multiprocessor, which is
+/// faster while that is most of the row, and with one.
+const KEPT_BYTES: [usize; 2] = [110 << 10, 224 << 10];
 
 pub(super) fn plan(op: CrossEntropy, inputs: &[View], compiler: &Compiler) -> Result<CudaPlan> {
     let [rows, classes] = inputs[0].dims()?;
@@ -18,7 +19,7 @@ pub(super) fn plan(op: CrossEntropy, inputs: &[View], compiler: &Compiler) -> Re
     let size = inputs[0].dtype().size();
     let keeps =
         op.gradient && shape.lanes == 1024 && vector * size == 16 && compiler.target().architecture == 90;
-    let kept_bytes = if keeps { KEPT_BYTES } else { 0 };
+    let kept_bytes = if keeps { KEPT_BYTES[usize::from(classes * size > KEPT_BYTES[0] / 2 * 3)] } else { 0 };
     let source =
         Source::new().element("T", inputs[0].dtype()).constant("V", vector).constant("IGNORED", IGNORED);
     let source =

@@ -2,17 +2,20 @@
 //! their results as its epilogue, two of them as a gated pair, and those that share an operand in one launch.
 
 use hotloop_hl::Result;
-use hotloop_kernels::Op;
 use hotloop_kernels::ops::elementwise::Elementwise;
 use hotloop_kernels::ops::matmul::Matmul;
-use hotloop_kernels::ops::matmul::fused::{FusedMatmul, Segment};
+use hotloop_kernels::ops::matmul::fused::{FusedMatmul, Output, Segment};
+use hotloop_kernels::ops::update::Clip;
+use hotloop_kernels::{Op, View};
+use rustc_hash::FxHashMap;
 
 use crate::step::list::{Emitter, List, Node, Operand, ValueId};
 use crate::step::regroup::{Regrouping, regroup};
+use crate::step::rewrite::rewrite;
 
 /// Below these sides or this arithmetic, a matmul is bound by memory or by latency, and cuBLASLt has better kernels.
 const SHORTEST_SIDE: usize = 128;
-const FEWEST_FLOPS: u64 = 1 << 31;
+const FEWEST_FLOPS: u64 = 1 << 32;
 /// What one more launch costs in microseconds, and the bytes that an expression moves in one.
 const LAUNCH: f64 = 2.5;
 const BYTES: f64 = 2.7e6;
@@ -39,18 +42,25 @@ impl Hopper {
         Some(LAUNCH + FusedMatmul::microseconds(segments, self.multiprocessors)?)
     }
 
-    /// Appends the launch, and what finishes its sums.
-    pub(super) fn emit(self, to: &mut Emitter, segments: &[Segment]) -> Result<()> {
+    /// Appends the launch, and what finishes its sums. Returns what has the norm of each value that asked for that.
+    pub(super) fn emit(self, to: &mut Emitter, segments: &[Segment]) -> Result<Vec<(ValueId, Operand)>> {
         let (op, reads) = FusedMatmul::new(segments, self.multiprocessors, self.tiles);
         let views = op.outputs(&Vec::from_iter(reads.iter().map(|read| read.1.clone())))?;
-        let (mut results, mut sums) = (Vec::new(), Vec::new());
-        for ((value, sum), view) in segments.iter().flat_map(Segment::results).zip(op.sums()).zip(&views) {
-            let parts = sum.map(|sum| (sum, to.fresh(view), value));
-            results.push(parts.as_ref().map_or(value, |(_, parts, _)| parts.value));
-            sums.extend(parts);
+        let (mut results, mut sums, mut norms) = (Vec::new(), Vec::new(), Vec::new());
+        for ((value, kind), view) in
+            segments.iter().flat_map(Segment::results).zip(op.output_kinds()).zip(views)
+        {
+            let output = if let Output::Whole = kind { Operand { value, view } } else { to.fresh(&view) };
+            results.push(output.value);
+            match kind {
+                Output::Whole => {}
+                Output::Parts(sum) => sums.push((sum, output, value)),
+                Output::Norms => norms.push((value, output)),
+            }
         }
         to.push_into(op, reads.into_iter().map(|(value, view)| Operand { value, view }).collect(), &results)?;
-        sums.into_iter().try_for_each(|(sum, parts, value)| to.push_into(sum, vec![parts], &[value]))
+        sums.into_iter().try_for_each(|(sum, parts, value)| to.push_into(sum, vec![parts], &[value]))?;
+        Ok(norms)
     }
 }
 
@@ -66,6 +76,8 @@ struct Group {
 struct Planner<'a> {
     graph: &'a Regrouping,
     hopper: Hopper,
+    /// The gradients that clipping would read once more for their norm.
+    normed: &'a FxHashMap<ValueId, View>,
 }
 
 pub(super) fn run(list: List, hopper: Hopper) -> Result<List> {
@@ -73,9 +85,31 @@ pub(super) fn run(list: List, hopper: Hopper) -> Result<List> {
         let is_large = || hopper.is_forced || node.call.cost().flops >= FEWEST_FLOPS;
         (node.call.op_as::<Matmul>().is_some() || node.call.op_as::<FusedMatmul>().is_some()) && is_large()
     };
-    regroup(list, is_matmul, |graph, index| {
-        let Some((members, segments)) = (Planner { graph, hopper }).launch(index) else { return Ok(()) };
-        graph.join(&members, |to| hopper.emit(to, &segments))
+    // The first input of a norm is a factor.
+    let norm_inputs = list
+        .nodes
+        .iter()
+        .filter(|node| node.call.op_as::<Clip>().is_some())
+        .flat_map(|node| node.operands().split_off(1));
+    let is_whole = |own: &Operand| own.view.distinct_bytes() == list.values[own.value].len;
+    let normed = FxHashMap::from_iter(norm_inputs.filter(is_whole).map(|own| (own.value, own.view)));
+    let mut norms = FxHashMap::default();
+    let list = regroup(list, is_matmul, |graph, index| {
+        let Some((members, segments)) = (Planner { graph, hopper, normed: &normed }).launch(index) else {
+            return Ok(());
+        };
+        graph.join(&members, |to| hopper.emit(to, &segments).map(|own| norms.extend(own)))
+    })?;
+    if norms.is_empty() {
+        return Ok(list);
+    }
+    rewrite(list, |graph, node| {
+        let Some(op) = node.call.op_as::<Clip>() else { return graph.keep(node) };
+        let mut operands = node.operands();
+        for operand in operands.iter_mut().skip(1).filter(|own| normed.get(&own.value) == Some(&own.view)) {
+            *operand = norms.get(&operand.value).unwrap_or(operand).clone();
+        }
+        graph.emit(&node).push_into(*op, operands, &node.results)
     })
 }
 
@@ -161,9 +195,12 @@ impl Planner<'_> {
         (grown.members.len() > group.members.len() && graph.can_join(&grown.members)).then_some(grown)
     }
 
-    /// The segment with only the results that are read outside the group.
+    /// The segment with only the results that are read outside the group, and the norms of gradients among them.
     fn finished(&self, Group { members, segment, .. }: &Group) -> Segment {
-        segment.keeping(|value| self.graph.uses(value).iter().any(|reader| !members.contains(reader)))
+        let needed =
+            segment.keeping(|value| self.graph.uses(value).iter().any(|reader| !members.contains(reader)));
+        let normed = needed.results().filter(|value| self.normed.contains_key(value));
+        normed.fold(needed.clone(), |own, value| own.with_norms(value).unwrap_or(own))
     }
 
     fn together(&self, group: &Group) -> Option<f64> {
@@ -171,7 +208,7 @@ impl Planner<'_> {
     }
 
     /// The time of the members as they are.
-    fn apart(&self, Group { members, matmuls, .. }: &Group) -> f64 {
+    fn apart(&self, Group { members, segment, matmuls }: &Group) -> f64 {
         let reduces = |index: &usize| {
             let op = self.graph.free(*index).and_then(|node| node.call.op_as::<Elementwise>());
             !members.contains(index) && op.is_some_and(Elementwise::reduces)
@@ -182,6 +219,10 @@ impl Planner<'_> {
             false => LAUNCH + node.call.cost().bytes as f64 / BYTES,
         };
         let nodes = members.iter().map(|&index| self.graph.node(index));
-        matmuls + nodes.filter(|node| node.call.op_as::<Elementwise>().is_some()).map(time).sum::<f64>()
+        let normed: usize =
+            segment.results().filter_map(|value| self.normed.get(&value)).map(View::distinct_bytes).sum();
+        matmuls
+            + normed as f64 / BYTES
+            + nodes.filter(|node| node.call.op_as::<Elementwise>().is_some()).map(time).sum::<f64>()
     }
 }

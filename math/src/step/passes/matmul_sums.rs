@@ -54,7 +54,7 @@ pub(super) fn run(list: List, hopper: Hopper) -> Result<List> {
                 hopper.emit(
                     &mut graph.emit(&Node { region, ..sum.matmuls[0].clone() }),
                     std::slice::from_ref(segment),
-                )?
+                )?;
             }
             None => graph.keep(node)?,
         }

@@ -5,6 +5,7 @@ use hotloop_hl::Result;
 use super::super::Matrix;
 use super::super::cpu::{Operand, multiply};
 use super::segment::{Axis, Kind, Segment, Source};
+use super::tiling::TILE_ROWS;
 use crate::cpu::{slice, slice_mut};
 use crate::op::Scratch;
 use crate::ops::elementwise::{self, Builder, Elementwise};
@@ -141,11 +142,21 @@ impl Plan {
                 (slice::<f32>(terms, rows * columns), slice_mut(frame.outputs[position], view.len()))
             };
             parts.fill(0f32);
-            for (index, term) in terms.iter().enumerate() {
-                let (row, column) = (index / columns, index % columns);
-                match kind {
-                    Kind::RowSum => parts[column / self.segment.piece_columns() * rows + row] += term,
-                    _ => parts[row / super::tiling::TILE_ROWS * columns + column] += term,
+            for (row, terms) in terms.chunks(*columns).enumerate() {
+                if kind == Kind::ColumnSum {
+                    parts[row / TILE_ROWS * columns..]
+                        .iter_mut()
+                        .zip(terms)
+                        .for_each(|(sum, term)| *sum += term);
+                    continue;
+                }
+                for (piece, terms) in terms.chunks(self.segment.piece_columns()).enumerate() {
+                    let norm = || match terms.iter().map(|&term| f64::from(term).powi(2)).sum::<f64>().sqrt()
+                    {
+                        norm if norm.is_finite() => norm.min(f32::MAX.into()) as f32,
+                        norm => norm as f32,
+                    };
+                    parts[piece * rows + row] = if kind == Kind::Norms { norm() } else { terms.iter().sum() };
                 }
             }
         }

@@ -73,12 +73,28 @@ struct Place {
         UNROLL for (int i = 0; i < pack.WORDS; i++) store_if(is_inside(), to + i, pack.words[i]);
     }
 
-    // `parts` has a vector of the rows' sums for each piece.
-    template <class Value> INLINE void sum_row(f32 *parts, Value value) const {
+    // The sum over this row of the piece.
+    template <class Value> INLINE f32 total(Value value) const {
         f32 sum = value(0);
         UNROLL for (int i = 1; i < V; i++) sum += value(i);
-        sum = across<8>(has_column() ? sum : 0.0f, Sum());
-        store_if(is_inside() & lane() % 8 == 0, parts + ((u64)(column / PIECE_COLUMNS) * rows + row), __float_as_uint(sum));
+        return across<8>(has_column() ? sum : 0.0f, Sum());
+    }
+
+    // `parts` has a number for each row, one piece after the other.
+    INLINE void store_part(f32 *parts, f32 part) const {
+        store_if(is_inside() & lane() % 8 == 0, parts + ((u64)(column / PIECE_COLUMNS) * rows + row), __float_as_uint(part));
+    }
+
+    template <class Value> INLINE void sum_row(f32 *parts, Value value) const { store_part(parts, total(value)); }
+
+    // Squares that overflow are summed again at a smaller scale, so that finite values have a finite norm.
+    template <class Value> INLINE void store_norm(f32 *parts, Value value) const {
+        f32 norm = sqrtf(total(AT_EACH(value(i) * value(i))));
+        if (__any_sync(WHOLE_WARP, norm == INF)) {
+            const f32 smaller = sqrtf(total(AT_EACH(value(i) * 0x1p-70f * (value(i) * 0x1p-70f))));
+            if (norm == INF && smaller < INF) norm = fminf(smaller * 0x1p70f, 0x1.fffffep127f);
+        }
+        store_part(parts, norm);
     }
 };
 

@@ -139,6 +139,7 @@ impl Operands for Writer<'_> {
                 _ if node != id => Ok(()),
                 Kind::Stored => writeln!(text, "at.store(({} *){}, AT_EACH({value}));", c_type(dtype), to()),
                 Kind::RowSum => writeln!(text, "at.sum_row((f32 *){}, AT_EACH({value}));", to()),
+                Kind::Norms => writeln!(text, "at.store_norm((f32 *){}, AT_EACH({value}));", to()),
                 Kind::ColumnSum => writeln!(text, "if (at.has_row()) EACH sums[{sums}][i] += {value};"),
             };
             sums += usize::from(kind == Kind::ColumnSum);

@@ -22,6 +22,8 @@ pub(super) const INPUT_REGISTERS: usize = 72;
 pub(super) struct Layout {
     /// For A and for B: whether K runs down its columns in memory, and not along its rows.
     pub is_mn_major: [bool; 2],
+    /// Whether the lines of the largest operands start on multiples of 128 bytes.
+    pub is_aligned: bool,
     /// Whether the segments lie one below the other, and not side by side.
     pub is_stacked: bool,
     /// The most neighbouring panels that an epilogue reads together.
@@ -123,6 +125,11 @@ impl Segment {
         bytes / 4 + vector * self.column_sums()
     }
 
+    /// The results that have a number for each row of each piece.
+    pub(super) fn row_parts(&self) -> usize {
+        self.results.iter().filter(|result| matches!(result.1, Kind::RowSum | Kind::Norms)).count()
+    }
+
     pub(super) fn column_sums(&self) -> usize {
         self.results.iter().filter(|result| result.1 == Kind::ColumnSum).count()
     }
@@ -191,6 +198,8 @@ impl Layout {
             return None;
         }
         let span = segments.iter().try_fold(1, |span, own| Some(own.span()?.max(span)))?;
-        Some(Layout { is_mn_major: majors, is_stacked, span })
+        let is_aligned =
+            [a, b].iter().all(|own| Storage::of(&own.1).is_some_and(|own| own.leading.is_multiple_of(PANEL)));
+        Some(Layout { is_mn_major: majors, is_aligned, is_stacked, span })
     }
 }

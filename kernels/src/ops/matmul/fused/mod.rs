@@ -10,6 +10,7 @@ mod tiling;
 
 use hotloop_hl::{Result, ensure, error};
 use layout::Layout;
+use segment::Kind;
 pub use segment::{Axis, Read, Segment};
 use tiling::Tiling;
 
@@ -18,8 +19,17 @@ use crate::ops::elementwise::fused::SumParts;
 use crate::ops::elementwise::place;
 use crate::{Call, CpuPlan, CudaPlan, Op, View, Views};
 
-/// One or more segments. The outputs are their results in order: a stored one as `[1, rows, columns]`, and a sum as the
-/// input of a [`SumParts`].
+/// How an output stands for a segment's result.
+pub enum Output {
+    /// It is the result, as `[1, rows, columns]`.
+    Whole,
+    /// This operation makes the result of it.
+    Parts(SumParts),
+    /// It has the result's [norm](Segment::with_norms).
+    Norms,
+}
+
+/// One or more segments, with an output for each of their results.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FusedMatmul {
     name: String,
@@ -57,10 +67,13 @@ impl FusedMatmul {
         Some(Tiling::best(segments, &Layout::of(segments)?, multiprocessors, None).microseconds)
     }
 
-    /// For each output, the operation that finishes it, if it is the parts of a sum.
-    pub fn sums(&self) -> impl Iterator<Item = Option<SumParts>> {
-        let results = self.segments.iter().flat_map(Segment::outputs);
-        results.map(|(kind, dtype)| (kind != segment::Kind::Stored).then(|| SumParts::of(dtype)))
+    /// What each output is.
+    pub fn output_kinds(&self) -> impl Iterator<Item = Output> {
+        self.segments.iter().flat_map(Segment::outputs).map(|(kind, dtype)| match kind {
+            Kind::Stored => Output::Whole,
+            Kind::ColumnSum | Kind::RowSum => Output::Parts(SumParts::of(dtype)),
+            Kind::Norms => Output::Norms,
+        })
     }
 }
 

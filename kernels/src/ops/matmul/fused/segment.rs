@@ -24,6 +24,8 @@ pub(super) enum Kind {
     Stored,
     ColumnSum,
     RowSum,
+    /// The norm of each row of each piece. Together they have the result's norm.
+    Norms,
 }
 
 /// An axis of a matmul's left operand.
@@ -265,6 +267,20 @@ impl Segment {
         (is_sum && output.is_dense_in(order.iter().copied())).then_some(kind)
     }
 
+    /// With one more output for the stored float result `value`: a few f32 that have its norm.
+    pub fn with_norms(&self, value: usize) -> Option<Segment> {
+        let (at, builder) =
+            (self.results.iter().position(|own| *own == (value, Kind::Stored))?, Builder::new());
+        let mut composer = Composer::new(&builder, self.epilogue.shape().into());
+        composer.take_in(self, 0)?;
+        let (term, dtype) = Some(composer.results[at]).filter(|result| result.1.is_float())?;
+        composer.results.push((term.cast(dtype), DType::F32));
+        let mut joined = self.clone();
+        joined.results.push((value, Kind::Norms));
+        joined.names.push("norm");
+        Some(composer.finish(joined))
+    }
+
     /// With only the results for whose values `is_needed` holds, and what they read.
     pub fn keeping(&self, is_needed: impl Fn(usize) -> bool) -> Segment {
         let kept = Vec::from_iter((0..self.results.len()).filter(|&at| is_needed(self.results[at].0)));
@@ -354,7 +370,9 @@ impl Segment {
         match kind {
             Kind::Stored => View::dense(dtype, &[1, rows, columns]),
             Kind::ColumnSum => View::dense(DType::F32, &[rows.div_ceil(TILE_ROWS), 1, columns]),
-            Kind::RowSum => View::dense(DType::F32, &[columns.div_ceil(self.piece_columns()), 1, rows]),
+            Kind::RowSum | Kind::Norms => {
+                View::dense(DType::F32, &[columns.div_ceil(self.piece_columns()), 1, rows])
+            }
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::layout::Layout;
 use super::segment::Segment;
+use crate::DType;
 
 pub(super) const TILE_ROWS: usize = 128;
 /// The inner positions that are loaded at a time, and the columns of 128 bytes.
@@ -25,10 +26,16 @@ const LOOP_WEIGHT: usize = 4;
 /// The share of the shorter of a tile's matmul and its epilogue that the longer does not hide.
 const UNHIDDEN: f64 = 0.25;
 
-/// cuBLASLt's rate for each multiprocessor, and what it takes to start. An addend or a second result costs it so many bytes.
+/// A step takes this much longer if an operand's lines do not start on multiples of 128 bytes, since each box then
+/// touches twice the cache lines.
+const MISALIGNED: f64 = 1.3;
+
+/// cuBLASLt's rate for each multiprocessor, and what it takes to start.
 const LIBRARY_FLOPS: f64 = 6.2e6;
 const LIBRARY_START: f64 = 3.0;
-const LIBRARY_BYTES: f64 = 4e6;
+/// The bytes of an addend, and of a second result, that cost it a microsecond.
+const LIBRARY_READS: f64 = 4e6;
+const LIBRARY_WRITES: f64 = 1.8e6;
 
 /// The fields are those of `Schedule` in `schedule.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,18 +68,13 @@ impl Segment {
         // It is behind by a part of a step for each tile, which shows where tiles are many and short. It is ahead where
         // they are few, since it has more shapes of them, and splits K through a cluster's shared memory.
         let is_behind = !layout.is_mn_major[0] && own.whole_tiles() >= 2 * multiprocessors && own.steps >= 8;
-        let matmul = match is_behind {
-            true => own.microseconds * (0.985 + 1.4 / own.steps as f64),
-            false => by_arithmetic.min(0.97 * own.microseconds),
-        };
-        let read = self.reads.iter().skip(1).map(|(_, view)| view.distinct_bytes());
-        let stored =
-            self.epilogue.result_types().skip(1).map(|dtype| dtype.size() * self.sizes[0] * self.sizes[1]);
-        Some(
-            matmul
-                + read.chain(stored).sum::<usize>() as f64 / LIBRARY_BYTES
-                + if self.is_bare() { 0.0 } else { 0.04 * matmul },
-        )
+        let matmul = by_arithmetic
+            .min(own.microseconds * if is_behind { 0.985 + 1.4 / own.steps as f64 } else { 0.97 });
+        let read: usize = self.reads.iter().skip(1).map(|(_, view)| view.distinct_bytes()).sum();
+        let stored: usize = self.epilogue.result_types().skip(1).map(DType::size).sum();
+        let memory =
+            read as f64 / LIBRARY_READS + (stored * self.sizes[0] * self.sizes[1]) as f64 / LIBRARY_WRITES;
+        Some(matmul * if self.is_bare() { 1.0 } else { 1.04 } + memory)
     }
 }
 
@@ -85,11 +87,14 @@ impl Tiling {
     ) -> Tiling {
         let (first, joined) = (&segments[0], usize::from(!layout.is_stacked));
         let steps: usize = first.pairs.iter().map(|pair| pair.inner().div_ceil(STEP)).sum();
-        let weight = |own: &Segment| if own.is_bare() { 0 } else { own.epilogue.weight() + LOOP_WEIGHT };
+        let weight = |own: &Segment| {
+            if own.is_bare() { 0 } else { own.epilogue.weight() + LOOP_WEIGHT + 3 * own.row_parts() }
+        };
         let weight = segments.iter().map(weight).max().unwrap_or(0);
         let unit = PANEL * first.products() * layout.span;
         let mut tilings = Vec::new();
         for (tile_columns, step) in STEP_TIMES.into_iter().filter(|(width, _)| width.is_multiple_of(unit)) {
+            let step = if layout.is_aligned { step } else { MISALIGNED * step };
             let mut tiles = first.tiles(tile_columns);
             tiles[joined] = segments.iter().map(|own| own.tiles(tile_columns)[joined]).sum();
             let [tiles_down, tiles_across] = tiles;

@@ -192,7 +192,7 @@ impl LmHead {
             _ => return Ok(false),
         };
         to.list.nodes.pop();
-        hopper.emit(to, &segments).map(|()| true)
+        hopper.emit(to, &segments).map(|_| true)
     }
 }
 
