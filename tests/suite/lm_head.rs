@@ -2,7 +2,7 @@
 
 use hotloop::{CrossEntropy, DType, Execution, Result, Step, Tensor, Worker};
 
-use crate::support::check::assert_near;
+use crate::support::check::{assert_near, with_all_passes};
 use crate::support::on_cpu;
 
 const IGNORED: i64 = -100;
@@ -114,6 +114,40 @@ fn rows_are_not_skipped_if_an_ignored_one_still_has_a_gradient() {
         };
         let listing = Head { cap: decayed, ..SMALL }.check(false, &[0.5])?;
         assert!(chunks(&listing) == 3 && !listing.contains("top_k"), "{listing}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_slope_that_is_infinite_at_a_skipped_rows_logits_does_no_harm() {
+    on_cpu(|_| {
+        // A row of zeros has the bias as its logits, and the root's slope at 0 is infinite.
+        let head = Head { dtype: DType::F32, cap: |x| x.square()?.sqrt(), ..SMALL };
+        let [x, weight, bias, labels] = head.operands(false, 0.5)?;
+        let operands = [x.abs()?.add(0.01)?, weight.abs()?, bias.full_like(0)?, labels];
+        let eager = head.step().execution(Execution::Eager).run(operands.each_ref())?;
+        assert!(head.step().listing(operands.each_ref())?.contains("top_k"));
+        Ok(assert_near(&head.step().run(operands)?, &eager, 1e-4)?)
+    });
+}
+
+#[test]
+fn two_heads_on_one_input_and_a_tied_table_are_cut_too() {
+    on_cpu(|_| {
+        for dtype in [DType::F32, DType::Bf16] {
+            let [x, weight, _, labels] = Head { dtype, ..SMALL }.operands(false, 0.0)?;
+            let step = Step::new(|[x, table, labels]| {
+                let [table, other] = [table.tracked()?, table.neg()?.tracked()?];
+                let hidden = table.gather_rows(labels)?.add(x)?;
+                let loss = hidden.linear(&table, None)?.cross_entropy(labels)?;
+                let gradients = loss.add(hidden.linear(&other, None)?.cross_entropy(labels)?)?.backward()?;
+                Ok(vec![gradients.of(&table)?.clone(), gradients.of(&other)?.clone()])
+            });
+            let (mut step, operands) = (with_all_passes(step).force_gemm(2, None), [&x, &weight, &labels]);
+            let (listing, replayed) = (step.listing(operands)?, step.run(operands)?);
+            assert_eq!(chunks(&listing), 6, "{listing}");
+            assert_near(&replayed, &step.execution(Execution::Eager).run(operands)?, 1e-2)?;
+        }
         Ok(())
     });
 }

@@ -15,6 +15,7 @@ use crate::step::rewrite::rewrite;
 
 /// An expression reads all its choices at each position, so it stands for no more parts or taps than this.
 const MOST_CHOICES: usize = 4;
+const MOST_REREAD: usize = 8 << 20;
 
 pub(super) fn run(list: List) -> Result<List> {
     rewrite(list, |graph, node| {
@@ -128,6 +129,11 @@ fn choose(
 }
 
 fn concat(to: &mut Emitter, axis: usize, inputs: &[Operand], output: &Operand) -> Result<bool> {
+    // The expression reads every part again for each of the others, so parts that follow one another must fit in a cache.
+    let is_outermost = output.view.strides()[axis] * output.view.shape()[axis] == output.view.len();
+    if is_outermost && output.view.byte_end() > MOST_REREAD {
+        return Ok(false);
+    }
     choose(to, "concat", [axis, inputs[0].view.shape()[axis]], inputs, output, |block| block)
 }
 

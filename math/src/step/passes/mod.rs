@@ -60,6 +60,8 @@ passes! {
     Loss "loss",
     /// Adds an embedding's gradient onto that of the LM head which shares its table. By default only on a GPU.
     Tied "tied",
+    /// Runs a large last layer with its loss and gradients on some rows at a time, so that the full logits never exist.
+    LmHead "lm-head",
     /// Runs thin matmuls that share their large operand as one, such as LoRA's. By default only on a GPU.
     LowRank "low-rank",
     /// Makes one GEMM of a sum of matmuls, such as a layer and its LoRA update. Only with [`Gemm`](Pass::Gemm).
@@ -68,8 +70,6 @@ passes! {
     Epilogue "epilogue",
     /// Writes norms, pooling and slices as expressions, so that they can be fused. By default only on a GPU.
     Decompose "decompose",
-    /// Runs a large last layer with its loss and gradients on some rows at a time, so that the full logits never exist.
-    LmHead "lm-head",
     /// Computes an elementwise result where it is read, instead of storing it.
     Fuse "fuse",
     /// Drops copies and casts that change nothing.
@@ -145,12 +145,13 @@ impl Passes<'_> {
                 Pass::Cse => cse::run(list)?,
                 Pass::Loss => loss::run(list)?,
                 Pass::Tied => tied::run(list)?,
+                // Before anything is fused into its matmuls.
+                Pass::LmHead => lm_head::run(list, head_device, on_gpu)?,
                 Pass::LowRank => low_rank::run(list)?,
                 Pass::MatmulSums if let Some(hopper) = hopper => matmul_sums::run(list, hopper)?,
                 // Before fusing, which would hide the expressions that it looks for.
                 Pass::Epilogue => epilogue::run(list)?,
                 Pass::Decompose => decompose::run(list)?,
-                Pass::LmHead => lm_head::run(list, head_device, on_gpu)?,
                 Pass::Fuse => fuse::run(list, on_gpu)?,
                 Pass::Copies => copies::run(list)?,
                 Pass::Gemm if let Some(hopper) = hopper => gemm::run(list, hopper)?,

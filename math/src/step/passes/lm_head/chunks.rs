@@ -56,8 +56,8 @@ impl LmHead {
         };
         let small = stages.iter_mut().flat_map(|stage| &mut stage.operands).filter(|own| is_small(own));
         let small = small.map(|(operand, axis)| (operand, axis.unwrap_or(0))).collect();
-        let can_skip = !matches!(self.device, Device::OtherGpu) && self.ignored_rows_add_nothing();
-        let sorting = if can_skip { Sorting::new(graph, self.loss(), small)? } else { None };
+        let gradients = self.gradients().filter(|_| !matches!(self.device, Device::OtherGpu));
+        let sorting = if gradients.is_some() { Sorting::new(graph, self.loss(), small)? } else { None };
 
         let list = graph.list();
         for start in (0..rows).step_by(self.chunk) {
@@ -66,15 +66,22 @@ impl LmHead {
                 let has_zeros = stage.role.is_none() || self.large.contains(&stage.node.inputs[0]);
                 let live = sorting.as_ref().map(|own| &own.live).filter(|_| has_zeros);
                 self.write_chunk(list, stage, [start, len, rows], &mut chunks, live)?;
+                // The ignored rows' logits are not the real ones, and a slope at them need not be finite.
+                let is_slope = |own: &Vec<ValueId>| own.contains(&stage.node.results[0]);
+                if let Some(sorting) = sorting.as_ref().filter(|_| gradients.as_ref().is_some_and(is_slope)) {
+                    let chunk = stage.parts.pop().expect("the stage has just given one");
+                    let masked = sorting.masked(&mut Emitter { list, like: stage.node }, chunk, start)?;
+                    chunks.insert(stage.node.results[0], masked.value);
+                }
             }
         }
         stages.into_iter().try_for_each(|stage| stage.finish(list, sorting.as_ref()))
     }
 
-    /// Whether all that leaves the head comes from the loss's gradient, by expressions that keep its rows of zeros.
-    fn ignored_rows_add_nothing(&self) -> bool {
+    /// The loss's gradient and what expressions make of it that keep its rows of zeros, if nothing else leaves the head.
+    fn gradients(&self) -> Option<Vec<ValueId>> {
         let mut zeros = vec![self.loss().results[1]];
-        self.nodes.iter().all(|(node, role)| {
+        let is_all = self.nodes.iter().all(|(node, role)| {
             let is_zero = |position: usize| zeros.contains(&node.inputs[position]);
             match (role, node.call.op_as::<Elementwise>()) {
                 (Role::Maps, Some(op)) if op.keeps_zeros(is_zero) => zeros.push(node.results[0]),
@@ -82,7 +89,8 @@ impl LmHead {
                 _ => return (0..node.inputs.len()).any(is_zero),
             }
             true
-        })
+        });
+        is_all.then_some(zeros)
     }
 
     /// `chunks` has this chunk's value for each large one.

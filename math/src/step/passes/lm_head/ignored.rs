@@ -17,6 +17,8 @@ const MOST_ROWS: usize = 1 << 24;
 pub(super) struct Sorting {
     /// The number of rows that count.
     pub live: Operand,
+    /// As a column.
+    labels: Operand,
     /// Where each row has gone.
     places: Operand,
 }
@@ -89,7 +91,13 @@ impl Sorting {
                 _ => dense(sorted, operand.view.shape())?,
             };
         }
-        Ok(Some(Sorting { live: check.remove(1), places }))
+        Ok(Some(Sorting { live: check.remove(1), labels: sorted_labels, places }))
+    }
+
+    /// `chunk`, which has the rows from `start` on, with zeros in the ignored ones.
+    pub fn masked(&self, to: &mut Emitter, chunk: Operand, start: usize) -> Result<Operand> {
+        let labels = self.labels.seen(|view| view.slice(0, start, chunk.view.shape()[0], 1))?;
+        zeroed(to, chunk, &labels)
     }
 
     /// Writes the rows of `sorted`, which has no gaps, to `result` in their first order.
