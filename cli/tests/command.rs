@@ -164,7 +164,7 @@ fn wrong_usage_has_status_2() {
         "train --lr nan",
         "train --steps 1 --epochs 1",
         "bench",
-        "bench vit",
+        "bench vitamin",
     ] {
         assert_eq!(hotloop(arguments).status.code(), Some(2), "{arguments}");
     }
