@@ -34,6 +34,30 @@ class Lstm(nn.Module):
         return self.head(self.lstm(self.embedding(ids))[0][:, -1])
 
 
+class Gru(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gru, self.head = nn.GRU(64, 256, batch_first=True), nn.Linear(256, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.gru(x)[1][0])
+
+
+class GruLoop(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.input, self.recurrent, self.head = nn.Linear(64, 768), nn.Linear(256, 768), nn.Linear(256, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        projected = self.input(x)
+        state = projected.new_zeros(len(x), 256)
+        for step in projected.unbind(1):
+            (xr, xz, xn), (hr, hz, hn) = step.chunk(3, -1), self.recurrent(state).chunk(3, -1)
+            new = (xn + (xr + hr).sigmoid() * hn).tanh()
+            state = new + (xz + hz).sigmoid() * (state - new)
+        return self.head(state)
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, is_gpt: bool = True) -> None:
         super().__init__()
@@ -212,6 +236,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "mlp": mlp,
     "cnn": cnn,
     "lstm": lstm,
+    "gru": lambda: Workload(Gru(), torch.randn(128, 64, 64), torch.randint(10, (128,))),
+    "gru-loop": lambda: Workload(GruLoop(), torch.randn(128, 64, 64), torch.randint(10, (128,))),
     "gpt-mini": lambda: gpt(64, 256, 256, 6, 384, 6),
     "gpt2": lambda: gpt(16, 50304, 1024, 12, 768, 12),
     "gpt-odd": lambda: gpt(64, 256, 300, 6, 432, 6),

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use hotloop::sparse::Sparsity;
 use hotloop::{
-    BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Embedding, GroupNorm, LayerNorm, Linear, Lstm, Params,
-    Result, RmsNorm, Tensor,
+    BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Embedding, GroupNorm, Gru, LayerNorm, Linear, Lstm,
+    Params, Result, RmsNorm, Tensor,
 };
 use hotloop_hl::error;
 
@@ -42,6 +42,18 @@ fn make(kind: &str, params: Params, settings: &Settings) -> Result<Forward> {
     let options = || -> Result<_> {
         Ok(conv_options(or("stride", 1)?, or("padding", 0)?, or("dilation", 1)?, or("groups", 1)?))
     };
+    macro_rules! recurrent {
+        ($kind:ident) => {{
+            settings.allow(&["inputs", "outputs", "layers", "bidirectional"])?;
+            let new = if settings.switch("bidirectional")? == Some(true) {
+                $kind::bidirectional
+            } else {
+                $kind::new
+            };
+            let layer = new(params, size("inputs")?, size("outputs")?, or("layers", 1)?)?;
+            Arc::new(move |input: &Tensor| Ok(layer.forward(input)?.0))
+        }};
+    }
     Ok(match kind {
         "linear" => forward!(["inputs", "outputs", "bias", "sparse"], {
             let new = if has_bias { Linear::new } else { Linear::without_bias };
@@ -80,11 +92,8 @@ fn make(kind: &str, params: Params, settings: &Settings) -> Result<Forward> {
             with(norm, settings.number("momentum"), BatchNorm2d::momentum)
         }),
         "dropout" => forward!(["probability"], Dropout::new(settings.number("probability").unwrap_or(0.5))?),
-        "lstm" => {
-            settings.allow(&["inputs", "outputs", "layers"])?;
-            let lstm = Lstm::new(params, size("inputs")?, size("outputs")?, or("layers", 1)?)?;
-            Arc::new(move |input: &Tensor| Ok(lstm.forward(input)?.0))
-        }
+        "lstm" => recurrent!(Lstm),
+        "gru" => recurrent!(Gru),
         _ => return Err(error!(Invalid, "there is no kind of layer called {kind:?}")),
     })
 }

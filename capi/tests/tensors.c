@@ -143,6 +143,7 @@ static void every_kind_of_layer_runs(void) {
       {"rms_norm", SETTINGS({"width", 4}, {"epsilon", 0.1}), apply("uniform", NONE, WITH(0, 1, 2, 4)), 4},
       {"batch_norm2d", SETTINGS({"channels", 2}), apply("full", NONE, WITH(1, 3, 2, 5, 5)), 5},
       {"lstm", SETTINGS({"inputs", 4}, {"outputs", 8}), apply("full", NONE, WITH(1, 2, 3, 4)), 8},
+      {"gru", SETTINGS({"inputs", 4}, {"outputs", 8}, {"layers", 2}, {"bidirectional", 1}), apply("full", NONE, WITH(1, 2, 3, 4)), 16},
   };
   hotloop_params *params;
   hotloop_layer *layer;

@@ -14,7 +14,7 @@ use crate::model::{Classifier, Forward, GPT_CLIP, LanguageModel, gpt_forward, na
 use crate::options::{BaseName, Options};
 use crate::output::{median, print};
 use crate::published::Llama;
-use crate::{encoders, llama, profile, published, resnet};
+use crate::{encoders, llama, profile, published, recurrent, resnet};
 
 const ROUNDS: usize = 5;
 /// A round has at least ten steps, and enough to last this long; fewer only if a step takes seconds.
@@ -47,6 +47,10 @@ enum Workload {
     Gpt2,
     /// An embedding of 30000 x 128 and two LSTM layers of 256, on 64 sequences of 100
     Lstm,
+    /// One GRU layer from 64 to 256, on 128 sequences of 64 steps
+    Gru,
+    /// gru, written as a loop over the time steps
+    GruLoop,
     /// gpt-mini with a width of 432, on 64 sequences of 300 bytes
     GptOdd,
     /// A Llama-style model of 6 layers and width 768 in basic operations, on 16 sequences of 512 tokens
@@ -81,11 +85,10 @@ impl Workload {
     fn check(self, arguments: &Arguments) -> Result<()> {
         use Workload::*;
         let problem = match (self, &arguments.options) {
-            (Lstm | Llama | Resnet18 | Vit | Bert | Llama1b | Lora1b | Lora8b | Decode1b, options)
-                if options.sparse.is_some() =>
-            {
-                "has no layer that --sparse applies to"
-            }
+            (
+                Lstm | Gru | GruLoop | Llama | Resnet18 | Vit | Bert | Llama1b | Lora1b | Lora8b | Decode1b,
+                options,
+            ) if options.sparse.is_some() => "has no layer that --sparse applies to",
             (_, options) if options.base.is_some() && !matches!(self, Lora1b | Lora8b | Decode1b) => {
                 "has no frozen weights that --base applies to"
             }
@@ -150,6 +153,11 @@ impl Workload {
                 let batch = [Tensor::normal([256, 1, 28, 28], 0.0, 1.0)?, random_labels(&[256], 10)?];
                 Ok((Classifier::Cnn.build(params, &[1, 28, 28], 10, sparsity)?, batch))
             }
+            Workload::Gru | Workload::GruLoop => {
+                let build = if matches!(self, Workload::Gru) { recurrent::layer } else { recurrent::as_loop };
+                let labels = random_labels(&recurrent::BATCH[..1], recurrent::CLASSES)?;
+                Ok((build(params)?, [Tensor::normal(recurrent::BATCH, 0.0, 1.0)?, labels]))
+            }
             Workload::Lstm => {
                 let model = LstmClassifier::new(params.clone(), 30_000, 128, 256, 2, 2)?;
                 let batch = [random_labels(&[64, 100], 30_000)?, random_labels(&[64], 2)?];
@@ -176,7 +184,14 @@ fn measure(
     let (forward, batch) = workload.build(&params, options)?;
     let is_gpt = !matches!(
         workload,
-        Workload::Mlp | Workload::Cnn | Workload::Lstm | Workload::Resnet18 | Workload::Vit | Workload::Bert
+        Workload::Mlp
+            | Workload::Cnn
+            | Workload::Lstm
+            | Workload::Gru
+            | Workload::GruLoop
+            | Workload::Resnet18
+            | Workload::Vit
+            | Workload::Bert
     );
     let adamw = if is_gpt { AdamW::new(&params).clip_norm(GPT_CLIP) } else { AdamW::new(&params) };
     let step = Step::new(|[inputs, labels]| {

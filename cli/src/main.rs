@@ -16,6 +16,7 @@ mod predict;
 mod profile;
 mod progress;
 mod published;
+mod recurrent;
 mod resnet;
 mod train;
 

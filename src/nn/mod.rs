@@ -7,8 +7,8 @@ mod dropout;
 mod embedding;
 mod linear;
 mod lora;
-mod lstm;
 mod norm;
+mod recurrent;
 pub(crate) mod sparsity;
 
 pub use batch_norm::BatchNorm2d;
@@ -17,8 +17,8 @@ pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use linear::Linear;
 pub use lora::Lora;
-pub use lstm::{Lstm, LstmState};
 pub use norm::{GroupNorm, LayerNorm, RmsNorm};
+pub use recurrent::{Gru, Lstm, LstmState};
 
 use crate::{Result, Tensor};
 

@@ -41,6 +41,7 @@ on_each_device! {
         cites(Embedding::new(params(), 5, 2)?.forward(&ids));
         cites(Mlp::new(params(), &[5, 2])?.forward(&x));
         cites(Cnn::new(params(), &[4, 4], 2)?.forward(&x));
+        cites(hotloop::Gru::bidirectional(params(), 5, 2, 1)?.forward(&x));
         cites(LstmClassifier::new(params(), 5, 2, 2, 1, 2)?.forward(&ids, None));
         let sparse = Linear::new(params(), 8, 4)?;
         sparse.sparsify(&Sparsity::new())?;

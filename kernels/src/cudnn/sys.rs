@@ -118,7 +118,7 @@ hotloop_hl::bindings! {
         cudnnRNNBiasMode_t { CUDNN_RNN_DOUBLE_BIAS = 2, }
         cudnnRNNDataLayout_t { CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED = 1, }
         cudnnRNNInputMode_t { CUDNN_LINEAR_INPUT = 0, }
-        cudnnRNNMode_t { CUDNN_LSTM = 2, }
+        cudnnRNNMode_t { CUDNN_LSTM = 2, CUDNN_GRU = 3, }
         cudnnWgradMode_t { CUDNN_WGRAD_MODE_ADD = 0, }
     }
     structs {}

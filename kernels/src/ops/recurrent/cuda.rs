@@ -3,7 +3,7 @@
 use hotloop_hl::{Access, Buffer, Result, Stream, ensure, error};
 
 use super::cudnn::{Method, Network};
-use super::{Lstm, LstmGradient, Sizes};
+use super::{Sizes, Stack, StackGradient};
 use crate::cache::{Cache, or_refusal};
 use crate::cuda::{Compiler, without_gpu};
 use crate::cudnn::Handle;
@@ -17,7 +17,7 @@ use crate::{CudaPlan, DType, Frame};
 /// is up to several times faster until the batch has more units than the GPU takes at once. It gains only on f32
 /// operands, yet is less precise than IEEE f32, so it serves the narrow types and TF32. cuDNN's algorithm for
 /// large persistent layers measures slower than the standard one.
-fn methods(op: &Lstm, stream: &Stream, tf32: bool) -> impl Iterator<Item = Method> {
+fn methods(op: &Stack, stream: &Stream, tf32: bool) -> impl Iterator<Item = Method> {
     /// The most units of a small layer, and the share of a batch's units that suits one multiprocessor.
     const SMALL: usize = 128;
     let Sizes { batch, hidden, .. } = op.sizes;
@@ -33,13 +33,13 @@ fn methods(op: &Lstm, stream: &Stream, tf32: bool) -> impl Iterator<Item = Metho
 }
 
 /// `op` with a method and its reserve, or none if cuDNN is missing or cannot take the case.
-pub(super) fn choose(op: Lstm, stream: &Stream, tf32: bool) -> Result<Option<Lstm>> {
+pub(super) fn choose(op: Stack, stream: &Stream, tf32: bool) -> Result<Option<Stack>> {
     /// The handle's id, the sizes, the type, and whether TF32 is allowed.
     type Case = (usize, Sizes, DType, bool);
-    static TRIED: Cache<Case, Option<Method>> = Cache::new("trials of LSTMs", 4096);
+    static TRIED: Cache<Case, Option<Method>> = Cache::new("trials of recurrent layers", 4096);
 
     // A short run stands for every length, and training for evaluation too.
-    let short = Lstm { sizes: Sizes { steps: 2, ..op.sizes }, training: true, ..op };
+    let short = Stack { sizes: Sizes { steps: 2, ..op.sizes }, training: true, ..op };
     let refused = || stream.allow_fallback(&error!(Unavailable, "cuDNN refuses {op:?}")).map(|()| None);
     if !crate::cudnn::is_available(stream)? {
         return Ok(None);
@@ -51,25 +51,26 @@ pub(super) fn choose(op: Lstm, stream: &Stream, tf32: bool) -> Result<Option<Lst
     let method = TRIED.get(case, || first_that_runs(&short, stream, tf32))?;
     let Some(method) = method else { return refused() };
     let reserve = Network::new(&op, method, stream)?.reserve;
-    Ok(Some(Lstm { dtype: method.dtype, method: Some(method), reserve, ..op }))
+    Ok(Some(Stack { dtype: method.dtype, method: Some(method), reserve, ..op }))
 }
 
-fn first_that_runs(op: &Lstm, stream: &Stream, tf32: bool) -> Result<Option<Method>> {
+fn first_that_runs(op: &Stack, stream: &Stream, tf32: bool) -> Result<Option<Method>> {
     for method in methods(op, stream, tf32) {
-        match or_refusal(stream.device(), try_out(&Lstm { dtype: method.dtype, ..*op }, method, stream))? {
+        match or_refusal(stream.device(), try_out(&Stack { dtype: method.dtype, ..*op }, method, stream))? {
             Ok(()) => return Ok(Some(method)),
             Err(error) => log::debug!("cuDNN declines {op:?} with {method:?}: {error}"),
         }
     }
-    log::warn!("using slower kernels of Hotloop's own: cuDNN cannot run this LSTM in {}", op.dtype);
+    let name = op.sizes.cell.name().to_uppercase();
+    log::warn!("using slower kernels of Hotloop's own: cuDNN cannot run this {name} in {}", op.dtype);
     Ok(None)
 }
 
 /// Runs both passes on zeros. cuDNN declines some cases only when it is called, and sets parts of itself up at
 /// first use, which must not happen in a capture.
-fn try_out(op: &Lstm, method: Method, stream: &Stream) -> Result<()> {
+fn try_out(op: &Stack, method: Method, stream: &Stream) -> Result<()> {
     let network = Network::new(op, method, stream)?;
-    let [input, weights, state, output] = op.views()?.map(|view| view.byte_end());
+    let [input, weights, state, _, output] = op.views()?.map(|view| view.byte_end());
     let mut scratch = Scratch::default();
     let offsets = [
         [input, weights, state, state],
@@ -84,9 +85,9 @@ fn try_out(op: &Lstm, method: Method, stream: &Stream) -> Result<()> {
 
     // cuDNN does not promise a layout of the weights, so it is asked.
     ensure!(network.weight_bytes == weights, "cuDNN pads the weights");
-    let sizes = op.sizes;
-    for (layer, part) in (0..sizes.layers).flat_map(|layer| (0..8).map(move |part| (layer, part))) {
-        let (starts, side, row) = (sizes.offsets(layer), part / 4, part % 4 * sizes.hidden);
+    let (sizes, gates) = (op.sizes, op.sizes.cell.gates());
+    for (layer, part) in (0..sizes.layers).flat_map(|layer| (0..2 * gates).map(move |part| (layer, part))) {
+        let (starts, side, row) = (sizes.offsets(layer), part / gates, part % gates * sizes.hidden);
         let expected =
             [starts[side] + row * [sizes.width(layer), sizes.hidden][side], starts[2 + side] + row];
         let expected = expected.map(|offset| inputs[1] + offset * op.dtype.size());
@@ -102,7 +103,7 @@ fn try_out(op: &Lstm, method: Method, stream: &Stream) -> Result<()> {
 }
 
 /// None when compiling ahead of time.
-fn network(op: &Lstm, compiler: &Compiler) -> Result<Option<Network>> {
+fn network(op: &Stack, compiler: &Compiler) -> Result<Option<Network>> {
     let Some(stream) = compiler.stream() else { return Ok(None) };
     let method = op.method.ok_or_else(|| error!(Invalid, "the operation has no method"))?;
     let network = Network::new(op, method, stream)?;
@@ -110,13 +111,13 @@ fn network(op: &Lstm, compiler: &Compiler) -> Result<Option<Network>> {
     Ok(Some(network))
 }
 
-pub(super) fn forward(op: &Lstm, compiler: &Compiler) -> Result<CudaPlan> {
+pub(super) fn forward(op: &Stack, compiler: &Compiler) -> Result<CudaPlan> {
     let Some(network) = network(op, compiler)? else { return Ok(without_gpu()) };
     // SAFETY: the frame's views were checked against the sizes that the network has.
     Ok(CudaPlan::new(network.workspace, move |stream, frame| unsafe { network.forward(stream, frame) }))
 }
 
-pub(super) fn backward(op: &LstmGradient, compiler: &Compiler) -> Result<CudaPlan> {
+pub(super) fn backward(op: &StackGradient, compiler: &Compiler) -> Result<CudaPlan> {
     let Some(network) = network(&op.of, compiler)? else { return Ok(without_gpu()) };
     let weights = op.weights;
     // SAFETY: the frame's views have the network's sizes.

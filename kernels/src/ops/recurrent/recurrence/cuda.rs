@@ -3,7 +3,7 @@
 use hotloop_hl::cuda::{Args, Grid, Target};
 use hotloop_hl::{Result, ensure};
 
-use super::Recurrence;
+use super::{Cell, Recurrence};
 use crate::cuda::{Compiler, Source, without_gpu};
 use crate::{CudaPlan, DType};
 
@@ -58,14 +58,17 @@ pub(super) fn plan(op: &Recurrence, backward: bool, compiler: &Compiler) -> Resu
     let Cluster { warps, blocks } = Cluster::of(op.hidden);
     let (threads, fragments) = (32 * warps, warps * blocks);
     let (name, text, bytes_a_thread) = match backward {
-        false => ("lstm_forward", include_str!("forward.cu"), 8 * blocks + 16 * AHEAD),
-        true => ("lstm_backward", include_str!("backward.cu"), 16 * blocks + 28 * AHEAD + 32),
+        false => ("recurrence_forward", include_str!("forward.cu"), 8 * blocks + 16 * AHEAD),
+        true => ("recurrence_backward", include_str!("backward.cu"), 16 * blocks + 28 * AHEAD + 32),
     };
     // The kernels assert that this is enough. Their barriers and an empty array take 32 bytes.
     let shared_bytes = (threads * (bytes_a_thread + 16 * fragments.saturating_sub(HELD)) + 32) as u32;
     let source = Source::new()
         .element("T", op.dtype)
         .constant("IS_BF16", op.dtype == DType::Bf16)
+        .constant("IS_GRU", op.cell == Cell::Gru)
+        .constant("IS_REVERSED", op.is_reversed)
+        .constant("HAS_LENGTHS", op.has_lengths)
         .constant("HIDDEN", op.hidden)
         .constant("WARPS", warps)
         .constant("BLOCKS", blocks)
@@ -76,14 +79,14 @@ pub(super) fn plan(op: &Recurrence, backward: bool, compiler: &Compiler) -> Resu
         .text(text);
     let kernel = compiler.kernel(&source, name)?;
     compiler.gpu().map_or(Ok(()), |gpu| gpu.allow_shared_memory(kernel, shared_bytes))?;
-    let Recurrence { steps, batch, training, .. } = *op;
+    let Recurrence { steps, batch, training, has_lengths, .. } = *op;
     let grid = Grid { shared_bytes, ..Grid::linear(batch.div_ceil(TILE) * blocks, threads as u32)? };
     Ok(CudaPlan::new(0, move |stream, frame| {
         let mut args = Args::new();
-        // An empty reserve, which is the forward pass's last output, is passed as null.
+        // Absent lengths are passed as null, and so is an empty reserve, the forward pass's last output.
         let (outputs, absent) =
             if training { (frame.outputs, None) } else { (&frame.outputs[..2], Some(&0)) };
-        for &address in frame.inputs.iter().chain(outputs).chain(absent) {
+        for &address in frame.inputs.iter().chain((!has_lengths).then_some(&0)).chain(outputs).chain(absent) {
             args.address(address);
         }
         // SAFETY: both kernels take the operands in their order, at the sizes that the shape rule checked.

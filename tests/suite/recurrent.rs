@@ -1,10 +1,10 @@
-//! The LSTM layer, and steps that are fed sequences of many lengths.
+//! The LSTM and GRU layers, and steps that are fed sequences of many lengths.
 
 use hotloop::data::Buckets;
 use hotloop::models::LstmClassifier;
 use hotloop::{
-    AdamW, DType, Embedding, Execution, Linear, Lstm, LstmState, Params, Precision, Result, Step, Tensor,
-    Worker, no_grad,
+    AdamW, DType, Embedding, Execution, Gru, Linear, Lstm, LstmState, Params, Precision, Result, Step,
+    Tensor, Worker, no_grad,
 };
 
 use crate::support::check::assert_close;
@@ -60,11 +60,44 @@ impl Training {
     }
 }
 
-fn trains_as_in_pytorch(case: &str, execution: Execution) -> Outcome {
-    let (fixture, params) =
-        (Fixture::parse(include_str!("../fixtures/lstm.json")), Params::new(Precision::F32));
+/// Either layer, with a GRU's state as both parts of an LSTM's.
+type Layer = Box<dyn Fn(&Tensor, Option<&LstmState>, Option<&Tensor>) -> Result<(Tensor, LstmState)> + Sync>;
+
+/// Whether it is an LSTM, its directions, and PyTorch's results for it.
+const KINDS: [(bool, usize, &str); 4] = [
+    (true, 1, include_str!("../fixtures/lstm.json")),
+    (true, 2, include_str!("../fixtures/lstm_bidirectional.json")),
+    (false, 1, include_str!("../fixtures/gru.json")),
+    (false, 2, include_str!("../fixtures/gru_bidirectional.json")),
+];
+
+fn two_layers(
+    params: Params,
+    is_lstm: bool,
+    directions: usize,
+    inputs: usize,
+    hidden: usize,
+) -> Result<Layer> {
+    if is_lstm {
+        let lstm = if directions == 1 { Lstm::new } else { Lstm::bidirectional }(params, inputs, hidden, 2)?;
+        return Ok(Box::new(move |x, state, lengths| lstm.forward_with(x, state, lengths)));
+    }
+    let gru = if directions == 1 { Gru::new } else { Gru::bidirectional }(params, inputs, hidden, 2)?;
+    Ok(Box::new(move |x, state, lengths| {
+        let (output, hidden) = gru.forward_with(x, state.map(|state| &state.hidden), lengths)?;
+        Ok((output, LstmState { cell: hidden.clone(), hidden }))
+    }))
+}
+
+fn trains_as_in_pytorch(
+    (is_lstm, directions, json): (bool, usize, &str),
+    case: &str,
+    execution: Execution,
+) -> Outcome {
+    let (fixture, params) = (Fixture::parse(json), Params::new(Precision::F32));
     let embedding = Embedding::new(params.at("embedding"), 11, 5)?;
-    let (lstm, head) = (Lstm::new(params.at("lstm"), 5, 8, 2)?, Linear::new(params.at("head"), 8, 3)?);
+    let layer = two_layers(params.at("rnn"), is_lstm, directions, 5, 8 / directions)?;
+    let head = Linear::new(params.at("head"), 8, 3)?;
     fixture.load(&params, "")?;
     let first = LstmState {
         hidden: fixture.tensor("hidden", DType::F32)?,
@@ -72,12 +105,10 @@ fn trains_as_in_pytorch(case: &str, execution: Execution) -> Outcome {
     };
     let (adamw, ragged) = (AdamW::new(&params).lr(0.02), case == "ragged");
     let mut step = Step::new(|[tokens, lengths, labels]| {
-        let (output, last) = lstm.forward_with(
-            &embedding.forward(tokens)?,
-            ragged.then_some(&first),
-            ragged.then_some(lengths),
-        )?;
-        let features = output.mean_over(1)?.add(last.hidden.sum_over(0)?)?.add(last.cell.sum_over(0)?)?;
+        let (output, last) =
+            layer(&embedding.forward(tokens)?, ragged.then_some(&first), ragged.then_some(lengths))?;
+        let states = last.hidden.add(&last.cell)?.unflatten(0, [2, directions])?.sum_over(0)?;
+        let features = output.mean_over(1)?.add(states.transpose(0, 1)?.flatten(1)?)?;
         let loss = head.forward(&features)?.cross_entropy(labels)?;
         let (gradients, mut results) = (loss.backward()?, vec![loss, output, last.hidden, last.cell]);
         results.extend(params.all().iter().map(|param| param.gradient(&gradients).unwrap().clone()));
@@ -105,10 +136,10 @@ fn trains_as_in_pytorch(case: &str, execution: Execution) -> Outcome {
 }
 
 on_each_device! {
-    fn an_lstm_trains_as_in_pytorch(_) {
-        for execution in [Execution::Eager, Execution::Replay] {
-            trains_as_in_pytorch("whole", execution)?;
-            trains_as_in_pytorch("ragged", execution)?;
+    fn each_kind_of_layer_trains_as_in_pytorch(_) {
+        for (kind, execution) in KINDS.into_iter().flat_map(|kind| [(kind, Execution::Eager), (kind, Execution::Replay)]) {
+            trains_as_in_pytorch(kind, "whole", execution)?;
+            trains_as_in_pytorch(kind, "ragged", execution)?;
         }
     }
 
@@ -148,12 +179,13 @@ on_each_device! {
     }
 
     fn padding_changes_nothing_and_its_output_is_zero(_) {
-        for (precision, hidden) in PRECISIONS.into_iter().flat_map(|precision| [(precision, 8), (precision, 136)]) {
-            let lstm = Lstm::new(Params::new(precision), 3, hidden, 2)?;
+        let sizes = || PRECISIONS.into_iter().flat_map(|precision| [(precision, 8), (precision, 136)]);
+        for ((is_lstm, directions, _), (precision, hidden)) in KINDS.into_iter().flat_map(|kind| sizes().map(move |own| (kind, own))) {
+            let layer = two_layers(Params::new(precision), is_lstm, directions, 3, hidden)?;
             let (x, lengths) = (Tensor::normal([2, 4, 3], 0.0, 1.0)?, Tensor::from_slice(&[4i32, 4], [2])?);
             let run = |steps: usize, padding: f32| -> Result<[Tensor; 4]> {
                 let padded = Tensor::full([2, steps, 3], padding, DType::F32)?.with_slice(1, 0, &x)?.tracked()?;
-                let (output, last) = lstm.forward_with(&padded, None, Some(&lengths))?;
+                let (output, last) = layer(&padded, None, Some(&lengths))?;
                 let gradients = output.sum()?.add(last.cell.sum()?)?.backward()?;
                 Ok([output, gradients.of(&padded)?.clone(), last.hidden, last.cell])
             };
@@ -184,6 +216,15 @@ on_each_device! {
             let (output, last) = lstm.forward_with(&x, Some(&first), Some(&lengths))?;
             assert_eq!(last.cell.to_vec::<f32>()?, [vec![3.0; hidden], vec![1.0; hidden]].concat(), "{precision}");
             assert_eq!(output.slice(1, 2..)?.abs()?.max()?.item::<f32>()?, 0.0);
+        }
+    }
+
+    fn a_grus_weights_start_within_one_over_the_root_of_its_units(_) {
+        let params = Params::new(Precision::F32);
+        Gru::bidirectional(params.clone(), 3, 64, 2)?;
+        for param in params.all() {
+            let largest = param.value()?.abs()?.max()?.item::<f32>()?;
+            assert!((0.115..=0.125).contains(&largest), "{param:?}: {largest}");
         }
     }
 
@@ -242,13 +283,15 @@ on_each_device! {
 
     fn wrong_shapes_are_named(_) {
         let (lstm, zeros) = (Lstm::new(Params::new(Precision::F32), 3, 4, 2)?, |shape: &[usize]| Tensor::zeros(shape, DType::F32));
-        assert_fails(lstm.forward(&zeros(&[5, 3])?), &["lstm: an input is [batch, steps, width], not [5, 3]", "lstm.rs"]);
+        assert_fails(lstm.forward(&zeros(&[5, 3])?), &["lstm: an input is [batch, steps, width], not [5, 3]", "recurrent.rs"]);
         assert_fails(lstm.forward(&zeros(&[5, 2, 7])?), &["[5, 2, 7]", "[16, 3]"]);
         let (x, state) = (zeros(&[5, 2, 3])?, LstmState { hidden: zeros(&[2, 5, 4])?, cell: zeros(&[5, 4])? });
         assert_fails(lstm.forward_with(&x, Some(&state), None), &["[2, 5, 4], not [5, 4]"]);
         assert_fails(lstm.forward_with(&x, None, Some(&integers(&[2], 2)?)), &["lengths of shape [2]"]);
         assert_fails(Lstm::new(Params::new(Precision::F32), 3, 4, 0), &["at least one layer"]);
         assert_fails(Lstm::new(Params::new(Precision::F32), 3, usize::MAX, 1), &["too large"]);
+        let gru = Gru::bidirectional(Params::new(Precision::F32), 3, 4, 1)?;
+        assert_fails(gru.forward_with(&x, Some(&zeros(&[1, 5, 4])?), None), &["gru: a state is [2 x layers, batch, hidden]: [2, 5, 4]"]);
         assert_fails(Buckets::new([]), &["buckets: there are no lengths"]);
         assert_fails(Buckets::new([2, 4])?.pad(&[[1u8; 5]], 0), &["5 steps fits none of [2, 4]"]);
     }

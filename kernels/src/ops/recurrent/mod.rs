@@ -1,9 +1,9 @@
-//! LSTM layers over sequences of one length, and their gradients: one layer's [`Recurrence`] in Hotloop's own
-//! kernels, or a whole stack as an [`Lstm`] in cuDNN's.
+//! LSTM and GRU layers, and their gradients: one layer's [`Recurrence`] in Hotloop's own kernels, or a whole
+//! [`Stack`] over sequences of one length in cuDNN's.
 //!
 //! Sequences are `[steps, batch, width]`, and states `[layers, batch, hidden]`. A stack's weights are one vector:
-//! each layer's `[4 hidden, width]` input matrix and `[4 hidden, hidden]` recurrent matrix, and after all
-//! those each layer's two biases. The gates' order is input, forget, cell, output.
+//! each layer's `[gates hidden, width]` input matrix and `[gates hidden, hidden]` recurrent matrix, and after all
+//! those each layer's two biases.
 
 mod cuda;
 mod cudnn;
@@ -16,9 +16,36 @@ use crate::cuda::Compiler;
 use crate::op::{exactly, expect_like};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
+/// The arithmetic of one step, as PyTorch has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cell {
+    /// With the gates input, forget, cell and output.
+    Lstm,
+    /// With the gates reset, update and new.
+    Gru,
+}
+
+impl Cell {
+    /// How many gates each unit has.
+    pub fn gates(self) -> usize {
+        if self == Cell::Lstm { 4 } else { 3 }
+    }
+
+    /// The name in errors and profiles.
+    pub fn name(self) -> &'static str {
+        if self == Cell::Lstm { "lstm" } else { "gru" }
+    }
+
+    fn gradient_name(self) -> &'static str {
+        if self == Cell::Lstm { "lstm_gradient" } else { "gru_gradient" }
+    }
+}
+
 /// The sizes of a stack and of its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sizes {
+    /// The kind of every layer.
+    pub cell: Cell,
     /// The length of every sequence.
     pub steps: usize,
     /// The number of sequences.
@@ -34,7 +61,7 @@ pub struct Sizes {
 impl Sizes {
     /// Whether there is anything for a kernel to do. Sizes that are too large are an error.
     fn has_work(self, dtype: DType) -> Result<bool> {
-        let Sizes { steps, batch, inputs, hidden, layers } = self;
+        let Sizes { steps, batch, inputs, hidden, layers, .. } = self;
         if [steps, batch, inputs, hidden, layers].contains(&0) || !dtype.is_float() {
             return Ok(false);
         }
@@ -49,20 +76,25 @@ impl Sizes {
         if layer == 0 { self.inputs } else { self.hidden }
     }
 
+    /// The gates of all a layer's units.
+    fn gates(self) -> usize {
+        self.cell.gates() * self.hidden
+    }
+
     /// The elements of the matrices of the first `layers` layers.
     fn matrices(self, layers: usize) -> usize {
-        (0..layers).map(|layer| 4 * self.hidden * (self.width(layer) + self.hidden)).sum()
+        (0..layers).map(|layer| self.gates() * (self.width(layer) + self.hidden)).sum()
     }
 
     /// Where a layer's input matrix, recurrent matrix and two biases begin among the weights.
     fn offsets(self, layer: usize) -> [usize; 4] {
-        let (gates, matrix) = (4 * self.hidden, self.matrices(layer));
+        let (gates, matrix) = (self.gates(), self.matrices(layer));
         let bias = self.matrices(self.layers) + 2 * gates * layer;
         [matrix, matrix + gates * self.width(layer), bias, bias + gates]
     }
 
     fn weights(self) -> usize {
-        self.matrices(self.layers) + 8 * self.hidden * self.layers
+        self.matrices(self.layers) + 2 * self.gates() * self.layers
     }
 
     fn flops(self) -> u64 {
@@ -71,9 +103,10 @@ impl Sizes {
 }
 
 /// From the input, the weights and the first hidden and cell states: the last layer's output, the last hidden
-/// and cell states, and a reserve of bytes that only [`LstmGradient`] can read. All are dense from offset 0.
+/// and cell states, and a reserve of bytes that only [`StackGradient`] can read. All are dense from offset 0.
+/// A GRU's cell states are empty vectors.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Lstm {
+pub struct Stack {
     sizes: Sizes,
     dtype: DType,
     /// Whether the reserve is kept.
@@ -83,17 +116,17 @@ pub struct Lstm {
     method: Option<cudnn::Method>,
 }
 
-/// From an [`Lstm`]'s four inputs, its output, the gradients of its first three outputs and its reserve, which
+/// From a [`Stack`]'s four inputs, its output, the gradients of its first three outputs and its reserve, which
 /// is used up: the gradients of its four inputs.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct LstmGradient {
+pub struct StackGradient {
     /// The forward operation.
-    pub of: Lstm,
+    pub of: Stack,
     /// Whether the weights' gradient is wanted. If not, that output is empty.
     pub weights: bool,
 }
 
-impl Lstm {
+impl Stack {
     /// The operation for `stream`'s device, or none if that is no GPU or cuDNN cannot take the case.
     /// The gradient needs `training`.
     pub fn on(
@@ -102,11 +135,11 @@ impl Lstm {
         dtype: DType,
         training: bool,
         tf32: bool,
-    ) -> Result<Option<Lstm>> {
+    ) -> Result<Option<Stack>> {
         if stream.gpu().is_none() || !sizes.has_work(dtype)? {
             return Ok(None);
         }
-        cuda::choose(Lstm { sizes, dtype, training, reserve: 0, method: None }, stream, tf32)
+        cuda::choose(Stack { sizes, dtype, training, reserve: 0, method: None }, stream, tf32)
     }
 
     /// The type of the operands: the one that was asked for, or f32 where that is faster.
@@ -114,14 +147,16 @@ impl Lstm {
         self.dtype
     }
 
-    /// The views of an input, the weights, a state and an output.
-    fn views(&self) -> Result<[View; 4]> {
-        let Sizes { steps, batch, inputs, hidden, layers } = self.sizes;
+    /// The views of an input, the weights, a hidden and a cell state, and an output.
+    fn views(&self) -> Result<[View; 5]> {
+        let Sizes { steps, batch, inputs, hidden, layers, .. } = self.sizes;
+        let state = [layers, batch, hidden];
         let view = |shape: &[usize]| View::dense(self.dtype, shape);
         Ok([
             view(&[steps, batch, inputs])?,
             view(&[self.sizes.weights()])?,
-            view(&[layers, batch, hidden])?,
+            view(&state)?,
+            view(if self.sizes.cell == Cell::Lstm { &state } else { &[0] })?,
             view(&[steps, batch, hidden])?,
         ])
     }
@@ -137,15 +172,15 @@ fn check<const N: usize>(inputs: &[View], expected: [&View; N]) -> Result<()> {
 
 // SAFETY: every view is checked against the sizes that the plans use. cuDNN may leave gaps in the reserve,
 // which nothing else interprets.
-unsafe impl Op for Lstm {
+unsafe impl Op for Stack {
     fn name(&self) -> &str {
-        "lstm"
+        self.sizes.cell.name()
     }
 
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
-        let [input, weights, state, output] = self.views()?;
-        check(inputs, [&input, &weights, &state, &state])?;
-        Ok([output, state.clone(), state, self.reserve_view()?].into_iter().collect())
+        let [input, weights, state, cell, output] = self.views()?;
+        check(inputs, [&input, &weights, &state, &cell])?;
+        Ok([output, state, cell, self.reserve_view()?].into_iter().collect())
     }
 
     fn flops(&self, _: &Call) -> u64 {
@@ -162,17 +197,17 @@ unsafe impl Op for Lstm {
 }
 
 // SAFETY: as above.
-unsafe impl Op for LstmGradient {
+unsafe impl Op for StackGradient {
     fn name(&self) -> &str {
-        "lstm_gradient"
+        self.of.sizes.cell.gradient_name()
     }
 
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
         ensure!(self.of.training, "the forward pass kept no reserve");
-        let ([input, weights, state, output], reserve) = (self.of.views()?, self.of.reserve_view()?);
-        check(inputs, [&input, &weights, &state, &state, &output, &output, &state, &state, &reserve])?;
+        let ([input, weights, state, cell, output], reserve) = (self.of.views()?, self.of.reserve_view()?);
+        check(inputs, [&input, &weights, &state, &cell, &output, &output, &state, &cell, &reserve])?;
         let weights = if self.weights { weights } else { View::dense(self.of.dtype, &[0])? };
-        Ok([input, weights, state.clone(), state].into_iter().collect())
+        Ok([input, weights, state, cell].into_iter().collect())
     }
 
     fn updates(&self) -> usize {

@@ -1,10 +1,18 @@
-// What both passes of the persistent LSTM share. A cluster of BLOCKS blocks takes eight sequences through all their
+// What both passes of the persistent recurrence share. A cluster of BLOCKS blocks takes eight sequences through all their
 // steps. Each warp owns eight units, and each thread one unit of two sequences, which is where a tensor core leaves
 // its sums. Units past HIDDEN and sequences past the batch are zeros.
 //
-// Defined before: T, IS_BF16, HIDDEN, WARPS, BLOCKS, HELD, AHEAD and SHARED_BYTES.
+// Defined before: T, IS_BF16, IS_GRU, IS_REVERSED, HAS_LENGTHS, HIDDEN, WARPS, BLOCKS, HELD, AHEAD and SHARED_BYTES.
 
 constexpr int THREADS = 32 * WARPS, UNITS = 8 * WARPS * BLOCKS, FRAGMENTS = UNITS / 8;
+constexpr int GATES = IS_GRU ? 3 : 4, SIDES = IS_GRU ? 2 : 1, INPUT = 0, RECURRENT = SIDES - 1;
+
+// Whether a side has a gate that goes into one of a unit's four sums, and which one that is.
+INLINE bool feeds(int side, int sum) { return !IS_GRU || sum != 2 + side; }
+INLINE int gate_of(int sum) { return min(sum, GATES - 1); }
+
+// Where the step that comes as number `step` lies in the sequences.
+INLINE u64 time_of(u32 step, u32 steps) { return IS_REVERSED ? steps - 1 - step : step; }
 
 #define CLUSTER_KERNEL extern "C" __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(THREADS, 1)
 
@@ -33,8 +41,21 @@ struct Place {
             if (has(2 * pair + i)) state[(first_sequence + 2 * pair + i) * HIDDEN + unit] = from[i];
     }
 
-    // The warp's part of a step's [batch, 4, HIDDEN] gates is 32 pieces of 16 bytes. This is the lane's.
-    INLINE u64 piece() const { return ((first_sequence + lane % 8) * 4 + lane / 8) * HIDDEN + first_unit; }
+    // The warp's sums of a step are 32 pieces of 16 bytes. This is the lane's, among [batch, GATES, HIDDEN] gates.
+    INLINE u64 piece() const { return ((first_sequence + lane % 8) * GATES + gate_of(lane / 8)) * HIDDEN + first_unit; }
+    INLINE bool has_piece(int side) const { return has(lane % 8) && feeds(side, lane / 8); }
+};
+
+// The lengths of a thread's two sequences.
+struct Lengths {
+    u32 of[2];
+
+    INLINE Lengths(const i64 *lengths, const Place &at) {
+        UNROLL for (int i = 0; i < 2; i++)
+            of[i] = HAS_LENGTHS && at.has(2 * at.pair + i) ? lengths[at.first_sequence + 2 * at.pair + i] : 0;
+    }
+
+    INLINE bool is_padding(int i, u32 time) const { return HAS_LENGTHS && time >= of[i]; }
 };
 
 template <bool BF16 = IS_BF16> INLINE u32 packed(float low, float high) {
@@ -51,8 +72,7 @@ template <bool BF16 = IS_BF16> INLINE float unpacked(u32 word, int half) {
     return value;
 }
 
-// The sigmoid of scale x. It saturates exactly, which sequences of different lengths rely on. The hardware's tanh would
-// save little, and is too coarse for a forget gate near 1.
+// The sigmoid of scale x. The hardware's tanh would save little, and is too coarse for a forget gate near 1.
 INLINE float logistic(float x, float scale) {
     x *= -1.44269504f * scale;
     asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -171,7 +191,8 @@ template <int COUNT> struct Mail {
 };
 
 // What the forward pass keeps, in the order of the threads: each step's activated gates, and then the cells before
-// each step and after the last. Gates lie within [-1, 1], where f16 is the more precise of the narrow types.
+// each step and after the last. Gates lie within [-1, 1], where f16 is the more precise of the narrow types. A GRU's third
+// sum has no such bound, and is kept as it is, in T.
 struct Reserve {
     u64 threads = (u64)gridDim.x * THREADS;
     uint4 *first_gates;

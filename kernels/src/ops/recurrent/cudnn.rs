@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hotloop_hl::cuda::Launcher;
 use hotloop_hl::{Result, Stream, entry_points};
 
-use super::{Lstm, Sizes};
+use super::{Cell, Sizes, Stack};
 use crate::cudnn::sys::*;
 use crate::cudnn::{Handle, data_type, describe};
 use crate::{DType, Frame};
@@ -78,6 +78,7 @@ pub(super) struct Method {
 pub(super) struct Network {
     library: &'static Library,
     handle: Arc<Handle>,
+    cell: Cell,
     mode: cudnnForwardMode_t,
     rnn: Rnn,
     /// Of the input and of the output.
@@ -101,16 +102,17 @@ fn pointers<const N: usize>(addresses: &[usize]) -> [Out; N] {
 impl Network {
     /// Whether the sizes are within what cuDNN can index.
     pub fn can_index(sizes: Sizes) -> bool {
-        let largest = sizes.steps.max(sizes.layers) * sizes.batch * sizes.inputs.max(4 * sizes.hidden);
+        let largest = sizes.steps.max(sizes.layers) * sizes.batch * sizes.inputs.max(sizes.gates());
         sizes.steps <= usize::from(u16::MAX) && i32::try_from(largest.max(sizes.weights())).is_ok()
     }
 
     /// `op`'s sizes must pass [`can_index`](Self::can_index).
-    pub fn new(op: &Lstm, method: Method, stream: &Stream) -> Result<Network> {
+    pub fn new(op: &Stack, method: Method, stream: &Stream) -> Result<Network> {
         let (library, handle) = (Library::get()?, Handle::of(stream)?);
         let mut network = Network {
             library,
             handle: handle.clone(),
+            cell: op.sizes.cell,
             mode: match op.training {
                 true => cudnnForwardMode_t::CUDNN_FWD_MODE_TRAINING,
                 false => cudnnForwardMode_t::CUDNN_FWD_MODE_INFERENCE,
@@ -122,7 +124,7 @@ impl Network {
             workspace: 0,
             reserve: 0,
         };
-        let Sizes { steps, batch, inputs, hidden, layers } = op.sizes;
+        let Sizes { cell, steps, batch, inputs, hidden, layers } = op.sizes;
         let lengths = vec![steps as i32; batch];
         let [steps, batch, inputs, hidden, layers] = [steps, batch, inputs, hidden, layers].map(|n| n as i32);
         let math = match method.dtype {
@@ -139,7 +141,7 @@ impl Network {
             library.cudnnSetRNNDescriptor_v8(
                 *rnn,
                 method.algorithm,
-                cudnnRNNMode_t::CUDNN_LSTM,
+                if cell == Cell::Lstm { cudnnRNNMode_t::CUDNN_LSTM } else { cudnnRNNMode_t::CUDNN_GRU },
                 cudnnRNNBiasMode_t::CUDNN_RNN_DOUBLE_BIAS,
                 cudnnDirectionMode_t::CUDNN_UNIDIRECTIONAL,
                 cudnnRNNInputMode_t::CUDNN_LINEAR_INPUT,
@@ -176,8 +178,8 @@ impl Network {
         Ok(network)
     }
 
-    /// Where cuDNN expects a matrix and its bias, in weights at `address`. The parts are the four gates of the
-    /// input, and then the four of the recurrence.
+    /// Where cuDNN expects a matrix and its bias, in weights at `address`. The parts are the gates of the
+    /// input, and then those of the recurrence.
     pub fn locate(&self, address: usize, layer: usize, part: usize) -> Result<[usize; 2]> {
         let (mut matrix, mut bias) = (null_mut(), null_mut());
         #[rustfmt::skip]
@@ -191,11 +193,16 @@ impl Network {
         Ok([matrix as usize, bias as usize])
     }
 
+    /// The addresses of cell states, which are null where there are none.
+    fn cells<const N: usize>(&self, addresses: [Out; N]) -> [Out; N] {
+        if self.cell == Cell::Lstm { addresses } else { [null_mut(); N] }
+    }
+
     /// # Safety
-    /// The frame is that of an [`Lstm`] with these sizes, weights, workspace and reserve.
+    /// The frame is that of a [`Stack`] with these sizes, weights, workspace and reserve.
     pub unsafe fn forward(&self, stream: &Launcher, frame: &Frame) -> Result<()> {
         let ([x, weights, hx, cx], [y, hy, cy, reserve]) = (pointers(frame.inputs), pointers(frame.outputs));
-        let ([input, output], state) = (self.data, self.plain[0]);
+        let ([input, output], state, [cx, cy]) = (self.data, self.plain[0], self.cells([cx, cy]));
         let reserve = if self.reserve == 0 { null_mut() } else { reserve };
         #[rustfmt::skip]
         // SAFETY: the caller's promise.
@@ -211,11 +218,12 @@ impl Network {
     /// With `weights`, also adds the weights' gradient to its output.
     ///
     /// # Safety
-    /// The frame is that of an [`LstmGradient`](super::LstmGradient) with these sizes, weights, workspace and reserve.
+    /// The frame is that of a [`StackGradient`](super::StackGradient) with these sizes, weights, workspace and reserve.
     pub unsafe fn backward(&self, stream: &Launcher, frame: &Frame, weights: bool) -> Result<()> {
         let ([x, w, hx, cx, y, dy, dhy, dcy, reserve], [dx, dw, dhx, dcx]) =
             (pointers(frame.inputs), pointers(frame.outputs));
         let ([input, output], state, workspace) = (self.data, self.plain[0], frame.workspace as Out);
+        let [cx, dcy, dcx] = self.cells([cx, dcy, dcx]);
         #[rustfmt::skip]
         // SAFETY: the caller's promise.
         let calls = |handle| unsafe {
