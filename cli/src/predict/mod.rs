@@ -46,8 +46,8 @@ fn identify(weights: &Weights) -> Result<(Classifier, Preparation)> {
             return Ok((model, Preparation::of_images(ImageTransform::imagenet(PUBLISHED_SIZE), &classes)));
         }
         (Some(_), None) => {
-            "these weights do not say how their inputs were scaled or what their classes are called; train the model \
-             again, or score it on labelled data with `hotloop train --init FILE --steps 0`"
+            "these weights do not say how their inputs were scaled or what their classes are called, as none of version 1 or \
+             from `Params::save` do; train the model again, or score it on labelled data with `hotloop train --init FILE --steps 0`"
         }
         (None, _) => "these are not the weights of mlp, cnn, resnet18 or resnet50",
     };

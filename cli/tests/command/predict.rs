@@ -108,6 +108,23 @@ fn text_stays_text_in_a_spreadsheet() {
 }
 
 #[test]
+fn a_class_keeps_its_leading_zeros_and_is_matched_without_them() {
+    let folder = tempdir().unwrap();
+    let folder = folder.path();
+    for (file, classes) in [("t.csv", ["007", "000", "123"]), ("later.csv", ["7", "0", "0123"])] {
+        let rows = (0..60).map(|row| format!("{},{}\n", ["p", "q", "r"][row % 3], classes[row % 3]));
+        fs::write(folder.join(file), format!("kind,label\n{}", String::from_iter(rows))).unwrap();
+    }
+    train(folder, &format!("train --device cpu --steps 40 --data {}/t.csv", folder.display()));
+    let lines = predict(folder, "--device cpu --data t.csv");
+    assert_eq!(lines[0], "prediction,probability_000,probability_007,probability_123");
+    assert_eq!(Vec::from_iter(lines[1..4].iter().map(|line| &line[..4])), ["007,", "000,", "123,"]);
+    let scoring =
+        format!("train --device cpu --steps 0 --init {0}/run --data {0}/later.csv", folder.display());
+    assert_eq!(json(&scoring)["accuracy"], 1.0);
+}
+
+#[test]
 fn weights_that_cannot_predict_and_data_that_does_not_fit_are_one_error() {
     let folder = tempdir().unwrap();
     let (folder, params) = (folder.path(), Params::new(Precision::F32));

@@ -23,7 +23,8 @@ const SUMMARIES: &[&str] = &["total", "totals", "grand total", "sum", "average",
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Label {
-    Number(i64),
+    /// With the digits that it was written in, if it had leading zeros; and else 0.
+    Number(i64, usize),
     Word(String),
 }
 
@@ -46,9 +47,19 @@ pub fn folded(word: &str) -> String {
     Vec::from_iter(String::from_iter(word.nfkc()).to_lowercase().split_whitespace()).join(" ")
 }
 
+/// Whether `text` is digits with a leading zero, as codes are written.
+fn is_padded(text: &str) -> bool {
+    text.len() > 1 && text.starts_with('0') && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
 /// What all spellings of a class or a category have in common.
 pub fn word_key(word: &str) -> String {
     let word = word.strip_suffix('.').filter(|rest| !rest.is_empty()).unwrap_or(word);
+    let word = if is_padded(word) {
+        &word[word[..word.len() - 1].bytes().take_while(|&digit| digit == b'0').count()..]
+    } else {
+        word
+    };
     // The classes of handwritten letters include both "A" and "a".
     if word.nfkc().nth(1).is_none() { word.nfkc().collect() } else { folded(word) }
 }
@@ -65,12 +76,15 @@ pub fn is_summary(cell: &str) -> bool {
 
 impl Label {
     fn key(&self) -> Label {
-        if let Label::Word(word) = self { Label::Word(word_key(word)) } else { self.clone() }
+        match self {
+            Label::Number(number, _) => Label::Number(*number, 0),
+            Label::Word(word) => Label::Word(word_key(word)),
+        }
     }
 
     fn name(&self) -> String {
         match self {
-            Label::Number(number) => number.to_string(),
+            Label::Number(number, digits) => format!("{number:0digits$}"),
             Label::Word(word) => word.clone(),
         }
     }
@@ -87,14 +101,16 @@ impl Spelling {
 }
 
 impl Classes {
-    /// Notes a label that is a number. The result is an index into the classes that the methods below return.
-    pub fn number(&mut self, number: f64, place: impl FnOnce() -> String) -> Result<u32> {
+    /// Notes a label that is a number, which was `written` so if its file has text. The result is an index into the classes that
+    /// the methods below return.
+    pub fn number(&mut self, number: f64, written: &str, place: impl FnOnce() -> String) -> Result<u32> {
         // Beyond 2^53, different whole numbers can be read as the same.
         if number.fract() != 0.0 || number.abs() >= 2f64.powi(53) {
             let wanted = "a whole number of up to 15 digits, or a word";
             refuse!(place(), "expected a class ({wanted}), found {number:?}");
         }
-        self.add(Label::Number(number as i64), place)
+        let digits = if is_padded(written) { written.len().min(MOST_WORD_BYTES) } else { 0 };
+        self.add(Label::Number(number as i64, digits), place)
     }
 
     /// As [`number`](Self::number), for a word.
@@ -130,14 +146,14 @@ impl Classes {
     /// As [`named`](Self::named), but small whole numbers are their own classes' numbers.
     pub fn numbered(self) -> Result<(Vec<i64>, Vec<String>)> {
         self.check()?;
-        let is_sign = |spelling: &Spelling| matches!(spelling.label, Label::Number(-1 | 1));
-        if let Some(negative) = self.spellings.iter().find(|spelling| spelling.label < Label::Number(0))
+        let is_sign = |spelling: &Spelling| matches!(spelling.label, Label::Number(-1 | 1, _));
+        if let Some(negative) = self.spellings.iter().find(|spelling| spelling.label < Label::Number(0, 0))
             && !self.spellings.iter().all(is_sign)
         {
             return negative.fail("is a negative label, which is a class only where all labels are -1 or 1");
         }
         let own_number = |spelling: &Spelling| match spelling.label {
-            Label::Number(number) if (0..MOST_CLASSES as i64).contains(&number) => Some(number),
+            Label::Number(number, _) if (0..MOST_CLASSES as i64).contains(&number) => Some(number),
             _ => None,
         };
         if let Some(numbers) = self.spellings.iter().map(own_number).collect::<Option<Vec<_>>>() {
@@ -201,7 +217,7 @@ impl Classes {
     /// Refuses labels that are more likely a gap or a slip than a class.
     fn check(&self) -> Result<()> {
         let (numbers, words): (Vec<_>, Vec<_>) =
-            self.spellings.iter().partition(|spelling| matches!(spelling.label, Label::Number(_)));
+            self.spellings.iter().partition(|spelling| matches!(spelling.label, Label::Number(..)));
         let total = |spellings: &[&Spelling]| spellings.iter().map(|spelling| spelling.count).sum::<usize>();
         let mostly_numbers = total(&numbers) >= total(&words);
         for word in &words {

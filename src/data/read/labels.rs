@@ -27,7 +27,7 @@ impl Labels {
         Labels { task, classes: Ok(Default::default()), numbers: Vec::new(), first_word: None, len: 0 }
     }
 
-    pub fn number(&mut self, number: f64, place: impl FnOnce() -> String) -> Result<()> {
+    pub fn number(&mut self, number: f64, written: &str, place: impl FnOnce() -> String) -> Result<()> {
         if self.task != Some(Task::Classify) {
             if !(number as f32).is_finite() {
                 refuse!(place(), "expected a label, found {number:?}; label the sample or remove it");
@@ -35,7 +35,7 @@ impl Labels {
             reserve(&mut self.numbers, 1)?;
             self.numbers.push(rounded(number));
         }
-        self.add(|classes| classes.number(number, place))
+        self.add(|classes| classes.number(number, written, place))
     }
 
     pub fn word(&mut self, word: &str, place: impl Fn() -> String) -> Result<()> {

@@ -223,18 +223,18 @@ impl Samples {
         } else if stored.is_word() {
             let word = stored.word(bytes);
             match word.trim().parse::<f64>() {
-                Ok(number) if number.is_finite() => self.labels.number(number, place),
+                Ok(number) if number.is_finite() => self.labels.number(number, word.trim(), place),
                 _ => self.labels.word(word.trim(), place),
             }
         } else if bytes.len() == stored.size {
-            self.labels.number(stored.number(bytes), place)
+            self.labels.number(stored.number(bytes), "", place)
         } else {
             let row = bytes.chunks_exact(stored.size).map(|value| stored.number(value));
             let mut hot = row.enumerate().filter(|&(_, value)| value != 0.0);
             match (hot.next(), hot.next()) {
                 (Some((class, 1.0)), None) => {
                     self.labels.task.get_or_insert(Task::Classify);
-                    self.labels.number(class as f64, place)
+                    self.labels.number(class as f64, "", place)
                 }
                 _ => refuse!(place(), "expected a one-hot row, with a single 1 among zeros"),
             }

@@ -130,7 +130,7 @@ impl<'a> Table<'a> {
         let number = Reading::of(cell).map(|reading| self.settle(reading, rows, column, cell)).transpose()?;
         let place = || self.place(rows.line, column);
         match number {
-            Some(number) => labels.number(number, place),
+            Some(number) => labels.number(number, cell, place),
             None => labels.word(cell, place),
         }
     }
