@@ -13,6 +13,7 @@
 #   check.sh embedding  the C trainer, PyTorch through DLPack, cust, and latency beside training; needs cmake and PyTorch
 #   check.sh attention  attention's times and errors, beside PyTorch's
 #   check.sh gemm       our GEMM beside cuBLASLt, and the memory-bound kernels beside a copy
+#   check.sh lookups    embedding tables with their gradients
 #   check.sh bench W..  those workloads, beside PyTorch
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -49,7 +50,7 @@ memcheck)
 racecheck)
     # This tool reports races in cuBLASLt's kernels, and a filter on kernel names makes those fault. So it checks them
     # all, and its report is filtered.
-    gpu_tests | grep '::a_16_bit_lstm_repeats\|^ops::\|^optim::\|^gemm::\(each\|random\)\|^passes::\(training\|many\)\|^programs::first' |
+    gpu_tests | grep '::a_16_bit_layer_repeats\|^ops::\|^optim::\|^gemm::\(each\|random\)\|^passes::\(training\|many\)\|^programs::first' |
         awk '!/^ops::attention/ || /::everything/' | grep -v '_alone$\|billion\|many_rows\|^ops::\(conv\|matmul\|recurrent\)' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool racecheck --print-limit 0 | tee races.log
     grep -q 'RACECHECK SUMMARY' races.log
@@ -78,6 +79,9 @@ parallel)
     ;;
 gemm)
     ./gemm-cost
+    ;;
+lookups)
+    ./embedding-cost
     ;;
 attention)
     folder=$(mktemp -d)

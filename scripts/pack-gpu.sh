@@ -20,7 +20,7 @@ pack() {
 pack test --no-run --test suite --test command
 pack test --no-run -p hotloop-lm --test language
 pack build --release --workspace --lib --bin hotloop --example eager-cost --example save-cost --example sparse-cost --example costs \
-    --example pipeline --example latency --example attention-cost --example gemm-cost --example vit --example autoencoder
+    --example pipeline --example latency --example attention-cost --example gemm-cost --example embedding-cost --example vit --example autoencoder
 strip "${CARGO_TARGET_DIR:-target}/release/libhotloop.so" -o "$out/libhotloop.so"
 scripts/build-cust.sh "$out/cust-example"
 cp -r --parents Cargo.toml capi cmake examples/*.{c,cpp,py} src/data/digits lm/tests/fixtures scripts/check-{runtime.sh,embedding.sh,versions.py,profile.py,parallel.sh,sparse.sh,overlap.py} bench/{peer,sparse,attention,finetune}.py "$out"

@@ -9,6 +9,8 @@ use crate::{CudaPlan, Frame};
 
 /// The shared memory that a block gets without asking.
 const DEFAULT_SHARED: usize = 48 << 10;
+/// The words of a kernel's argument that every GPU takes.
+const MOST_WORDS: usize = 512;
 
 /// An address that is known only at the launch.
 #[derive(Clone, Copy)]
@@ -82,6 +84,13 @@ pub(crate) struct Shape {
     pub shared_bytes: usize,
 }
 
+/// One of the jobs that share a launch: its blocks, and the fields of the kernel's `Job`.
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub blocks: usize,
+    pub fields: Structure,
+}
+
 pub(crate) struct Launches<'a> {
     compiler: &'a Compiler<'a>,
     scratch: Scratch,
@@ -109,6 +118,34 @@ impl<'a> Launches<'a> {
             Grid { shared_bytes, ..Grid::linear(shape.blocks, shape.threads as u32)? },
             argument,
         ));
+        Ok(())
+    }
+
+    /// Appends as few launches as hold `jobs`, of a kernel that takes the `Jobs` of `jobs.cuh`. `source` is what comes before
+    /// that file, and the text after it.
+    pub fn push_jobs(
+        &mut self,
+        source: (&Source, &str),
+        name: &str,
+        threads: usize,
+        mut jobs: Vec<Job>,
+    ) -> Result<()> {
+        jobs.retain(|job| job.blocks > 0);
+        let Some(words) = jobs.first().map(|job| 1 + job.fields.0.len()) else { return Ok(()) };
+        // Two sizes of table spare most compiling, and a single job the search.
+        let capacity = if jobs.len() == 1 { 1 } else { 1 << (MOST_WORDS / words).ilog2() };
+        let source =
+            source.0.clone().constant("JOBS", capacity).text(include_str!("jobs.cuh")).text(source.1);
+        for jobs in jobs.chunks(capacity) {
+            let (mut argument, mut blocks) = (Structure::default(), 0);
+            for place in 0..capacity {
+                argument = argument.words(&[blocks]);
+                blocks += jobs.get(place).map_or(0, |job| job.blocks);
+            }
+            let mut argument = jobs.iter().fold(argument, |argument, job| argument.then(&job.fields));
+            argument.0.resize(capacity * words, Field::Word(0));
+            self.push(&source, name, Shape { blocks, threads, shared_bytes: 0 }, argument)?;
+        }
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use hotloop_hl::{Result, ensure, error};
 use hotloop_kernels::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::deferred::Deferred;
 use super::role::Note;
 use super::{Edge, JointBackward, Node};
 use crate::Tensor;
@@ -26,7 +27,7 @@ struct Frontier {
 }
 
 impl Frontier {
-    fn new<'a>(starts: impl Iterator<Item = &'a Edge>) -> Frontier {
+    fn new<'a>(starts: impl Iterator<Item = &'a Edge>, deferred: &mut Deferred) -> Frontier {
         let (mut awaited, mut seen, mut edges) =
             (FxHashMap::default(), FxHashSet::default(), Vec::from_iter(starts));
         while let Some(Edge { node, output, .. }) = edges.pop() {
@@ -35,6 +36,7 @@ impl Frontier {
                 *awaited.entry((node.id, *output)).or_default() += 1;
             }
             if !is_shared || seen.insert(node.id) {
+                deferred.count(node);
                 edges.extend(node.parents.iter().flatten());
             }
         }
@@ -42,17 +44,22 @@ impl Frontier {
     }
 
     fn add(&mut self, edge: &Edge, gradient: Tensor) -> Result<()> {
-        let node = &edge.node;
         let only = &mut 1;
-        let awaited = self.awaited.get_mut(&(node.id, edge.output)).unwrap_or(only);
+        let awaited = self.awaited.get_mut(&(edge.node.id, edge.output)).unwrap_or(only);
         *awaited -= 1;
+        let is_last = *awaited == 0;
+        self.accumulate(edge, gradient, is_last)
+    }
+
+    fn accumulate(&mut self, edge: &Edge, gradient: Tensor, is_last: bool) -> Result<()> {
+        let node = &edge.node;
         let blank = || (node.clone(), vec![None; node.outputs.len().max(1)]);
         let sum = &mut self.reached.entry(node.id).or_insert_with(blank).1[edge.output];
         *sum = Some(match sum.take() {
             None => gradient,
             Some(earlier) => {
                 // A sum is rounded once, at its end, and that of a tied parameter not at all.
-                let dtype = if *awaited > 0 || node.rule.is_none() { DType::F32 } else { gradient.dtype() };
+                let dtype = if is_last && node.rule.is_some() { gradient.dtype() } else { DType::F32 };
                 map("add", [&earlier, &gradient], dtype, |[a, b]| a + b)?
             }
         });
@@ -61,16 +68,22 @@ impl Frontier {
 }
 
 impl Node {
-    /// From the gradients of the outputs, those of the inputs, which go to `sink` with their positions.
+    /// Runs `work` with this node's label, and blames its errors on this node's line.
+    pub(super) fn on_its_behalf<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _scope = Scope::enter(self.label.clone(), Some(self.caller));
+        work().map_err(|error| error.during("backward").on(self.outputs[0].device()).at(self.caller))
+    }
+
+    /// From the gradients of the outputs, those of the inputs, which wait in `deferred` or go to `sink` with their positions.
     pub(super) fn pass_back(
-        &self,
+        self: &Arc<Node>,
         mut gradients: Vec<Option<Tensor>>,
+        deferred: &mut Deferred,
         mut sink: impl FnMut(usize, &Edge, Tensor) -> Result<()>,
     ) -> Result<()> {
         let Some(rule) = &self.rule else { return Ok(()) };
         let _region = Region { phase: Phase::Backward, ..self.region }.enter();
-        let _scope = Scope::enter(self.label.clone(), Some(self.caller));
-        let mut pass = || {
+        self.on_its_behalf(|| {
             if self.uses_gradient {
                 let advice = "`detach` that gradient to use it as a constant";
                 return Err(error!(
@@ -81,17 +94,24 @@ impl Node {
             for (gradient, output) in gradients.iter_mut().zip(&self.outputs) {
                 *gradient = gradient.take().map(|sum| sum.cast(output.dtype())).transpose()?;
             }
-            let needed: Vec<bool> = self.parents.iter().map(Option::is_some).collect();
+            let mut needed = Vec::with_capacity(self.parents.len());
+            for (position, parent) in self.parents.iter().enumerate() {
+                needed.push(parent.is_some() && !deferred.takes(self, position, &gradients)?);
+            }
+            if !needed.contains(&true) {
+                return Ok(());
+            }
             let (inputs, outputs) = (&self.inputs[..], &self.outputs[..]);
             let found = rule(&JointBackward { gradients: &gradients, inputs, outputs, needed: &needed })?;
             for (position, (parent, gradient)) in self.parents.iter().zip(found).enumerate() {
-                if let (Some(parent), Some(gradient)) = (parent, gradient) {
+                if let (Some(parent), Some(gradient)) = (parent, gradient)
+                    && !deferred.takes_sum(self, position, &gradient)?
+                {
                     sink(position, parent, fit(gradient, &inputs[position])?)?;
                 }
             }
             Ok(())
-        };
-        pass().map_err(|error| error.during("backward").on(self.outputs[0].device()).at(self.caller))
+        })
     }
 }
 
@@ -115,15 +135,19 @@ fn fit(gradient: Tensor, input: &Tensor) -> Result<Tensor> {
 
 /// Carries the gradients of `starts` down to the leaves. Gradients are off on this thread.
 pub(super) fn run(starts: Vec<(&Edge, Tensor)>) -> Result<Leaves> {
-    let (mut frontier, mut leaves) = (Frontier::new(starts.iter().map(|start| start.0)), Leaves::default());
+    let (mut deferred, mut leaves) = (Deferred::default(), Leaves::default());
+    let mut frontier = Frontier::new(starts.iter().map(|start| start.0), &mut deferred);
     starts.into_iter().try_for_each(|(edge, gradient)| frontier.add(edge, gradient))?;
     let note = Arc::new(Note::Gradient);
-    while let Some((id, (node, mut gradients))) = frontier.reached.pop_last() {
+    loop {
+        while let Some((edge, sum)) = deferred.due(frontier.reached.last_key_value().map(|last| *last.0))? {
+            frontier.accumulate(&edge, sum, false)?;
+        }
+        let Some((id, (node, mut gradients))) = frontier.reached.pop_last() else { return Ok(leaves) };
         if node.rule.is_some() {
-            node.pass_back(gradients, |_, parent, gradient| frontier.add(parent, gradient))?;
+            node.pass_back(gradients, &mut deferred, |_, parent, gradient| frontier.add(parent, gradient))?;
         } else if let Some(gradient) = gradients.pop().flatten() {
             leaves.insert(id, Tensor { note: Some(note.clone()), ..gradient });
         }
     }
-    Ok(leaves)
 }

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::Leaf;
 use super::backward::{self, Leaves};
+use super::deferred::Deferred;
 use super::role::Divisor;
 use super::weights::{MARKS, Weight, Weights};
 use crate::formula::map;
@@ -119,7 +120,7 @@ impl Gradients {
                     reached.insert((index, input), gradient);
                     Ok(())
                 };
-                visit.edge.node.pass_back(vec![Some(gradient)], keep)?;
+                visit.edge.node.pass_back(vec![Some(gradient)], &mut Deferred::default(), keep)?;
                 continue;
             };
             if let Some(factor) = factors[group] {

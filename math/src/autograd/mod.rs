@@ -1,7 +1,9 @@
 //! Gradients. Each tracked result points to a node, which holds the rule that carries its gradient
 //! back to its inputs.
 
+mod assemble;
 mod backward;
+mod deferred;
 mod gradients;
 mod role;
 mod weights;
@@ -9,6 +11,7 @@ mod weights;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub(crate) use deferred::Form;
 pub use gradients::Gradients;
 use hotloop_hl::{Result, error};
 pub(crate) use role::{Divisor, Note, Role};
@@ -63,6 +66,9 @@ struct Node {
     /// None for a leaf.
     rule: Option<Box<Rule>>,
     role: Role,
+    form: Form,
+    /// For a view: the tensor behind it that is none.
+    base: Option<deferred::Key>,
     /// Whether a sum, a mean or a divisor lies below it, with only linear operations between.
     shows_weight: bool,
     /// The first node below it, itself included, that reads a tensor with no gradient: data. None if it depends on
@@ -86,6 +92,8 @@ impl Node {
             outputs: SmallVec::new(),
             rule: None,
             role: Role::Other,
+            form: Form::Other,
+            base: None,
             shows_weight: false,
             trunk: None,
             uses_gradient: false,
@@ -139,6 +147,17 @@ pub(crate) fn attach(
     inputs: &[&Tensor],
     rule: impl Fn(&JointBackward) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
 ) {
+    attach_as(Form::Other, outputs, inputs, rule)
+}
+
+/// As [`attach`], for a node that has a form.
+#[track_caller]
+pub(crate) fn attach_as(
+    form: Form,
+    outputs: &mut [Tensor],
+    inputs: &[&Tensor],
+    rule: impl Fn(&JointBackward) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+) {
     if inputs.iter().all(|input| input.edge.is_none() && input.note.is_none()) || !Modes::current().gradients
     {
         return;
@@ -154,6 +173,7 @@ pub(crate) fn attach(
     node.inputs = inputs.iter().map(|input| input.detach()).collect();
     node.outputs = outputs.iter().map(Tensor::bare).collect();
     node.rule = Some(Box::new(rule));
+    node.set_form(form);
     let trunk = |parent: &Option<Edge>| parent.as_ref().map_or(Some(node.id), |edge| edge.node.trunk);
     (node.trunk, node.uses_gradient) = (node.parents.iter().filter_map(trunk).min(), gradient.is_some());
     let node = Arc::new(node);

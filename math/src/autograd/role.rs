@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::Node;
+use super::{Form, Node};
 use crate::Tensor;
 
 /// How a node's result follows from its inputs.
@@ -88,6 +88,15 @@ impl Tensor {
             if node.is_of_weights() {
                 node.trunk = None;
             }
+        }
+        self
+    }
+
+    /// For a result that has just been given its rule.
+    #[inline]
+    pub(crate) fn in_form(mut self, form: Form) -> Tensor {
+        if let Some(node) = self.fresh_node() {
+            node.set_form(form);
         }
         self
     }

@@ -5,6 +5,7 @@ use hotloop_kernels::ops::elementwise::Builder;
 use hotloop_kernels::ops::gather::{GatherRows, ScatterAddRows, SortIndices};
 use hotloop_kernels::{DType, View};
 
+use crate::autograd::Form;
 use crate::dispatch::apply_n;
 use crate::formula::{Formula, map};
 use crate::tensor::require;
@@ -23,12 +24,12 @@ impl Tensor {
             indices.dtype()
         );
         let (rows, row_shape) = (self.shape()[0], &self.shape()[1..]);
-        let table = self.detach().reshape([rows, row_shape.iter().product()])?;
-        let table = if table.strides()[1] == 1 { table } else { table.contiguous()? };
-        let [picked] = apply_n(GatherRows, &[&table, &indices.as_indices()?])?;
+        let [picked] = apply_n(GatherRows, &[&self.in_rows(1)?, &indices.in_one_line()?])?;
         let (picked, indices) = (picked.reshape([indices.shape(), row_shape].concat())?, indices.clone());
+        let form = Form::Lookup(Box::new(indices.clone()));
         Ok(picked
             .with_gradient(&[self], move |back, _| back.gradient.scatter_add_rows(&indices, rows))
+            .in_form(form)
             .reading_data())
     }
 
@@ -55,9 +56,9 @@ impl Tensor {
             indices.dtype()
         );
         let row_shape = &self.shape()[indices.rank()..];
-        let values = self.detach().contiguous()?.reshape([indices.len(), row_shape.iter().product()])?;
-        let [keys] = apply_n(SortIndices { rows }, &[&indices.as_indices()?])?;
-        let [sums] = apply_n(ScatterAddRows { rows, onto: false }, &[&values, &keys])?;
+        let values = self.in_rows(indices.rank())?;
+        let [keys] = apply_n(SortIndices { rows: vec![rows] }, &[&indices.in_one_line()?])?;
+        let [sums] = apply_n(ScatterAddRows { rows: vec![rows], onto: false }, &[&values, &keys])?;
         let (sums, indices) = (sums.reshape([&[rows], row_shape].concat())?, indices.clone());
         Ok(sums.with_gradient(&[self], move |back, _| back.gradient.gather_rows(&indices)).reading_data())
     }
@@ -142,9 +143,23 @@ impl Tensor {
         formula.run(flat, DType::I64)
     }
 
+    /// The matrix whose rows are counted by the first `axes` axes, and have no gaps.
+    #[track_caller]
+    fn in_rows(&self, axes: usize) -> Result<Tensor> {
+        let (outer, inner) = self.shape().split_at(axes);
+        let matrix = self.detach().reshape([outer.iter().product(), inner.iter().product()])?;
+        if matrix.strides()[1] == 1 { Ok(matrix) } else { matrix.contiguous() }
+    }
+
+    /// An i64 vector of these integers, with any stride.
+    #[track_caller]
+    pub(crate) fn in_one_line(&self) -> Result<Tensor> {
+        self.cast(DType::I64)?.reshape([self.len()])
+    }
+
     /// A dense i64 vector of these integers.
     #[track_caller]
     pub(crate) fn as_indices(&self) -> Result<Tensor> {
-        self.cast(DType::I64)?.contiguous()?.reshape([self.len()])
+        self.in_one_line()?.contiguous()
     }
 }

@@ -4,7 +4,7 @@ use hotloop_hl::{Result, error};
 use hotloop_kernels::Dims;
 use hotloop_kernels::ops::copy::Concat;
 
-use crate::autograd::{Role, attach};
+use crate::autograd::{Form, Role, attach_as};
 use crate::dispatch::apply_n;
 use crate::site::caller;
 use crate::tensor::require;
@@ -69,7 +69,9 @@ impl Tensor {
         for (index, part) in parts.iter_mut().enumerate() {
             *part = whole.slice(axis, index * len..(index + 1) * len)?;
         }
-        self.as_whole_of(&mut parts, move |gradients| Tensor::concat(gradients, axis));
+        self.as_whole_of(&mut parts, Form::Slices { axis, start: 0, step: 1 }, move |gradients| {
+            Tensor::concat(gradients, axis)
+        });
         Ok(parts)
     }
 
@@ -77,7 +79,7 @@ impl Tensor {
     pub(super) fn unstack(&self, axis: usize) -> Result<Vec<Tensor>> {
         let slices = (0..self.shape()[axis]).map(|position| self.detach().index(axis, position));
         let mut slices = slices.collect::<Result<Vec<_>>>()?;
-        self.as_whole_of(&mut slices, move |gradients| Tensor::stack(gradients, axis));
+        self.as_whole_of(&mut slices, Form::Other, move |gradients| Tensor::stack(gradients, axis));
         Ok(slices)
     }
 
@@ -86,9 +88,10 @@ impl Tensor {
     fn as_whole_of(
         &self,
         parts: &mut [Tensor],
+        form: Form,
         join: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
     ) {
-        attach(parts, &[self], move |back| {
+        attach_as(form, parts, &[self], move |back| {
             let parts = back.gradients.iter().zip(back.outputs);
             let parts = parts.map(|(gradient, part)| gradient.clone().map_or_else(|| part.full_like(0), Ok));
             Ok(vec![Some(join(&parts.collect::<Result<Vec<_>>>()?)?)])

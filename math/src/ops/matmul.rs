@@ -2,8 +2,9 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::ops::matmul::Matmul;
-use hotloop_kernels::{Dims, View};
+use hotloop_kernels::{DType, Dims, View};
 
+use crate::autograd::Form;
 use crate::dispatch::apply_n;
 use crate::formula::common_shape;
 use crate::tensor::require;
@@ -65,6 +66,15 @@ impl Tensor {
         self.times_matrix(&weight.t()?, bias)
     }
 
+    /// The f32 product of two packed matrices that have elements, with no gradient.
+    #[track_caller]
+    pub(crate) fn matmul_in_f32(&self, other: &Tensor) -> Result<Tensor> {
+        let dtype = self.dtype().promote(other.dtype());
+        let operands = [&self.cast(dtype)?.unsqueeze(0)?, &other.cast(dtype)?.unsqueeze(0)?];
+        let [product] = apply_n(Matmul::adding(DType::F32, 0, Modes::current().tf32), &operands)?;
+        product.squeeze(0)
+    }
+
     /// All of this tensor's rows by one matrix, as a single matmul.
     #[track_caller]
     fn times_matrix(&self, matrix: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
@@ -100,7 +110,7 @@ fn batched_matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tenso
         let [result] = apply_n(op, &inputs)?;
         result
     };
-    Ok(result.with_gradient(&inputs, |back, index| {
+    let result = result.with_gradient(&inputs, |back, index| {
         let (gradient, a, b) = (back.gradient, &back.inputs[0], &back.inputs[1]);
         // Each gradient is laid out as its operand is, so that a weight's needs no transposing.
         let is_transposed = |operand: &Tensor| operand.strides()[1] == 1 && operand.strides()[2] != 1;
@@ -111,5 +121,6 @@ fn batched_matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tenso
             1 => batched_matmul(&a.t()?, gradient, None),
             _ => Ok(gradient.clone()),
         }
-    }))
+    });
+    Ok(result.in_form(Form::Matmul))
 }

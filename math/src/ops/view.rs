@@ -7,7 +7,7 @@ use hotloop_kernels::ops::copy::Paste;
 use hotloop_kernels::ops::elementwise::Builder;
 use hotloop_kernels::{Dims, View};
 
-use crate::autograd::Role;
+use crate::autograd::{Form, Role};
 use crate::dispatch::apply_n;
 use crate::formula::Formula;
 use crate::tensor::require;
@@ -55,6 +55,7 @@ impl Tensor {
         Ok(self
             .with_view(view)
             .with_gradient(&[self], |back, _| back.gradient.reshape(back.inputs[0].shape()))
+            .in_form(Form::Reshape)
             .in_role(Role::Rearranged)
             .noted_as(self))
     }
@@ -113,6 +114,7 @@ impl Tensor {
         Ok(self
             .with_view(view)
             .with_gradient(&[self], move |back, _| back.gradient.permute(&inverse[..]))
+            .in_form(Form::Permute(axes))
             .in_role(Role::Rearranged))
     }
 
@@ -173,7 +175,7 @@ impl Tensor {
         let part = self.with_view(view).with_gradient(&[self], move |back, _| {
             back.inputs[0].full_like(0)?.pasted(Paste { axis, start, step }, back.gradient)
         });
-        Ok(part.in_role(Role::Rearranged))
+        Ok(part.in_form(Form::Slices { axis, start, step }).in_role(Role::Rearranged))
     }
 
     /// The slice at `position` along `axis`, without that axis.

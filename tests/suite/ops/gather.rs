@@ -1,9 +1,10 @@
 //! Picking and adding up by index.
 
-use hotloop::{DType, Result, Tensor};
+use hotloop::{DType, Execution, Result, Step, Tensor};
 
 use crate::support::assert_fails;
-use crate::support::reference::Array;
+use crate::support::check::{assert_same_bits, with_all_passes};
+use crate::support::reference::{Array, Numbers};
 
 impl Array {
     pub fn gather_rows(&self, indices: &Array) -> Result<Array> {
@@ -56,7 +57,61 @@ check_op!(gather, [[3, 5, 4]], |x| x.gather(1, &x.integers(&[2, 7, 4], 5)?));
 check_op!(scatter_add, [([3, 5], [3, 4])], |x, values| x.scatter_add(1, &x.integers(&[3, 4], 5)?, values));
 check_op!(scatter, [([5, 4], [3, 4])], |x, values| x.scatter(0, &x.integers(&[3, 4], 5)?, values));
 
+/// The rows of each table, of which the last needs three passes of the sort; and their widths.
+const TABLES: [[usize; 2]; 5] = [[1, 8], [3, 16], [256, 8], [5000, 24], [70_000, 8]];
+
+/// For `[count, tables]` ids: all tables' rows side by side, and the tables' gradients for these slopes.
+fn many_tables([ids, slopes]: [&Tensor; 2]) -> Result<Vec<Tensor>> {
+    let table = |column: usize| {
+        let shape @ [rows, width] = TABLES[column % TABLES.len()];
+        Tensor::arange(rows * width, DType::F32)?.reshape(shape)?.tracked()
+    };
+    let tables = (0..ids.size(1)?).map(table).collect::<Result<Vec<_>>>()?;
+    let found = tables.iter().enumerate().map(|(column, table)| table.gather_rows(&ids.index(1, column)?));
+    let joined = Tensor::concat(&found.collect::<Result<Vec<_>>>()?, 1)?;
+    let gradients = joined.mul(slopes)?.sum()?.backward()?;
+    tables.iter().map(|table| gradients.of(table).cloned()).chain([Ok(joined)]).collect()
+}
+
 on_each_device! {
+    fn many_tables_and_much_repeated_indices_have_exact_gradients(_) {
+        // One run; more tables than a launch takes; the most keys of one block; and several blocks and levels.
+        let brief = std::env::var_os("HOTLOOP_BRIEF").is_some();
+        for (count, tables) in [(31, 5), (100, 35), (8192, 5), (if brief { 8200 } else { 70_001 }, 5)] {
+            let (mut numbers, sizes) = (Numbers(count as u64), || TABLES.iter().cycle().take(tables));
+            // Half of the ids are among a table's last three.
+            let mut draw = |rows: usize| rows - 1 - [numbers.below(rows), numbers.below(rows.min(3))][numbers.below(2)];
+            let ids = Array::from_fn(&[count, tables], |at| draw(TABLES[at[1] % TABLES.len()][0]) as f64);
+            let total = sizes().map(|[_, width]| width).sum();
+            let slopes = Array::from_fn(&[count, total], |_| numbers.below(9) as f64 - 4.0);
+            let inputs = [ids.tensor(DType::I64)?, slopes.tensor(DType::F32)?];
+
+            let mut step = with_all_passes(Step::new(many_tables));
+            let (listing, found) = (step.listing(inputs.each_ref())?, step.run(inputs.each_ref())?);
+            for name in ["= gather(", "= sort_indices(", "= scatter_add("] {
+                assert_eq!(listing.matches(name).count(), 1, "{listing}");
+            }
+            assert_same_bits(&found, &step.execution(Execution::Eager).run(inputs.each_ref())?, "eagerly");
+            let (joined, mut start) = (Array::of(&found[tables])?, 0);
+            for (table, &[rows, width]) in sizes().enumerate() {
+                let mut sums = vec![0.0; rows * width];
+                for (row, column) in (0..count).flat_map(|row| (0..width).map(move |column| (row, column))) {
+                    let (place, at) = (ids.values[row * tables + table] as usize * width + column, row * total + start + column);
+                    assert_eq!(joined.values[at], place as f64);
+                    sums[place] += slopes.values[at];
+                }
+                assert!(Array::of(&found[table])?.values == sums, "table {table} of {count} ids");
+                start += width;
+            }
+        }
+    }
+
+    fn an_index_out_of_range_in_one_of_many_tables_is_named(_) {
+        let ids = Tensor::from_slice(&[0i64, 2, 255, 0, 1, 256], [2, 3])?;
+        let found = with_all_passes(Step::new(many_tables)).run([&ids, &Tensor::ones([2, 32], DType::F32)?]);
+        assert_fails(found.and_then(|all| all[0].to_bytes()), &["gather: index 256 at position 1 is outside 0..256", "gather.rs"]);
+    }
+
     fn an_index_out_of_range_is_named(_) {
         let (table, indices) = (Tensor::ones([3, 2], DType::F32)?, Tensor::from_slice(&[0i32, 3, 1], [3])?);
         assert_fails(table.gather_rows(&indices), &["gather: index 3 at position 1 is outside 0..3"]);

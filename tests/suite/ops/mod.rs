@@ -6,6 +6,7 @@ mod conv;
 mod custom;
 mod elementwise;
 mod gather;
+mod loops;
 mod loss;
 mod matmul;
 mod norm;

@@ -56,7 +56,7 @@ impl Array {
         )
     }
 
-    fn chunk<const N: usize>(&self, axis: usize) -> Result<[Array; N]> {
+    pub fn chunk<const N: usize>(&self, axis: usize) -> Result<[Array; N]> {
         let len = self.shape()[axis] / N;
         Ok(std::array::from_fn(|part| self.slice(axis, part * len..(part + 1) * len).unwrap()))
     }
@@ -111,6 +111,26 @@ check_op!(chunk, [[3, 6, 2]], |x| x.chunk(1).and_then(|[first, _, last]| first.m
 check_op!(upsample, [[2, 3, 4, 5], [0, 1, 2, 2]], |x| x.upsample_nearest2d([2, 3]));
 
 on_each_device! {
+    fn many_parts_of_any_layout_are_joined(_) {
+        // More parts than one launch takes, in pieces of 16 bytes and of one element.
+        for (unit, axis) in [(8, 0), (8, 1), (8, 2), (3, 2)] {
+            let shape = |part: usize| std::array::from_fn::<_, 3, _>(|own| unit * if own == axis { part % 3 } else { 1 });
+            let whole = Tensor::normal([2 * unit, 2 * unit, 3 * unit], 0.0, 1.0)?.cast(DType::Bf16)?;
+            let cut = |part: usize| {
+                let [first, second, third] = shape(part);
+                let own = whole.slice(0, ..first)?.slice(1, ..second)?.slice(2, unit..unit + third)?.mul(part as f64)?;
+                if part.is_multiple_of(2) { own.pad(2, [unit, 0], 0.0)?.slice(2, unit..) } else { Ok(own) }
+            };
+            let parts = (0..150).map(cut).collect::<Result<Vec<_>>>()?;
+            let (joined, mut start) = (Array::of(&Tensor::concat(&parts, axis)?)?, 0);
+            for part in &parts {
+                let end = start + part.size(axis)?;
+                assert_eq!(joined.slice(axis, start..end)?.values, Array::of(part)?.values, "{part:?} from {start}");
+                start = end;
+            }
+        }
+    }
+
     fn axes_are_cut_only_into_parts_that_fit(_) {
         let x = Tensor::arange(12, DType::F32)?.reshape([2, 6])?;
         assert_eq!(x.unflatten(-1, [2, 3])?.index(1, 1)?.to_vec::<i32>()?, [3, 4, 5, 9, 10, 11]);

@@ -1,7 +1,11 @@
 //! Copies into parts of a tensor. Each is the elementwise identity, with a strided output.
 
+mod add;
+mod rows;
+
 use hotloop_hl::{Result, ensure, error};
 
+pub use self::add::AddSlices;
 use crate::cuda::Compiler;
 use crate::op::exactly;
 use crate::ops::elementwise::{self, Elementwise};
@@ -155,6 +159,9 @@ unsafe impl Op for Concat {
     }
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        cuda_plan(self.pieces(call)?, compiler)
+        let mut pieces = self.pieces(call)?;
+        pieces.retain(|piece| !piece.to.is_empty());
+        let together = (pieces.len() > 2).then(|| rows::plan(&pieces, compiler)).transpose()?.flatten();
+        together.map_or_else(|| cuda_plan(pieces, compiler), Ok)
     }
 }

@@ -10,7 +10,7 @@ use crate::{CudaPlan, View};
 const TILE: usize = 2048;
 
 /// Sorts each of several rows of keys, whose length is a power of two, into rising order.
-pub(crate) struct KeySort {
+struct KeySort {
     in_tiles: (Kernel, Grid),
     across_tiles: (Kernel, Grid),
     total: usize,
@@ -18,7 +18,7 @@ pub(crate) struct KeySort {
 }
 
 impl KeySort {
-    pub fn new(rows: usize, row_len: usize, compiler: &Compiler) -> Result<KeySort> {
+    fn new(rows: usize, row_len: usize, compiler: &Compiler) -> Result<KeySort> {
         let source = Source::new().constant("TILE", TILE).text(include_str!("sort.cu"));
         let total = rows * row_len;
         let tiles = Grid::linear(total.div_ceil(TILE), TILE as u32 / 2)?;
@@ -33,7 +33,7 @@ impl KeySort {
 
     /// # Safety
     /// `keys` holds the rows, and nothing else uses them until the work has run.
-    pub unsafe fn run(&self, stream: &Launcher, keys: usize) -> Result<()> {
+    unsafe fn run(&self, stream: &Launcher, keys: usize) -> Result<()> {
         let run = |(kernel, grid): (Kernel, Grid), first: usize, second: usize| {
             // SAFETY: the arguments match both kernels; the rest is the caller's promise.
             unsafe { launch(stream, kernel, grid, &[&[keys, self.total, self.row_len, first, second]]) }

@@ -1,7 +1,7 @@
 //! Ranking the elements of each row.
 
 mod cpu;
-pub(crate) mod cuda;
+mod cuda;
 
 use hotloop_hl::{Result, ensure};
 

@@ -1,5 +1,6 @@
 //! The passes: each is a function from a list of operations to a list that computes the same.
 
+mod batch_lookups;
 mod batch_sums;
 mod copies;
 mod cse;
@@ -80,6 +81,8 @@ passes! {
     FuseReductions "fuse-reductions",
     /// Finishes many column sums in one launch. By default only on a GPU.
     BatchSums "batch-sums",
+    /// Runs the lookups in many tables as one operation, and their gradients too. By default only on a GPU.
+    BatchLookups "batch-lookups",
     /// Makes [`checkpoint`](crate::checkpoint) save memory.
     Recompute "recompute",
     /// Starts each collective as soon as its gradients exist.
@@ -122,7 +125,10 @@ impl Passes<'_> {
     pub fn has(self, pass: Pass) -> bool {
         use Pass::*;
         let by_default = self.target.is_some()
-            || !matches!(pass, Tied | LowRank | MatmulSums | Decompose | Gemm | FuseReductions | BatchSums);
+            || !matches!(
+                pass,
+                Tied | LowRank | MatmulSums | Decompose | Gemm | FuseReductions | BatchSums | BatchLookups
+            );
         self.chosen.iter().rfind(|choice| choice.0 == pass).map_or(by_default, |choice| choice.1)
     }
 
@@ -157,6 +163,7 @@ impl Passes<'_> {
                 Pass::Gemm if let Some(hopper) = hopper => gemm::run(list, hopper)?,
                 Pass::FuseReductions => fuse_reductions::run(list, self.target)?,
                 Pass::BatchSums => batch_sums::run(list)?,
+                Pass::BatchLookups => batch_lookups::run(list)?,
                 // After all that changes roundings, so that both ways through a checkpoint give the same bits.
                 Pass::Recompute if has_any(|own| own.checkpoint.is_some()) => recompute::run(list)?,
                 // Last, since the others move work to its readers.

@@ -13,7 +13,9 @@ use crate::step::regroup::{Regrouping, regroup};
 
 pub(super) fn run(list: List) -> Result<List> {
     let is_sparse = |node: &Node| {
-        node.call.op_as::<ScatterAddRows>().is_some_and(|op| op.rows >= 2 * node.call.inputs()[0].shape()[0])
+        node.call
+            .op_as::<ScatterAddRows>()
+            .is_some_and(|op| op.rows[0] >= 2 * node.call.inputs()[0].shape()[0])
     };
     regroup(list, is_sparse, |graph, scatter| {
         let Some([matmul, addition]) = find(graph, scatter) else { return Ok(()) };
@@ -28,7 +30,7 @@ pub(super) fn run(list: List) -> Result<List> {
                 .pop();
             Ok(())
         })?;
-        let op = ScatterAddRows { rows: table.shape()[0], onto: true };
+        let op = ScatterAddRows { rows: vec![table.shape()[0]], onto: true };
         graph.join(&[scatter, addition], |to| {
             to.push_into(op, second.operands().into_iter().chain(base).collect(), &[sum])
         })
