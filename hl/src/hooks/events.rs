@@ -41,13 +41,30 @@ pub(crate) fn start() {
     IN_USE.store(true, Relaxed);
 }
 
+/// Hands the records all launches that have finished. Their times read late by as long as the thread that set the clock
+/// took to wake, so those alone do not tell on which side of a wait a launch lies.
+pub(crate) fn flush() {
+    for clock in CLOCKS.lock().values_mut() {
+        for pending in std::mem::take(&mut clock.pending) {
+            if pending.is_done() {
+                // What cannot be read is left out.
+                let _ = clock.read(pending);
+            } else {
+                clock.pending.push_back(pending);
+            }
+        }
+    }
+}
+
 pub(crate) fn stop() {
     IN_USE.store(false, Relaxed);
-    for mut clock in std::mem::take(&mut *CLOCKS.lock()).into_values() {
-        for pending in std::mem::take(&mut clock.pending) {
-            // What has not finished, or cannot be read, is left out.
-            let _ = clock.read(pending);
-        }
+    flush();
+    CLOCKS.lock().clear();
+}
+
+impl Pending {
+    fn is_done(&self) -> bool {
+        self.events[1].is_ready().unwrap_or(true)
     }
 }
 
@@ -81,7 +98,7 @@ fn lend(gpu: &'static Gpu) -> Result<Option<[OwnedEvent; 2]>> {
         None => clocks.entry(gpu.device()).or_insert(Clock::new(gpu)?),
     };
     while clock.spare.len() < 2
-        && let Some(done) = clock.pending.pop_front_if(|first| first.events[1].is_ready().unwrap_or(true))
+        && let Some(done) = clock.pending.pop_front_if(|first| first.is_done())
     {
         clock.read(done)?;
     }

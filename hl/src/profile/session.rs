@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::{Profile, collect};
 use crate::context::Context;
+use crate::hooks::events;
 use crate::trace::records::{self, EPOCH, RECORDS, Records, now, thread_id};
 use crate::trace::{Cause, wait};
 use crate::{Error, Placement, Result, Worker, ensure, error};
@@ -151,6 +152,7 @@ impl Running {
             }
         }
         if begins || self.steps == skip {
+            events::flush();
             records::with(self.epoch, Records::restart);
         } else {
             records::with(self.epoch, |records| {
