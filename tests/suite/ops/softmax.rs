@@ -2,9 +2,9 @@
 
 use hotloop::{Axes, CrossEntropy, DType, Result, Step, Tensor};
 
-use crate::support::assert_fails;
-use crate::support::check::{assert_values, both_ways, with_slope};
+use crate::support::check::{assert_close, assert_same_bits, assert_values, both_ways, with_slope};
 use crate::support::reference::Array;
+use crate::support::{assert_fails, on_cpu};
 
 impl Array {
     pub fn log_softmax(&self, axis: impl Axes) -> Result<Array> {
@@ -68,7 +68,42 @@ fn labels(values: &[i64]) -> Result<Tensor> {
     Tensor::from_slice(values, [values.len()])
 }
 
+/// Rows that a Hopper gives to one block, to a cluster, and to one that cannot keep it all, in 16 bits.
+const VOCABULARIES: [usize; 3] = [131_080, 151_944, 400_008];
+
+fn smoothed_with_slope([logits, labels]: [&Tensor; 2]) -> Result<[Tensor; 2]> {
+    with_slope(logits, |x| x.losses(labels, -100, 0.1))
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_clusters_for_long_rows() {
+    on_cpu(|_| {
+        let inputs = [Tensor::zeros([1, VOCABULARIES[1]], DType::Bf16)?, labels(&[0])?];
+        Ok(Step::new(smoothed_with_slope).compile_for(inputs.each_ref(), 90)?)
+    });
+}
+
 on_each_device! {
+    fn a_large_vocabulary_has_each_label_in_its_place(_) {
+        for classes in VOCABULARIES {
+            let targets = [0, classes as i64 / 2 + 3, -100, classes as i64 - 1];
+            let (logits, labels) = (Tensor::normal([4, classes], 0.0, 4.0)?.cast(DType::Bf16)?, labels(&targets)?);
+            let (mut losses, mut gradient) = (Vec::new(), Vec::new());
+            for (row, target) in Array::of(&logits)?.values.chunks(classes).zip(targets) {
+                let (log_sum, counts) = (row.iter().map(|x| x.exp()).sum::<f64>().ln(), f64::from(target >= 0));
+                let wanted = |class: usize| 0.1 / classes as f64 + if class as i64 == target { 0.9 } else { 0.0 };
+                losses.push(counts * (0..classes).map(|class| wanted(class) * (log_sum - row[class])).sum::<f64>());
+                gradient.extend((0..classes).map(|class| counts * ((row[class] - log_sum).exp() - wanted(class))));
+            }
+            let [eager, recorded] = both_ways([&logits, &labels], smoothed_with_slope)?;
+            assert_same_bits(&recorded, &eager, "recorded");
+            assert_close(&Array::of(&eager[0])?.values, &losses, 1e-5, "losses");
+            let is_near = |(found, own): (&f64, &f64)| (found - own).abs() <= own.abs() / 128.0 + 1e-11;
+            assert!(Array::of(&eager[1])?.values.iter().zip(&gradient).all(is_near), "the gradient of {classes}");
+        }
+    }
+
     fn a_batch_with_every_label_ignored_has_no_loss(_) {
         let logits = Tensor::zeros([2, 4], DType::F32)?;
         let loss = |[logits, labels]: [&Tensor; 2]| with_slope(logits, |x| x.mean_loss(labels, -100, 0.0));

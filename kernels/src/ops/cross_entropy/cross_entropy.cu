@@ -1,4 +1,4 @@
-// Cross-entropy over dense rows of T, read V elements at a time.
+// Cross-entropy over dense rows of T, read V elements at a time. A cluster of BLOCKS shares a row, in equal parts.
 
 INLINE f32 finite_or_zero(f32 max) { return max == -INF ? 0.0f : max; }
 
@@ -8,7 +8,7 @@ INLINE f32 exponential(f32 x) {
     return x;
 }
 
-// The first KEPT elements of a block's row wait here for the gradient's pass. The L2 cache cannot hold all long rows at once.
+// The first KEPT elements of a block's part wait here for the gradient's pass. The L2 cache cannot hold all long rows at once.
 extern __shared__ Pack<T, V> kept[];
 
 // These 16 bytes are the first to leave the L2 cache.
@@ -19,12 +19,27 @@ INLINE void start_to_keep(const T *row, u32 column) {
                  : "memory");
 }
 
+// Each block of the cluster gives COUNT values. Thread t gets those of block t % BLOCKS. A kernel may call it once for each COUNT.
+template <int COUNT> INLINE void exchange(f32 (&values)[COUNT]) {
+    __shared__ f32 all[BLOCKS][COUNT];
+    if (threadIdx.x < BLOCKS)
+        UNROLL for (int i = 0; i < COUNT; i++)
+            asm volatile("{ .reg .u32 to; mapa.shared::cluster.u32 to, %0, %1; st.shared::cluster.f32 [to], %2; }" ::"r"(
+                             (u32)__cvta_generic_to_shared(all[blockIdx.x % BLOCKS] + i)),
+                         "r"(threadIdx.x), "f"(values[i])
+                         : "memory");
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    UNROLL for (int i = 0; i < COUNT; i++) values[i] = all[threadIdx.x % BLOCKS][i];
+}
+
 // One pass over a row: each thread keeps a running maximum, and rescales its sum when that grows.
 struct Statistics {
     // `total` is the sum of exp(shifted(x)), or 1 for a row that is all -inf.
     f32 shift, total;
 
     INLINE Statistics(const T *row, u64 width, u32 lane) {
+        // A block may write to another only once that has started.
+        if constexpr (BLOCKS > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
         f32 max = -INF;
         total = 0;
         const auto take = [&](const T *from) {
@@ -44,7 +59,8 @@ struct Statistics {
             asm volatile("cp.async.wait_all;" ::: "memory");
             for (u32 column = lane * V; column < kept_width; column += LANES * V) take(kept[column / V].elements);
         }
-        shift = finite_or_zero(across<LANES>(max, Max()));
+        const f32 largest = across<LANES>(max, Max());
+        shift = finite_or_zero(largest);
         total *= __expf(max - shift);
         if (shift == INF) {
             total = 0;
@@ -52,6 +68,13 @@ struct Statistics {
             for (u64 column = lane; column < width; column += LANES) total += exponential(shifted(row[column]));
         }
         total = across<LANES>(total, Sum());
+        if constexpr (BLOCKS > 1) {
+            asm volatile("barrier.cluster.wait;" ::: "memory");
+            f32 part[] = {largest, total};
+            exchange(part);
+            shift = finite_or_zero(across<BLOCKS>(part[0], Max()));
+            total = across<BLOCKS>(part[1] * exponential(shifted(part[0])), Sum());
+        }
         if (total == 0.0f) total = 1;
     }
 
@@ -60,42 +83,45 @@ struct Statistics {
 };
 
 // `shares` and `gradient` are null where only the losses are wanted.
-extern "C" __global__ void __launch_bounds__(THREADS, THREADS < 1024 ? 1 : 2)
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS > 1 ? 4 : THREADS < 1024 ? 1 : 2)
 cross_entropy(const T *logits, const i64 *targets, const f32 *shares, f32 *losses, T *gradient, u64 rows, u64 classes, u64 share_stride,
               f32 smoothing) {
-    const Row row(rows);
+    Row row(rows * BLOCKS);
+    const u64 part = (classes / V + BLOCKS - 1) / BLOCKS * V, start = row.index % BLOCKS * part, len = min(part, classes - start);
+    row.index /= BLOCKS;
     pdl_wait();
-    logits += row.index * classes;
-    const u64 target = targets[row.index];
-    const bool counts = target != (u64)IGNORED;
-    const u64 width = counts ? classes : 0;
+    logits += row.index * classes + start;
+    const bool counts = targets[row.index] != IGNORED;
+    const u64 target = targets[row.index] - start, width = counts ? len : 0;
     const Statistics statistics(logits, width, row.lane);
     const f32 other = smoothing / classes;
     f32 spread = 0;
     if (smoothing != 0.0f) {
         for (u64 column = row.lane; column < width; column += LANES) spread += other * statistics.shifted(logits[column]);
-        spread = across<LANES>(spread, Sum());
+        f32 part[] = {across<LANES>(spread, Sum())};
+        if constexpr (BLOCKS > 1) exchange(part);
+        spread = across<BLOCKS>(part[0], Sum());
     }
     if (!row.is_real) return;
-    if (row.lane == 0) {
+    if (row.lane == 0 && start == 0) {
         // A share of 0 counts for nothing, even against an infinite distance.
         const f32 own = target >= classes ? NOT_A_NUMBER : smoothing == 1.0f ? 0.0f : statistics.shifted(logits[target]);
         losses[row.index] = counts ? logf(statistics.total) - ((1.0f - smoothing) * own + spread) : 0.0f;
     }
     if (gradient == nullptr) return;
-    gradient += row.index * classes;
+    gradient += row.index * classes + start;
     const f32 share = shares[row.index * share_stride], scale = share / statistics.total;
     // This rare case has its own loop, which saves the usual one a comparison for each logit.
     if (counts && statistics.shift == INF) {
 #pragma unroll 1
-        for (u64 column = row.lane; column < classes; column += LANES) {
+        for (u64 column = row.lane; column < len; column += LANES) {
             const f32 wanted = column == target ? other + (1.0f - smoothing) : other;
             gradient[column] = (T)(exponential(statistics.shifted(logits[column])) * scale - wanted * share);
         }
         return;
     }
     // Backwards, since the end of the row is likeliest to be still in the cache.
-    for (i64 column = classes - V - row.lane * V; column >= 0; column -= LANES * V) {
+    for (i64 column = len - V - row.lane * V; column >= 0; column -= LANES * V) {
         f32 x[V] = {};
         if (counts) {
             if (KEPT > 0 && column < KEPT) load(kept[column / V].elements, x);

@@ -8,23 +8,33 @@ use crate::cuda::{Compiler, Rows, Source, row_vector};
 use crate::ops::indices::IGNORED;
 use crate::{CudaPlan, View};
 
-/// The shared memory in which a Hopper's block keeps the start of its row: with two blocks on a multiprocessor, which is
-/// faster while that is most of the row, and with one.
-const KEPT_BYTES: [usize; 2] = [110 << 10, 224 << 10];
+/// How a Hopper keeps a row in shared memory: the blocks that share it, the threads of each, the bytes that each keeps, and the
+/// longest row in bytes for which that is fastest. A cluster's blocks wait for each other, so several fit on a multiprocessor.
+const KEEPING: [[usize; 4]; 4] = [
+    [1, 1024, 110 << 10, 165 << 10],
+    [1, 1024, 224 << 10, 264 << 10],
+    [8, 256, 54 << 10, 432 << 10],
+    [8, 256, 64 << 10, usize::MAX],
+];
 
 pub(super) fn plan(op: CrossEntropy, inputs: &[View], compiler: &Compiler) -> Result<CudaPlan> {
     let [rows, classes] = inputs[0].dims()?;
-    let vector = row_vector(classes, &[&inputs[0]]);
+    let (vector, size) = (row_vector(classes, &[&inputs[0]]), inputs[0].dtype().size());
     let shape = Rows::new(classes / vector);
-    let size = inputs[0].dtype().size();
-    let keeps =
-        op.gradient && shape.lanes == 1024 && vector * size == 16 && compiler.target().architecture == 90;
-    let kept_bytes = if keeps { KEPT_BYTES[usize::from(classes * size > KEPT_BYTES[0] / 2 * 3)] } else { 0 };
+    // The plan without a gradient is the same, so that both give a loss the same bits.
+    let keeps = shape.lanes == 1024 && vector * size == 16 && compiler.target().architecture == 90;
+    let (blocks, shape, kept_bytes) = match KEEPING.into_iter().find(|own| keeps && classes * size <= own[3])
+    {
+        Some([blocks, threads, bytes, _]) => (blocks, Rows { lanes: threads, threads }, bytes),
+        None => (1, shape, 0),
+    };
+    let cluster =
+        if blocks > 1 { "#define CLUSTER __cluster_dims__(BLOCKS, 1, 1)" } else { "#define CLUSTER" };
     let source =
         Source::new().element("T", inputs[0].dtype()).constant("V", vector).constant("IGNORED", IGNORED);
-    let source =
-        shape.define(source.constant("KEPT", kept_bytes / size)).text(include_str!("cross_entropy.cu"));
-    let (kernel, grid) = (compiler.pdl_kernel(&source, "cross_entropy")?, shape.grid(rows)?);
+    let source = source.constant("KEPT", kept_bytes / size).constant("BLOCKS", blocks).text(cluster);
+    let source = shape.define(source).text(include_str!("cross_entropy.cu"));
+    let (kernel, grid) = (compiler.pdl_kernel(&source, "cross_entropy")?, shape.grid(rows * blocks)?);
     let grid = Grid { shared_bytes: kept_bytes as u32, ..grid };
     if let Some(gpu) = compiler.gpu().filter(|_| keeps) {
         gpu.allow_shared_memory(kernel, grid.shared_bytes)?;
