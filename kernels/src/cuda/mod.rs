@@ -152,6 +152,11 @@ pub(crate) fn c_type(dtype: DType) -> &'static str {
     if dtype == DType::Bool { "flag" } else { dtype.name() }
 }
 
+/// For a kernel that learns a float's type when it runs: 0 for f32, 1 for bf16 and 2 for f16.
+pub(crate) fn float_code(dtype: DType) -> usize {
+    [DType::F32, DType::Bf16].iter().position(|&own| own == dtype).unwrap_or(2)
+}
+
 /// The grid with at least `threads` threads.
 pub(crate) fn grid_of(threads: usize) -> Result<Grid> {
     Grid::linear(threads.div_ceil(THREADS), THREADS as u32)

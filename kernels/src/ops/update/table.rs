@@ -8,7 +8,7 @@ use hotloop_hl::cuda::Grid;
 
 use crate::DType;
 use crate::cpu::pieces;
-use crate::cuda::{Source, THREADS};
+use crate::cuda::{Source, THREADS, float_code};
 
 pub(super) const CPU_PIECE: usize = 4096;
 /// A table of this many entries fills half of the 32 KiB that a kernel's arguments may have.
@@ -35,10 +35,9 @@ pub(crate) fn tables(tensors: &[(usize, DType)], piece: usize) -> Result<(Vec<Ta
         let mut blocks = 0;
         let entry = |index: usize| {
             let (len, dtype) = tensors[index];
-            let kind = [DType::F32, DType::Bf16].iter().position(|&known| known == dtype).unwrap_or(2);
             let first_block = blocks;
             blocks += len.div_ceil(piece);
-            (index, [len as u64, first_block as u64 | (kind as u64) << 32])
+            (index, [len as u64, first_block as u64 | (float_code(dtype) as u64) << 32])
         };
         let entries = (first..tensors.len().min(first + capacity)).map(entry).collect();
         Ok(Table { entries, grid: Grid::linear(blocks, THREADS as u32)? })

@@ -1,4 +1,5 @@
-// Each block adds up all parts of a few COLUMNS of one of the SUMS, in a fixed order.
+// Each block adds up all parts of some columns of one of the SUMS, in a fixed order. ACROSS threads side by side take V columns
+// each, and load BATCH parts before they add any.
 
 struct Vector {
     const f32 *parts;
@@ -13,24 +14,30 @@ struct Arguments {
 };
 
 KERNEL(THREADS) sum_parts(const __grid_constant__ Arguments a) {
+    constexpr int COLUMNS = ACROSS * V, LANES = THREADS / ACROSS;
     u32 which = 0;
     UNROLL for (u32 gap = SUMS / 2; gap > 0; gap /= 2) which += a.sums[which + gap].first_block <= blockIdx.x ? gap : 0;
     const Vector &sum = a.sums[which];
-    const u32 column = (blockIdx.x - sum.first_block) * COLUMNS + threadIdx.x % COLUMNS;
-    f32 total = 0;
+    const u32 left = (blockIdx.x - sum.first_block) * COLUMNS, within = threadIdx.x % ACROSS * V;
+    const u32 count = left + within < sum.width ? sum.count : 0;
+    f32 totals[V] = {};
     pdl_wait();
-    if (column < sum.width) {
-#pragma unroll UNROLLED
-        for (u32 part = threadIdx.x / COLUMNS; part < sum.count; part += THREADS / COLUMNS)
-            total += sum.parts[part * sum.stride + column];
+    _Pragma("unroll 1") for (u32 first = threadIdx.x / ACROSS; first < count; first += BATCH * LANES) {
+        f32 parts[BATCH][V] = {};
+        UNROLL for (int i = 0; i < BATCH; i++)
+            if (first + i * LANES < count) load<PASSING>(sum.parts + (first + i * LANES) * sum.stride + left + within, parts[i]);
+        UNROLL for (const auto &part : parts) UNROLL for (int i = 0; i < V; i++) totals[i] += part[i];
     }
-    UNROLL for (int gap = 16; gap >= COLUMNS; gap /= 2) total += __shfl_xor_sync(0xFFFFFFFF, total, gap);
-    constexpr int GROUP = COLUMNS > 32 ? COLUMNS : 32;
-    __shared__ f32 groups[THREADS / GROUP][COLUMNS];
-    if (threadIdx.x % GROUP < COLUMNS) groups[threadIdx.x / GROUP][threadIdx.x % GROUP] = total;
+    __shared__ f32 warps[THREADS / 32][COLUMNS];
+    UNROLL for (int i = 0; i < V; i++) {
+        UNROLL for (int gap = 16; gap >= ACROSS; gap /= 2) totals[i] += __shfl_xor_sync(0xFFFFFFFF, totals[i], gap);
+        if (threadIdx.x % 32 < ACROSS) warps[threadIdx.x / 32][within + i] = totals[i];
+    }
     __syncthreads();
+    const u32 column = left + threadIdx.x;
     if (threadIdx.x >= COLUMNS || column >= sum.width) return;
-    UNROLL for (int group = 1; group < THREADS / GROUP; group++) total += groups[group][threadIdx.x];
+    f32 total = 0;
+    UNROLL for (const auto &warp : warps) total += warp[threadIdx.x];
     if (sum.type == 0) ((f32 *)sum.to)[column] = total;
     else if (sum.type == 1) ((bf16 *)sum.to)[column] = total;
     else ((f16 *)sum.to)[column] = total;

@@ -6,11 +6,13 @@ use hotloop_hl::{Result, ensure};
 use crate::cpu::convert::Floats;
 use crate::cpu::slice;
 use crate::cuda::launches::{Launches, Place, Shape, Structure};
-use crate::cuda::{Compiler, Source};
+use crate::cuda::{Compiler, Source, THREADS, float_code, row_vector};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
 /// The threads that a multiprocessor holds.
 const RESIDENT_THREADS: usize = 2048;
+/// The loads that a thread has in flight.
+const BATCH: usize = 8;
 
 /// From inputs that are each f32 `[parts, sums, width]`, one `[width]` vector for each sum.
 #[derive(Clone, Debug, PartialEq)]
@@ -98,32 +100,39 @@ unsafe impl Op for SumParts {
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
         let vectors = vectors(call.inputs())?;
+        let vector = call.inputs().iter().map(|view| row_vector(view.shape()[2], &[view])).min().unwrap_or(1);
         // With few columns, the time goes to waiting for each thread's loads in turn, so many threads share a column.
         let (longest, all_columns) =
             vectors.iter().fold((0, 0), |(most, all), own| (own.count.max(most), all + own.width));
-        let enough =
-            (RESIDENT_THREADS * compiler.target().multiprocessors as usize).div_ceil(all_columns).max(8);
-        let lanes = longest.div_ceil(4).min(enough).next_power_of_two().min(128);
-        let (columns, sums) = ((256 / lanes).max(8), vectors.len().next_power_of_two());
+        let resident = RESIDENT_THREADS * compiler.target().multiprocessors as usize;
+        let enough = (vector * resident).div_ceil(all_columns);
+        // A block's columns fill a sector of 32 bytes at least.
+        let lanes = longest.div_ceil(BATCH).min(enough).next_power_of_two().clamp(8, THREADS * vector / 8);
+        let (columns, sums) = (THREADS / lanes * vector, vectors.len().next_power_of_two());
 
         let (mut argument, mut blocks) = (Structure::default(), 0);
         for (output, (vector, dtype)) in vectors.iter().zip(&self.types).enumerate() {
-            let code = [DType::F32, DType::Bf16].iter().position(|own| own == dtype).unwrap_or(2);
             argument = argument
                 .address(Place::InputAt(vector.input, 4 * vector.start))
                 .address(Place::Output(output, 0));
-            argument = argument.halves(&[blocks, code, vector.count, vector.width]).words(&[vector.stride]);
+            argument = argument
+                .halves(&[blocks, float_code(*dtype), vector.count, vector.width])
+                .words(&[vector.stride]);
             blocks += vector.width.div_ceil(columns);
         }
         // The kernel searches a table whose length is a power of two, and no block reaches these entries.
         let argument = (vectors.len()..sums).fold(argument, |fields, _| fields.words(&[0, 0, blocks, 0, 0]));
-        let unrolled = if longest > 8 * lanes { 12 } else { 4 };
-        let constants =
-            [("THREADS", lanes * columns), ("COLUMNS", columns), ("SUMS", sums), ("UNROLLED", unrolled)];
+        let constants = [
+            ("THREADS", THREADS),
+            ("ACROSS", THREADS / lanes),
+            ("V", vector),
+            ("SUMS", sums),
+            ("BATCH", BATCH),
+        ];
         let source =
             constants.iter().fold(Source::new(), |source, (name, value)| source.constant(name, value));
         let (mut launches, shape) =
-            (Launches::new(compiler), Shape { blocks, threads: lanes * columns, shared_bytes: 0 });
+            (Launches::new(compiler), Shape { blocks, threads: THREADS, shared_bytes: 0 });
         launches.push(&source.text(include_str!("parts.cu")), "sum_parts", shape, argument)?;
         // SAFETY: the structure mirrors the kernel's `Arguments`, and describes the call's views.
         Ok(unsafe { launches.into_plan() })
