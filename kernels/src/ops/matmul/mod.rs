@@ -72,10 +72,15 @@ impl Matmul {
 
     /// The product plus so many `extras`, such as a bias or a residual. Those and the result have `dtype`.
     pub fn adding(dtype: DType, extras: usize, tf32: bool) -> Matmul {
+        Matmul::summing(std::iter::repeat_n(dtype, extras), dtype, tf32)
+    }
+
+    /// As [`adding`](Self::adding), with each extra's type and the result's.
+    pub fn summing(extras: impl Iterator<Item = DType>, result: DType, tf32: bool) -> Matmul {
         let builder = Builder::new();
-        let sum =
-            (1..=extras).fold(builder.input(0, DType::F32), |sum, extra| sum + builder.input(extra, dtype));
-        Matmul::new(&builder, &[(sum, dtype)], tf32)
+        let extras = extras.zip(1..).map(|(dtype, position)| builder.input(position, dtype));
+        let sum = extras.fold(builder.input(0, DType::F32), |sum, extra| sum + extra);
+        Matmul::new(&builder, &[(sum, result)], tf32)
     }
 
     /// Whether the epilogue only stores the sum.

@@ -112,11 +112,8 @@ impl Sum {
 
     /// The segment that writes `addition`'s result.
     fn segment(&self, addition: &Node) -> Option<Segment> {
-        let builder = Builder::new();
-        let extras =
-            self.extras.iter().zip(1..).map(|(extra, position)| builder.input(position, extra.view.dtype()));
-        let sum = extras.fold(builder.input(0, DType::F32), |sum, extra| sum + extra);
-        let op = Matmul::new(&builder, &[(sum, addition.call.outputs()[0].dtype())], false);
+        let extras = self.extras.iter().map(|extra| extra.view.dtype());
+        let op = Matmul::summing(extras, addition.call.outputs()[0].dtype(), false);
         let operands = self.matmuls[0].operands().into_iter().take(2).chain(self.extras.iter().cloned());
         let (inputs, views): (Vec<_>, _) = operands.map(|own| (own.value, own.view)).unzip();
         let call = Call::new(Arc::new(op), views, addition.call.caller()).ok()?;

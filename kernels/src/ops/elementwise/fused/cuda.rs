@@ -5,9 +5,8 @@ use std::fmt::Write;
 
 use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid};
-use rustc_hash::FxHashMap;
 
-use super::walk::{Kind, Walk};
+use super::walk::{Divisors, Kind, Walk};
 use super::{FusedReduction, Operand, Origin, is_fetched};
 use crate::cuda::{Compiler, Source, c_type};
 use crate::ops::elementwise::expr::{Class, Expr, Id};
@@ -54,7 +53,7 @@ struct Writer<'a> {
     merged: &'a Merged<'a>,
     /// The kernel's argument: the addresses of the inputs and outputs, and then what the text asks for.
     words: Vec<u64>,
-    divisors: FxHashMap<u64, String>,
+    divisors: Divisors,
     /// What differs from row to row is fetched ahead of all arithmetic, by these.
     fields: String,
     reads: String,
@@ -69,16 +68,9 @@ impl Writer<'_> {
 
     /// The offset of piece `k` of `row` from the walk's first element.
     fn offset(&mut self, walk: &Walk) -> String {
-        let row = walk.row_offset("row", |value, is_divisor| {
-            match self.divisors.get(&value).filter(|_| is_divisor) {
-                Some(known) => known.clone(),
-                None => {
-                    let text = self.word(value);
-                    self.divisors.extend(is_divisor.then(|| (value, text.clone())));
-                    text
-                }
-            }
-        });
+        let mut divisors = std::mem::take(&mut self.divisors);
+        let row = walk.row_offset("row", &mut divisors, |value| self.word(value));
+        self.divisors = divisors;
         format!("{row} + {}", walk.column_offset("at.columns[k]"))
     }
 
@@ -155,15 +147,8 @@ pub(super) fn plan(op: &FusedReduction, compiler: &Compiler) -> Result<CudaPlan>
     let (merged, tiling) = (&merge(op), op.tiling);
     let addresses = op.inputs.len() + op.stored.len() + usize::from(!op.sums.is_empty());
     let [fields, reads, hints] = Default::default();
-    let mut writer = Writer {
-        op,
-        merged,
-        words: vec![0; addresses],
-        divisors: FxHashMap::default(),
-        fields,
-        reads,
-        hints,
-    };
+    let mut writer =
+        Writer { op, merged, words: vec![0; addresses], divisors: Divisors::default(), fields, reads, hints };
     writer.words.push(op.matrix.rows as u64);
     let body = print(&merged.expr.nodes, &mut writer).text;
 

@@ -15,8 +15,8 @@ use hotloop_hl::{Result, ensure};
 pub use parts::SumParts;
 use smallvec::SmallVec;
 use tiling::{Needs, Tiling};
+pub(crate) use walk::{Divisors, Runs, Walk};
 use walk::{Kind, Matrix};
-pub(crate) use walk::{Runs, Walk};
 
 use super::Elementwise;
 use crate::cuda::Compiler;

@@ -2,12 +2,16 @@
 
 use std::fmt::Write;
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Member;
 use crate::ops::elementwise::printer::divisor_word;
 use crate::ops::elementwise::{Combine, Elementwise};
 use crate::{Call, Dims, View};
+
+/// The kernel's word for each length that rows are divided by, so that equal divisions are made once.
+pub(crate) type Divisors = FxHashMap<usize, String>;
 
 /// Sizes and strides, innermost first, with all that can be merged merged.
 pub(crate) type Runs = SmallVec<[(usize, usize); 3]>;
@@ -35,19 +39,23 @@ impl Walk {
         self.rows.iter().all(|run| run.1 == 0)
     }
 
-    /// The CUDA text of the distance of `row` from the first. `word` passes a number to the kernel, and is told whether it
-    /// is a divisor. Equal ones should share a word, so that a division is made once.
-    pub fn row_offset(&self, row: &str, mut word: impl FnMut(u64, bool) -> String) -> String {
+    /// The CUDA text of the distance of `row` from the first. `word` passes a number to the kernel.
+    pub fn row_offset(
+        &self,
+        row: &str,
+        divisors: &mut Divisors,
+        mut word: impl FnMut(u64) -> String,
+    ) -> String {
         let (mut text, mut rest) = ("0ull".to_owned(), row.to_owned());
         for (index, &(size, stride)) in self.rows.iter().enumerate() {
             let mut own = rest.clone();
             if index + 1 < self.rows.len() {
-                let size = word(divisor_word(size as u64), true);
+                let size = divisors.entry(size).or_insert_with(|| word(divisor_word(size as u64)));
                 (own, rest) = (format!("left_over({rest}, {size})"), format!("divided({rest}, {size})"));
             }
             if stride > 0 {
                 let narrow = if stride < 1 << 32 { "(u32)" } else { "" };
-                let _ = write!(text, " + (u64){own} * {narrow}{}", word(stride as u64, false));
+                let _ = write!(text, " + (u64){own} * {narrow}{}", word(stride as u64));
             }
         }
         format!("({text})")

@@ -3,14 +3,12 @@
 
 use std::fmt::Write;
 
-use rustc_hash::FxHashMap;
-
 use super::layout::{Access, INPUT_REGISTERS};
 use super::segment::{Kind, Segment, Source};
 use crate::DType;
 use crate::cuda::c_type;
 use crate::cuda::launches::{Place, Structure};
-use crate::ops::elementwise::fused::Walk;
+use crate::ops::elementwise::fused::{Divisors, Walk};
 use crate::ops::elementwise::printer::{Operands, Printed, Value, print};
 
 /// The rows that a thread can work on at a time, each with the heaviest epilogue and the most registers for inputs that do
@@ -50,8 +48,7 @@ struct Holder {
 struct Writer<'a> {
     segment: &'a Segment,
     params: &'a mut Params,
-    /// The word of each length that rows are divided by, so that equal divisions are made once.
-    divisors: FxHashMap<u64, String>,
+    divisors: Divisors,
     fetched: Holder,
     products: Holder,
     hints: String,
@@ -59,10 +56,7 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn row_offset(&mut self, walk: &Walk, row: &str) -> String {
-        walk.row_offset(row, |value, is_divisor| match is_divisor {
-            true => self.divisors.entry(value).or_insert_with(|| self.params.word(value as usize)).clone(),
-            false => self.params.word(value as usize),
-        })
+        walk.row_offset(row, &mut self.divisors, |value| self.params.word(value as usize))
     }
 
     fn product(&mut self, which: usize, walk: &Walk, element: &str, name: &str) -> Value {

@@ -157,12 +157,9 @@ impl LmHead {
         let tf32 = to.like.call.op_as::<Matmul>().is_some_and(|op| op.tf32);
         // cuBLASLt cannot add to an f32 and store another type.
         if !matches!(self.device, Device::OtherGpu) {
-            let builder = Builder::new();
-            let sum = (1..=total.len())
-                .fold(builder.input(0, DType::F32), |sum, at| sum + builder.input(at, DType::F32));
             let dtype = if is_last { to.like.call.outputs()[0].dtype() } else { DType::F32 };
-            let results =
-                to.push(Matmul::new(&builder, &[(sum, dtype)], tf32), [&pairs[..2], &total].concat())?;
+            let op = Matmul::summing(total.iter().map(|_| DType::F32), dtype, tf32);
+            let results = to.push(op, [&pairs[..2], &total].concat())?;
             if self.fuse(to, &pairs[2..], zeros)? {
                 return Ok(results);
             }
