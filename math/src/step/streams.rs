@@ -2,7 +2,7 @@
 //!
 //! The choices rest on rough times, and decide only the speed: a program finds its own waits.
 
-use hotloop_kernels::Prepared;
+use hotloop_kernels::{Cost, Prepared};
 
 use super::list::reorder;
 use super::lower::Lowered;
@@ -16,6 +16,13 @@ const BYTES: f64 = 2.5e6;
 const LAUNCH: f64 = 2.0;
 /// Longer work fills the GPU by itself, and on a side stream would only hold its memory longer.
 const LONGEST_ASIDE: f64 = 45.0;
+/// Shorter work gains less from running beside a matmul than the waits between their streams cost.
+const SHORTEST_HOST: f64 = 300.0;
+const SHORTEST_GUEST: f64 = 15.0;
+/// The share of its host's time that a guest may take. A longer one would gain little, and hold much memory.
+const GUEST_SHARE: f64 = 0.2;
+/// In nodes. A matmul that is delayed keeps its operands alive.
+const LONGEST_DELAY: usize = 12;
 /// A result this small may as well be made early and kept.
 const SMALL: usize = 1 << 20;
 
@@ -66,9 +73,8 @@ fn dependencies(Lowered { list, homes }: &Lowered, prepared: &[Prepared]) -> Vec
     all
 }
 
-fn durations(prepared: &[Prepared]) -> Vec<f64> {
-    let costs = prepared.iter().map(|own| own.call().cost());
-    costs.map(|cost| LAUNCH + (cost.flops as f64 / FLOPS).max(cost.bytes as f64 / BYTES)).collect()
+fn duration(cost: &Cost) -> f64 {
+    LAUNCH + (cost.flops as f64 / FLOPS).max(cost.bytes as f64 / BYTES)
 }
 
 /// Moves each node that needs little new memory up to the last one that it follows, since a stream runs in order.
@@ -101,12 +107,46 @@ fn longest_chain(dependencies: &[Nodes], durations: &[f64]) -> Vec<bool> {
     on_chain
 }
 
+/// Delays a long matmul that nothing waits for until after the next memory-bound nodes. Those are its guests: they run on
+/// the multiprocessors that its last wave leaves idle. Returns each node's place, and whether it is a guest.
+fn interleave(dependencies: &[Nodes], costs: &[Cost]) -> (Vec<(usize, usize)>, Vec<bool>) {
+    let durations = Vec::from_iter(costs.iter().map(duration));
+    let on_chain = longest_chain(dependencies, &durations);
+    let (mut places, mut is_guest) =
+        (Vec::from_iter((0..costs.len()).map(|index| (index, 0))), vec![false; costs.len()]);
+    // The matmuls that could be delayed further, shortest first, and the one that follows the latest guests.
+    let (mut waiting, mut host) = (Vec::<usize>::new(), None);
+    for (index, (earlier, cost)) in dependencies.iter().zip(costs).enumerate() {
+        waiting.retain(|other| index - other <= LONGEST_DELAY && !earlier.contains(other));
+        let is_memory_bound = cost.bytes as f64 / BYTES > cost.flops as f64 / FLOPS;
+        let fits = |host: &usize| is_memory_bound && durations[index] <= GUEST_SHARE * durations[*host];
+        host = host.filter(|host| fits(host) && !earlier.contains(host));
+        if host.is_none() && on_chain[index] && durations[index] >= SHORTEST_GUEST {
+            host = waiting.pop_if(|longest| fits(longest));
+        }
+        if let Some(host) = host {
+            (places[host], is_guest[index]) = ((index, 1), true);
+        } else if !is_memory_bound && !on_chain[index] && durations[index] >= SHORTEST_HOST {
+            waiting.insert(waiting.partition_point(|&other| durations[other] <= durations[index]), index);
+        }
+    }
+    (places, is_guest)
+}
+
 /// Reorders the nodes, and gives each a slot: on stream 0, on one of `side_streams`, or on the collectives' stream.
 pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut [Prepared], side_streams: usize) -> Vec<Slot> {
+    let mut is_guest = vec![false; prepared.len()];
     if side_streams > 0 {
         hoist(lowered, prepared);
+        let costs = Vec::from_iter(prepared.iter().map(|own| own.call().cost()));
+        let places;
+        (places, is_guest) = interleave(&dependencies(lowered, prepared), &costs);
+        reorder(&mut lowered.list.nodes, &places);
+        reorder(prepared, &places);
+        reorder(&mut is_guest, &places);
     }
-    let (dependencies, durations) = (dependencies(lowered, prepared), durations(prepared));
+    let dependencies = dependencies(lowered, prepared);
+    let durations = Vec::from_iter(prepared.iter().map(|own| duration(&own.call().cost())));
     let on_chain = longest_chain(&dependencies, &durations);
     // When each stream is free, and each node's stream, start and end.
     let (mut free, mut runs) = (vec![0.0f64; side_streams + 2], Vec::<(usize, f64, f64)>::new());
@@ -114,7 +154,7 @@ pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut [Prepared], side_str
         let ready = dependencies[index].iter().map(|&other| runs[other].2).fold(0.0, f64::max);
         let stream = if node.region.phase == Phase::Collective {
             side_streams + 1
-        } else if on_chain[index] || durations[index] > LONGEST_ASIDE {
+        } else if !is_guest[index] && (on_chain[index] || durations[index] > LONGEST_ASIDE) {
             0
         } else {
             // Of the streams that are free in time, the one that idles least; so a chain stays on its stream.
@@ -140,4 +180,44 @@ pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut [Prepared], side_str
         Slot { stream, since: since.min(index), until: until.max(index) }
     };
     runs.iter().enumerate().map(slot).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn matmul_and_norm() -> [Cost; 2] {
+        let [mut matmul, mut norm] = [Cost::default(); 2];
+        (matmul.flops, norm.bytes) = (1 << 38, 1 << 27);
+        [matmul, norm]
+    }
+
+    #[test]
+    fn a_weights_gradient_waits_for_the_norm_after_the_inputs() {
+        // A norm's gradient, then the weight's and the input's, another norm's and another input's.
+        let dependencies = [&[][..], &[0], &[0], &[2], &[3]].map(Nodes::from_slice);
+        let (places, is_guest) =
+            interleave(&dependencies, &[1, 0, 0, 1, 0].map(|kind| matmul_and_norm()[kind]));
+        assert_eq!((places[1], is_guest), ((3, 1), vec![false, false, false, true, false]));
+    }
+
+    #[test]
+    fn no_matmul_is_delayed_past_a_node_that_needs_it() {
+        let (mut state, mut guests) = (1u64, 0);
+        let mut below = |end: usize| {
+            state = state.wrapping_mul(6364136223846793005).wrapping_add(1);
+            (state >> 33) as usize % end
+        };
+        for _ in 0..300 {
+            let costs = Vec::from_iter((0..40).map(|_| matmul_and_norm()[below(2)]));
+            let earlier = |index: usize| (0..index.min(2)).map(|_| index - 1 - below(index.min(6))).collect();
+            let dependencies: Vec<Nodes> = (0..40).map(earlier).collect();
+            let (places, is_guest) = interleave(&dependencies, &costs);
+            for (earlier, place) in dependencies.iter().zip(&places) {
+                assert!(earlier.iter().all(|&other| places[other] < *place));
+            }
+            guests += is_guest.iter().filter(|own| **own).count();
+        }
+        assert!(guests > 100);
+    }
 }
