@@ -40,6 +40,8 @@ fn compile(layers: usize, supervised: bool) -> Result<(f64, usize)> {
         Pass::ALL.iter().fold(step, |step, &pass| step.pass(pass, true))
     };
     let inputs = [Tensor::zeros([32, WIDTH], DType::Bf16)?, Tensor::zeros([32], DType::I64)?];
+    // The weights are still being initialised on another thread.
+    Worker::synchronize()?;
     let (mut timed, start) = (step(), Instant::now());
     timed.prepare(inputs.each_ref())?;
     let seconds = start.elapsed().as_secs_f64();

@@ -72,12 +72,11 @@ impl Call {
             Ok(outputs)
         };
         let outputs = checked().map_err(|error: Error| error.during(op.name()).at(caller))?;
-        Ok(Call(Arc::new(Shared {
-            op,
-            inputs: inputs.len(),
-            views: inputs.into_iter().chain(outputs).collect(),
-            caller,
-        })))
+        let count = inputs.len();
+        // An update has several views for each parameter of a model, so they are not copied.
+        let mut views = if count > 4 { inputs.into_vec().into() } else { SmallVec::from_iter(inputs) };
+        views.extend(outputs);
+        Ok(Call(Arc::new(Shared { op, inputs: count, views, caller })))
     }
 
     /// The operation.

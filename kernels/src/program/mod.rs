@@ -23,12 +23,12 @@ use crate::ops::collective::Communicate;
 use crate::{Call, Cost, Prepared};
 
 /// Where the buffer that a view counts from begins.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub enum Place {
     /// At this offset in the arena that the program is run with.
     Arena(usize),
-    /// A buffer of its own.
-    Buffer(Arc<Buffer>),
+    /// The one at this position among the program's buffers.
+    Buffer(usize),
 }
 
 /// One call of a program.
@@ -89,6 +89,8 @@ pub struct Program {
     segments: Vec<Range<usize>>,
     /// The ranks whose collectives are part of a graph.
     ranks: Option<Communicator>,
+    /// The addresses of each buffer.
+    buffers: Vec<Range<usize>>,
     reads: Vec<Arc<Buffer>>,
     writes: Vec<Arc<Buffer>>,
     arena_len: usize,
@@ -114,7 +116,7 @@ impl Instruction {
     }
 
     /// Checks the places, and returns the memory that they stand for.
-    fn check(&self, stream: &Stream) -> Result<Uses> {
+    fn check(&self, stream: &Stream, buffers: &[Range<usize>]) -> Result<Uses> {
         ensure!(self.prepared.is_for(stream), "the call was prepared for another stream");
         ensure!(self.places.len() == self.views().count(), "the places do not match the operands");
         let mut spans = SmallVec::with_capacity(self.places.len() + 1);
@@ -128,8 +130,9 @@ impl Instruction {
                     Span { buffer: 0, start: *offset, end: offset.saturating_add(len) }
                 }
                 Place::Buffer(buffer) => {
-                    ensure!(buffer.device() == stream.device(), "an operand is on {}", buffer.device());
-                    Span { buffer: buffer.address_of(0, len)?, start: 0, end: len }
+                    let buffer = &buffers[*buffer];
+                    ensure!(len <= buffer.len(), "{len} bytes do not fit in a buffer of {}", buffer.len());
+                    Span { buffer: buffer.start, start: 0, end: len }
                 }
             });
         }
@@ -139,10 +142,10 @@ impl Instruction {
         Ok(Uses { stream: self.stream, keeps_order, spans, reads })
     }
 
-    fn bind(&self, arena: usize) -> Bound {
+    fn bind(&self, arena: usize, buffers: &[Range<usize>]) -> Bound {
         let start = |place: &Place| match place {
             Place::Arena(offset) => arena + offset,
-            Place::Buffer(buffer) => buffer.address(),
+            Place::Buffer(buffer) => buffers[*buffer].start,
         };
         let addresses =
             self.places.iter().zip(self.views()).map(|(place, view)| start(place) + view.byte_offset());
@@ -164,20 +167,26 @@ impl Program {
     /// Each run will have that many `feeds`, and copy the `(offset, len)` ranges in `results` out of the arena.
     pub fn new(
         stream: &Stream,
+        buffers: &[&Arc<Buffer>],
         instructions: Vec<Instruction>,
         feeds: usize,
         results: Vec<(usize, usize)>,
     ) -> Result<Program> {
-        let (mut reads, mut writes, mut uses, mut cost) =
-            (Vec::new(), Vec::new(), Vec::new(), Cost::default());
+        let range = |buffer: &&Arc<Buffer>| {
+            ensure!(buffer.device() == stream.device(), "an operand is on {}", buffer.device());
+            Ok(buffer.address()..buffer.address() + buffer.len())
+        };
+        let ranges = buffers.iter().map(range).collect::<Result<Vec<_>>>()?;
+        // For each buffer that is used, whether it is written.
+        let (mut is_written, mut uses, mut cost) = (vec![None; buffers.len()], Vec::new(), Cost::default());
         for instruction in &instructions {
             let call = &instruction.prepared.call;
-            uses.push(instruction.check(stream).map_err(|error| call.blame(error))?);
+            uses.push(instruction.check(stream, &ranges).map_err(|error| call.blame(error))?);
             let own = call.cost();
             cost = Cost { flops: cost.flops.saturating_add(own.flops), bytes: cost.bytes + own.bytes };
             for (index, place) in instruction.places.iter().enumerate() {
-                if let Place::Buffer(buffer) = place {
-                    if index < call.first_updated() { &mut reads } else { &mut writes }.push(buffer);
+                if let &Place::Buffer(buffer) = place {
+                    is_written[buffer] = is_written[buffer].max(Some(index >= call.first_updated()));
                 }
             }
         }
@@ -192,10 +201,12 @@ impl Program {
             spans: spans.collect(),
             reads: results.len(),
         });
-        let [reads, writes] = [reads, writes].map(|mut buffers| {
-            buffers.sort_unstable_by_key(|buffer| Arc::as_ptr(buffer));
-            buffers.dedup_by_key(|buffer| Arc::as_ptr(buffer));
-            buffers.into_iter().cloned().collect()
+        let [reads, writes] = [false, true].map(|wanted| {
+            let chosen = buffers.iter().zip(&is_written).filter(|(_, own)| **own == Some(wanted));
+            let mut chosen = Vec::from_iter(chosen.map(|(buffer, _)| Arc::clone(buffer)));
+            // As each run needs them.
+            chosen.sort_unstable_by_key(Arc::as_ptr);
+            chosen
         });
         let is_exchange = |index: &usize| matches!(instructions[*index].prepared.plan, Plan::Exchange(_));
         let mut segments: Vec<Range<usize>> = Vec::new();
@@ -211,6 +222,7 @@ impl Program {
             stream: stream.clone(),
             instructions,
             waits: order::waits(&uses),
+            buffers: ranges,
             reads,
             writes,
             arena_len: uses.iter().map(Uses::arena_len).max().unwrap_or(0),
@@ -250,7 +262,7 @@ impl Program {
         let _wait = profile::wait(Cause::Recording);
         self.binding = None;
         let bound: Arc<[Bound]> =
-            self.instructions.iter().map(|instruction| instruction.bind(address)).collect();
+            self.instructions.iter().map(|instruction| instruction.bind(address, &self.buffers)).collect();
         let count = self.instructions.iter().map(|own| own.stream).fold(self.result_stream, usize::max) + 1;
         let mut graphs = Vec::new();
         if let Some(gpu) = self.stream.gpu() {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use hotloop_hl::{Result, Worker, error};
+use hotloop_kernels::Views;
 use hotloop_kernels::ops::update::{BeginUpdate, CheckUpdate, Clip, Update};
 pub use hotloop_kernels::ops::update::{Refusal, Rule};
 
-use crate::dispatch::{apply_n, apply_to_states};
+use crate::dispatch::{apply_n, apply_to_states, dispatch};
 use crate::step::recorder;
 use crate::tensor::require;
 use crate::{DType, State, Tensor, View, transaction};
@@ -92,10 +93,18 @@ impl<'a> Fused<'a> {
             // Tensors that were read from them get their copies.
             State::begin_writing(&self.states, &Worker::stream_on(verdict.device())?)?;
         }
-        let states = self.states.iter().map(|state| state.get()).collect::<Result<Vec<_>>>()?;
-        let inputs = shared.inputs(self.gradients.iter().chain(&states).chain(bound));
+        let inputs = shared.inputs(self.gradients.iter());
+        let count = inputs.len() + self.states.len() + 2;
+        let (mut views, mut data) = (Views::with_capacity(count), Vec::with_capacity(count));
+        let states = self.states.iter().map(|state| state.get());
+        for input in inputs.into_iter().cloned().map(Ok).chain(states).chain(bound.cloned().map(Ok)) {
+            let input = input?;
+            views.push(input.view);
+            data.push(input.data);
+        }
+        views.push(verdict.view().clone());
         let op = CheckUpdate { update: self.op.clone(), is_bounded: bound.is_some() };
-        apply_to_states(op, &inputs, &[verdict]).map(drop)
+        dispatch(Arc::new(op), views, &Vec::from_iter(&data), &[verdict], verdict.device()).map(drop)
     }
 
     /// Updates the targets whose flags are set.

@@ -42,15 +42,21 @@ impl Ranges {
         }
     }
 
-    /// `offset` if `len` bytes are free there. Otherwise a higher one, which skips no such place.
-    fn skip(&self, mut offset: usize, len: usize) -> usize {
+    /// What is free from `offset` on, or from a higher place that skips none where `len` bytes fit. It may be too short.
+    fn skip(&self, mut offset: usize, len: usize) -> Range<usize> {
+        let mut until = usize::MAX;
         for (&end, &start) in self.earlier.range(offset..) {
             if start >= offset.saturating_add(len) {
+                until = start;
                 break;
             }
             offset = end;
         }
-        if self.latest.start < offset.saturating_add(len) { offset.max(self.latest.end) } else { offset }
+        match &self.latest {
+            latest if latest.end <= offset => offset..until,
+            latest if latest.start >= offset.saturating_add(len) => offset..until.min(latest.start),
+            latest => latest.end..until,
+        }
     }
 }
 
@@ -80,14 +86,18 @@ pub(super) fn lay_out(blocks: &[Block]) -> Result<(Vec<usize>, usize)> {
         let around =
             std::iter::successors(Some(leaves + block.first), |&node| (node > 1).then_some(node / 2));
         let sets = around.clone().map(|node| &covered[node]).chain(during.iter().map(|&node| &begun[node]));
-        let sets = SmallVec::<[&Ranges; 32]>::from_iter(sets.filter(|set| !set.latest.is_empty()));
+        // Each set, and how far it is known to be free.
+        let mut sets =
+            SmallVec::<[_; 32]>::from_iter(sets.filter(|set| !set.latest.is_empty()).map(|set| (set, 0)));
         // Where the block fits in all sets at once. Neighbours in the arena may be in sets on either side.
-        let mut offset = 0;
-        while let next =
-            sets.iter().chain(sets.iter().rev()).fold(offset, |offset, set| set.skip(offset, len))
-            && next > offset
-        {
-            offset = next;
+        let mut offset: usize = 0;
+        while sets.iter().any(|(_, until)| *until < offset.saturating_add(len)) {
+            for (set, until) in &mut sets {
+                if *until < offset.saturating_add(len) {
+                    Range { start: offset, end: *until } = set.skip(offset, len);
+                }
+            }
+            sets.reverse();
         }
         drop(sets);
         let end = offset

@@ -32,7 +32,7 @@ pub(super) fn difference(old: &Recording, new: &Recording, stream: &Stream) -> R
         }
     }
     let mut same = before.outputs == now.outputs && before.roots().eq(now.roots());
-    same &= before.writes.iter().zip(&now.writes).all(|(before, now)| before.0.is(&now.0));
+    same &= before.written().zip(now.written()).all(|(before, now)| before.0.is(now.0));
     for value in now.roots() {
         same = same && same_source(old, new, value, stream)?;
     }
@@ -64,7 +64,7 @@ fn same_source(old: &Recording, new: &Recording, value: ValueId, stream: &Stream
         Ok(bytes)
     };
     Ok(match (&old.list.values[value].origin, &new.list.values[value].origin) {
-        (Origin::State(before), Origin::State(now)) => before.is(now),
+        (Origin::State(before), Origin::State(now)) => old.list.states[*before].is(&new.list.states[*now]),
         (Origin::Constant(before), Origin::Constant(now)) => {
             // Reading them waits for the device, so that comes last.
             std::sync::Arc::ptr_eq(before, now)

@@ -32,8 +32,8 @@ pub(crate) enum Origin {
     Seed,
     Position,
     Constant(Arc<Buffer>),
-    /// What the state holds at the start of a run.
-    State(State),
+    /// What the state at this position holds at the start of a run.
+    State(usize),
     Node,
 }
 
@@ -171,8 +171,12 @@ pub(crate) struct List {
     pub nodes: Vec<Node>,
     /// What the step returns. Each view is dense.
     pub outputs: Vec<(ValueId, View)>,
+    /// Each that is read or assigned, once. They are named by position, since counting references to them misses the caches.
+    pub states: Arc<Vec<State>>,
     /// What each assigned state holds at the end, from the start of the value and in the state's layout.
-    pub writes: Vec<(State, ValueId)>,
+    pub writes: Vec<(usize, ValueId)>,
+    /// Whether all nodes are known to be needed. The passes' drivers clear it.
+    pub is_live: bool,
     /// Distinct calls, by a hash of their name, inputs and caller.
     interned: FxHashMap<u64, SmallVec<[Call; 1]>>,
 }
@@ -191,6 +195,11 @@ impl List {
             alike.extend((alike.len() < MOST_ALIKE && !call.op().has_effects()).then(|| call.clone()));
             call
         })
+    }
+
+    /// The assigned states, with their new values.
+    pub fn written(&self) -> impl Iterator<Item = (&State, ValueId)> {
+        self.writes.iter().map(|&(state, value)| (&self.states[state], value))
     }
 
     /// The values that are needed after the last node.
@@ -260,7 +269,7 @@ impl fmt::Display for List {
             writeln!(f, "{}", line.trim_end())?;
         }
         for (state, value) in &self.writes {
-            writeln!(f, "assign {} to a state of {:?}", self.name(*value), state.view())?;
+            writeln!(f, "assign {} to a state of {:?}", self.name(*value), self.states[*state].view())?;
         }
         self.outputs.iter().try_for_each(|(value, view)| writeln!(f, "return {} {view:?}", self.name(*value)))
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use hotloop_hl::{Buffer, Result};
 use hotloop_kernels::ops::elementwise::Elementwise;
 use hotloop_kernels::{Call, DType, View, Views};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use smallvec::smallvec;
 
 use super::list::{List, Node, Origin, Value, ValueId};
@@ -26,7 +26,7 @@ impl Lowered {
     pub fn buffer(&self, value: ValueId) -> Option<&Arc<Buffer>> {
         match &self.list.values[self.homes[value]].origin {
             Origin::Constant(buffer) => Some(buffer),
-            Origin::State(state) => Some(state.buffer()),
+            Origin::State(state) => Some(self.list.states[*state].buffer()),
             _ => None,
         }
     }
@@ -54,17 +54,18 @@ impl Lowered {
 
 pub(super) fn lower(mut list: List) -> Result<Lowered> {
     // Each write, as the state's own value and the new one. A state that is never read gets its own here.
-    let state_of = |(id, value): (ValueId, &Value)| match &value.origin {
-        Origin::State(state) => Some((state.id(), id)),
-        _ => None,
-    };
-    let read = FxHashMap::from_iter(list.values.iter().enumerate().filter_map(state_of));
-    let writes = Vec::from_iter(list.writes.iter().map(|(state, new)| {
-        let own = read.get(&state.id()).copied().unwrap_or_else(|| {
-            list.values.push(Value { origin: Origin::State(state.clone()), len: state.buffer().len() });
+    let mut read = vec![None; list.states.len()];
+    for (id, value) in list.values.iter().enumerate() {
+        if let Origin::State(state) = value.origin {
+            read[state] = Some(id);
+        }
+    }
+    let writes = Vec::from_iter(list.writes.iter().map(|&(state, new)| {
+        let own = read[state].unwrap_or_else(|| {
+            list.values.push(Value { origin: Origin::State(state), len: list.states[state].buffer().len() });
             list.values.len() - 1
         });
-        (own, *new)
+        (own, new)
     }));
 
     // For each value, the last node that reads it, and how many of that node's operands it is.

@@ -68,8 +68,11 @@ struct Recorder {
     id: u64,
     device: Device,
     recording: Recording,
-    /// By each state's id, the value that it holds at this point, and its place among the list's writes.
-    states: FxHashMap<usize, (ValueId, Option<usize>)>,
+    /// The states so far, and their positions by their ids.
+    states: Vec<State>,
+    positions: FxHashMap<usize, usize>,
+    /// For each of those, the value that it holds at this point, and its place among the list's writes.
+    held: Vec<(Option<ValueId>, Option<usize>)>,
     /// The ids of the switches that are watched.
     watched: FxHashSet<usize>,
     /// The value of each constant, by its address; with the data, so that no other can take that address.
@@ -134,7 +137,9 @@ pub(super) fn record_body(
         id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
         device,
         recording: Recording::default(),
-        states: FxHashMap::default(),
+        states: Vec::new(),
+        positions: FxHashMap::default(),
+        held: Vec::new(),
         watched: FxHashSet::default(),
         constants: HashMap::new(),
         uploads: HashMap::new(),
@@ -154,6 +159,7 @@ pub(super) fn record_body(
             let value = recorder.value_of(&output.data)?;
             recorder.recording.list.outputs.push((value, output.view));
         }
+        recorder.recording.list.states = Arc::new(std::mem::take(&mut recorder.states));
         Ok(std::mem::take(&mut recorder.recording))
     })
 }
@@ -163,10 +169,11 @@ pub(crate) fn record(call: &Call, data: &[&Data], states: &[&State], device: Dev
     with_recorder(|recorder| {
         recorder.check(device)?;
         let mut inputs = data.iter().map(|data| recorder.value_of(data)).collect::<Result<ValueIds>>()?;
-        inputs.extend(states.iter().map(|state| recorder.value_in(state)));
+        let states = Vec::from_iter(states.iter().map(|state| recorder.position_of(state)));
+        inputs.extend(states.iter().map(|&state| recorder.value_in(state)));
         let mut views = call.inputs()[call.first_updated()..].iter().chain(call.outputs());
         let first = recorder.recording.list.values.len();
-        for (state, view) in states.iter().zip(&mut views) {
+        for (state, view) in states.into_iter().zip(&mut views) {
             let value = recorder.recording.list.add_value(Origin::Node, view.byte_end());
             recorder.write(state, value);
         }
@@ -209,6 +216,7 @@ pub(crate) fn uploaded(data: &Data, bytes: &[u8]) {
 pub(crate) fn read_state(state: &State) -> Result<Data> {
     with_recorder(|recorder| {
         recorder.check(state.device())?;
+        let state = recorder.position_of(state);
         let value = recorder.value_in(state);
         Ok(recorder.data(value))
     })
@@ -217,7 +225,7 @@ pub(crate) fn read_state(state: &State) -> Result<Data> {
 /// `data` holds the new value from its start, in the state's layout.
 pub(crate) fn write_state(state: &State, data: &Data) -> Result<()> {
     with_recorder(|recorder| {
-        let value = recorder.value_of(data)?;
+        let (value, state) = (recorder.value_of(data)?, recorder.position_of(state));
         recorder.write(state, value);
         Ok(())
     })
@@ -300,19 +308,26 @@ impl Recorder {
         Ok(value)
     }
 
-    fn value_in(&mut self, state: &State) -> ValueId {
-        let list = &mut self.recording.list;
-        let unread = || (list.add_value(Origin::State(state.clone()), state.buffer().len()), None);
-        self.states.entry(state.id()).or_insert_with(unread).0
+    fn position_of(&mut self, state: &State) -> usize {
+        *self.positions.entry(state.id()).or_insert_with(|| {
+            self.states.push(state.clone());
+            self.held.push((None, None));
+            self.states.len() - 1
+        })
     }
 
-    fn write(&mut self, state: &State, value: ValueId) {
-        let (held, place) = self.states.entry(state.id()).or_default();
-        let writes = &mut self.recording.list.writes;
+    fn value_in(&mut self, state: usize) -> ValueId {
+        let unread =
+            || self.recording.list.add_value(Origin::State(state), self.states[state].buffer().len());
+        *self.held[state].0.get_or_insert_with(unread)
+    }
+
+    fn write(&mut self, state: usize, value: ValueId) {
+        let ((held, place), writes) = (&mut self.held[state], &mut self.recording.list.writes);
         let place = *place.get_or_insert_with(|| {
-            writes.push((state.clone(), value));
+            writes.push((state, value));
             writes.len() - 1
         });
-        (*held, writes[place].1) = (value, value);
+        (*held, writes[place].1) = (Some(value), value);
     }
 }

@@ -31,6 +31,7 @@ pub(super) fn regroup(
     mut rule: impl FnMut(&mut Regrouping, usize) -> Result<()>,
 ) -> Result<List> {
     let Some(first) = list.nodes.iter().position(&starts) else { return Ok(list) };
+    list.is_live = false;
     let (uses, writers, nodes) = (list.uses(), list.writers(), std::mem::take(&mut list.nodes));
     let mut graph =
         Regrouping { list, emitted_places: Vec::new(), moved: vec![None; nodes.len()], nodes, uses, writers };

@@ -98,11 +98,16 @@ impl Replay {
         let blocks = blocks(&lowered, &prepared, &slots);
         let (offsets, arena_len) = lay_out(&blocks)?;
 
-        let place = |&value: &usize| {
-            lowered
-                .buffer(value)
-                .map_or(Place::Arena(offsets[homes[value]]), |buffer| Place::Buffer(buffer.clone()))
+        let mut buffers = Vec::new();
+        let own_place = |value: usize| match lowered.buffer(value).filter(|_| homes[value] == value) {
+            Some(buffer) => {
+                buffers.push(buffer);
+                Place::Buffer(buffers.len() - 1)
+            }
+            None => Place::Arena(offsets[value]),
         };
+        let own_places = Vec::from_iter((0..list.values.len()).map(own_place));
+        let place = |&value: &usize| own_places[homes[value]];
         let instruction = |(index, (node, prepared)): (usize, (&Node, Prepared))| {
             let outputs = &node.results[node.call.op().updates()..];
             let places = node.inputs.iter().chain(outputs).map(place).collect();
@@ -126,7 +131,7 @@ impl Replay {
             });
             result_views.push(own);
         }
-        let program = Program::new(stream, instructions, feeds.len(), results)?;
+        let program = Program::new(stream, &buffers, instructions, feeds.len(), results)?;
         let labels = Labels::new(list, &blocks);
         Ok(Replay { recording, arena_len, program, labels, is_bound: false, feeds, result_views })
     }
@@ -151,7 +156,7 @@ impl Replay {
     ) -> Result<Vec<Tensor>> {
         self.bind(arena)?;
         let inputs = inputs.iter().map(|input| input.detach().contiguous()).collect::<Result<Vec<_>>>()?;
-        let written: Vec<&State> = self.recording.list.writes.iter().map(|(state, _)| state).collect();
+        let written: Vec<&State> = self.recording.list.written().map(|(state, _)| state).collect();
         let _writing = State::begin_writing(&written, stream)?;
         let undrawn = (self.recording.draws > 0).then(Worker::generator);
         let generator = undrawn.map(|_| Worker::draw(self.recording.draws));

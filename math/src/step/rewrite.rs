@@ -24,6 +24,7 @@ pub(super) fn rewrite(
     mut rule: impl FnMut(&mut Rewriter, Node) -> Result<()>,
 ) -> Result<List> {
     let (uses, origins, values) = (list.uses(), list.writers(), list.values.len());
+    list.is_live = false;
     let emitted = Vec::with_capacity(list.nodes.len());
     let pending = std::mem::replace(&mut list.nodes, emitted).into_iter().map(Some).collect();
     let mut graph =

@@ -18,7 +18,7 @@ pub(super) fn verify(list: &List, expected: &[Arc<dyn Op>]) -> Result<()> {
     // For each value that exists so far, its type if that is known.
     let known = |origin: &Origin| match origin {
         Origin::Node => None,
-        Origin::State(state) => Some(Some(state.dtype())),
+        Origin::State(state) => Some(Some(list.states[*state].dtype())),
         _ => Some(None),
     };
     let mut defined = Vec::from_iter(list.values.iter().map(|value| known(&value.origin)));
@@ -28,7 +28,7 @@ pub(super) fn verify(list: &List, expected: &[Arc<dyn Op>]) -> Result<()> {
         verify_node(list, node, &mut defined).map_err(blame)?;
     }
     let outputs = list.outputs.iter().map(|(value, view)| (*value, view));
-    for (value, view) in outputs.chain(list.writes.iter().map(|(state, value)| (*value, state.view()))) {
+    for (value, view) in outputs.chain(list.written().map(|(state, value)| (value, state.view()))) {
         ensure!(defined[value].is_some(), "nothing writes v{value}, which is returned or assigned");
         ensure!(view.byte_end() <= list.values[value].len, "v{value} is too small for {view:?}");
     }

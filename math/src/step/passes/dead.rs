@@ -3,6 +3,9 @@
 use crate::step::list::List;
 
 pub(super) fn run(mut list: List) -> List {
+    if std::mem::replace(&mut list.is_live, true) {
+        return list;
+    }
     let mut needed = vec![false; list.values.len()];
     list.roots().for_each(|value| needed[value] = true);
     let mut is_kept = vec![false; list.nodes.len()];

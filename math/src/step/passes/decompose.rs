@@ -19,25 +19,21 @@ const MOST_REREAD: usize = 8 << 20;
 
 pub(super) fn run(list: List) -> Result<List> {
     rewrite(list, |graph, node| {
-        if node.call.op_as::<Elementwise>().is_some() {
-            return graph.keep(node);
-        }
-        let (call, inputs, outputs) = (&node.call, node.operands(), node.outputs());
-        let mut to = graph.emit(&node);
-        let done = if inputs.iter().any(|input| input.view.is_empty()) {
+        let (call, mut to) = (&node.call, graph.emit(&node));
+        let done = if call.op_as::<Elementwise>().is_some() || call.inputs().iter().any(View::is_empty) {
             false
         } else if let Some(op) = call.op_as::<FusedReduction>() {
-            stages(&mut to, op, &inputs, &outputs)?
+            stages(&mut to, op)?
         } else if let Some(size) = call.op_as::<Pool>().and_then(Pool::max_of_tiles) {
-            size[0] * size[1] <= MOST_CHOICES && pool(&mut to, size, &inputs, &outputs)?
+            size[0] * size[1] <= MOST_CHOICES && pool(&mut to, size, &node.operands(), &node.outputs())?
         } else if let Some(thin) = Thin::of(call)?.filter(|thin| !thin.op.reduces()) {
             let operand = |(position, view): (usize, View)| Operand { value: node.inputs[position], view };
             to.push_into(thin.op, thin.inputs.into_iter().map(operand).collect(), &node.results)?;
             true
         } else if let Some(op) = call.op_as::<Concat>() {
-            concat(&mut to, op.axis, &inputs, &outputs[0])?
+            concat(&mut to, op.axis, &node.operands(), &node.outputs()[0])?
         } else if let Some(op) = call.op_as::<Paste>() {
-            paste(&mut to, op, &inputs, &outputs[0])?
+            paste(&mut to, op, &node.operands(), &node.outputs()[0])?
         } else {
             false
         };
@@ -46,9 +42,10 @@ pub(super) fn run(list: List) -> Result<List> {
 }
 
 /// A fused reduction that was recorded as one, such as a norm.
-fn stages(to: &mut Emitter, op: &FusedReduction, inputs: &[Operand], outputs: &[Operand]) -> Result<bool> {
-    let known = op.inputs().map(|(value, _)| value).zip(inputs).chain(op.stored().zip(outputs));
-    let mut values = FxHashMap::from_iter(known.map(|(inner, outer)| (inner, outer.value)));
+fn stages(to: &mut Emitter, op: &FusedReduction) -> Result<bool> {
+    let known =
+        op.inputs().map(|(value, _)| value).zip(&to.like.inputs).chain(op.stored().zip(&to.like.results));
+    let mut values = FxHashMap::from_iter(known.map(|(inner, &outer)| (inner, outer)));
     for (call, inputs, results) in op.stages() {
         let inputs = inputs.map(|inner| values[&inner]).collect();
         let outer = |(inner, view)| *values.entry(inner).or_insert_with(|| to.fresh(view).value);

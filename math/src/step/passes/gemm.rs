@@ -85,14 +85,17 @@ pub(super) fn run(list: List, hopper: Hopper) -> Result<List> {
         let is_large = || hopper.is_forced || node.call.cost().flops >= FEWEST_FLOPS;
         (node.call.op_as::<Matmul>().is_some() || node.call.op_as::<FusedMatmul>().is_some()) && is_large()
     };
+    if !list.nodes.iter().any(is_matmul) {
+        return Ok(list);
+    }
     // The first input of a norm is a factor.
     let norm_inputs = list
         .nodes
         .iter()
         .filter(|node| node.call.op_as::<Clip>().is_some())
-        .flat_map(|node| node.operands().split_off(1));
-    let is_whole = |own: &Operand| own.view.distinct_bytes() == list.values[own.value].len;
-    let normed = FxHashMap::from_iter(norm_inputs.filter(is_whole).map(|own| (own.value, own.view)));
+        .flat_map(|node| node.inputs.iter().zip(node.call.inputs()).skip(1));
+    let whole = norm_inputs.filter(|&(&value, view)| view.distinct_bytes() == list.values[value].len);
+    let normed = FxHashMap::from_iter(whole.map(|(&value, view)| (value, view.clone())));
     let mut norms = FxHashMap::default();
     let list = regroup(list, is_matmul, |graph, index| {
         let Some((members, segments)) = (Planner { graph, hopper, normed: &normed }).launch(index) else {

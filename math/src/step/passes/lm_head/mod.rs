@@ -68,13 +68,17 @@ struct LmHead {
 type Heads = FxHashMap<ValueId, LmHead>;
 
 pub(super) fn run(list: List, device: Device, on_gpu: bool) -> Result<List> {
+    let smallest = SMALLEST[usize::from(on_gpu)];
+    if !list.nodes.iter().flat_map(|node| node.call.outputs()).any(|view| view.byte_end() > smallest) {
+        return Ok(list);
+    }
     // A head is written where its loss was, since the labels are checked only there.
     let mut heads = Heads::default();
     rewrite(list, |graph, node| {
         if let Some(head) = node.results.first().and_then(|losses| heads.remove(losses)) {
             return head.write(graph);
         }
-        match find(graph, &node, &heads, device, SMALLEST[usize::from(on_gpu)]) {
+        match find(graph, &node, &heads, device, smallest) {
             Some(head) => drop(heads.insert(head.loss().results[0], head)),
             None => graph.keep(node)?,
         }
