@@ -21,6 +21,8 @@ pub(super) type Leaves = FxHashMap<u64, Tensor>;
 /// The gradients that have reached each output of each node so far.
 struct Frontier {
     reached: BTreeMap<u64, (Arc<Node>, Vec<Option<Tensor>>)>,
+    /// Apart, so that the others stay few.
+    leaves: Leaves,
     /// For each output of each node, how many gradients are still to come. Most nodes have one owner, so one gradient,
     /// and are left out.
     awaited: FxHashMap<(u64, usize), usize>,
@@ -40,7 +42,7 @@ impl Frontier {
                 edges.extend(node.parents.iter().flatten());
             }
         }
-        Frontier { reached: BTreeMap::new(), awaited }
+        Frontier { reached: BTreeMap::new(), leaves: Leaves::default(), awaited }
     }
 
     fn add(&mut self, edge: &Edge, gradient: Tensor) -> Result<()> {
@@ -52,16 +54,18 @@ impl Frontier {
     }
 
     fn accumulate(&mut self, edge: &Edge, gradient: Tensor, is_last: bool) -> Result<()> {
-        let node = &edge.node;
+        let (node, add) = (&edge.node, |a: &Tensor, dtype| map("add", [a, &gradient], dtype, |[a, b]| a + b));
+        // A sum is rounded once, at its end, and that of a tied parameter not at all.
+        if node.rule.is_none() {
+            let sum = self.leaves.get(&node.id).map(|earlier| add(earlier, DType::F32)).transpose()?;
+            self.leaves.insert(node.id, sum.unwrap_or(gradient));
+            return Ok(());
+        }
         let blank = || (node.clone(), vec![None; node.outputs.len().max(1)]);
         let sum = &mut self.reached.entry(node.id).or_insert_with(blank).1[edge.output];
         *sum = Some(match sum.take() {
             None => gradient,
-            Some(earlier) => {
-                // A sum is rounded once, at its end, and that of a tied parameter not at all.
-                let dtype = if is_last && node.rule.is_some() { gradient.dtype() } else { DType::F32 };
-                map("add", [&earlier, &gradient], dtype, |[a, b]| a + b)?
-            }
+            Some(earlier) => add(&earlier, if is_last { gradient.dtype() } else { DType::F32 })?,
         });
         Ok(())
     }
@@ -135,19 +139,17 @@ fn fit(gradient: Tensor, input: &Tensor) -> Result<Tensor> {
 
 /// Carries the gradients of `starts` down to the leaves. Gradients are off on this thread.
 pub(super) fn run(starts: Vec<(&Edge, Tensor)>) -> Result<Leaves> {
-    let (mut deferred, mut leaves) = (Deferred::default(), Leaves::default());
+    let mut deferred = Deferred::default();
     let mut frontier = Frontier::new(starts.iter().map(|start| start.0), &mut deferred);
     starts.into_iter().try_for_each(|(edge, gradient)| frontier.add(edge, gradient))?;
-    let note = Arc::new(Note::Gradient);
     loop {
         while let Some((edge, sum)) = deferred.due(frontier.reached.last_key_value().map(|last| *last.0))? {
             frontier.accumulate(&edge, sum, false)?;
         }
-        let Some((id, (node, mut gradients))) = frontier.reached.pop_last() else { return Ok(leaves) };
-        if node.rule.is_some() {
-            node.pass_back(gradients, &mut deferred, |_, parent, gradient| frontier.add(parent, gradient))?;
-        } else if let Some(gradient) = gradients.pop().flatten() {
-            leaves.insert(id, Tensor { note: Some(note.clone()), ..gradient });
-        }
+        let Some((_, (node, gradients))) = frontier.reached.pop_last() else { break };
+        node.pass_back(gradients, &mut deferred, |_, parent, gradient| frontier.add(parent, gradient))?;
     }
+    let note = Arc::new(Note::Gradient);
+    frontier.leaves.values_mut().for_each(|gradient| gradient.note = Some(note.clone()));
+    Ok(frontier.leaves)
 }
