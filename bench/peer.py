@@ -227,6 +227,13 @@ def resnet18() -> Workload:
     return Workload(model, torch.randn(256, 3, 32, 32).to(memory_format=torch.channels_last), torch.randint(10, (256,)))
 
 
+def convnext() -> Workload:
+    import timm
+
+    model = timm.create_model("convnext_tiny").to(memory_format=torch.channels_last)
+    return Workload(model, torch.randn(64, 3, 224, 224).to(memory_format=torch.channels_last), torch.randint(1000, (64,)))
+
+
 def bert() -> Workload:
     tokens = torch.randint(1, 30522, (32, 128)) * (torch.arange(128) < torch.randint(32, 129, (32, 1)))
     return Workload(Bert(), tokens, torch.randint(2, (32,)))
@@ -243,6 +250,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "gpt-odd": lambda: gpt(64, 256, 300, 6, 432, 6),
     "llama": llama,
     "resnet18": resnet18,
+    "convnext": convnext,
     "vit": lambda: Workload(Vit(), torch.randn(64, 3, 224, 224), torch.randint(1000, (64,))),
     "bert": bert,
 }

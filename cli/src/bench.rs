@@ -14,7 +14,7 @@ use crate::model::{Classifier, Forward, GPT_CLIP, LanguageModel, gpt_forward, na
 use crate::options::{BaseName, Options};
 use crate::output::{median, print};
 use crate::published::Llama;
-use crate::{encoders, llama, profile, published, recurrent, resnet};
+use crate::{convnext, encoders, llama, profile, published, recurrent, resnet};
 
 const ROUNDS: usize = 5;
 /// A round has at least ten steps, and enough to last this long; fewer only if a step takes seconds.
@@ -57,6 +57,8 @@ enum Workload {
     Llama,
     /// ResNet-18, on 256 images of 3 x 32 x 32
     Resnet18,
+    /// ConvNeXt-T, on 64 images of 3 x 224 x 224
+    Convnext,
     /// ViT-B/16, on 64 images of 3 x 224 x 224
     Vit,
     /// BERT-base with dropout, on 32 padded sequences of up to 128 tokens
@@ -86,7 +88,8 @@ impl Workload {
         use Workload::*;
         let problem = match (self, &arguments.options) {
             (
-                Lstm | Gru | GruLoop | Llama | Resnet18 | Vit | Bert | Llama1b | Lora1b | Lora8b | Decode1b,
+                Lstm | Gru | GruLoop | Llama | Resnet18 | Convnext | Vit | Bert | Llama1b | Lora1b | Lora8b
+                | Decode1b,
                 options,
             ) if options.sparse.is_some() => "has no layer that --sparse applies to",
             (_, options) if options.base.is_some() && !matches!(self, Lora1b | Lora8b | Decode1b) => {
@@ -133,6 +136,10 @@ impl Workload {
             Workload::Resnet18 => {
                 let batch = [Tensor::normal([256, 3, 32, 32], 0.0, 1.0)?, random_labels(&[256], 10)?];
                 Ok((resnet::build(params, 10)?, batch))
+            }
+            Workload::Convnext => {
+                let batch = [Tensor::normal([64, 3, 224, 224], 0.0, 1.0)?, random_labels(&[64], 1000)?];
+                Ok((convnext::build(params, 1000)?, batch))
             }
             Workload::Vit => {
                 let images = Tensor::normal([64, 3, encoders::IMAGE, encoders::IMAGE], 0.0, 1.0)?;
@@ -190,6 +197,7 @@ fn measure(
             | Workload::Gru
             | Workload::GruLoop
             | Workload::Resnet18
+            | Workload::Convnext
             | Workload::Vit
             | Workload::Bert
     );

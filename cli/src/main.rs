@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod convnext;
 mod doctor;
 mod encoders;
 mod generate;
