@@ -69,6 +69,19 @@ template <class T, int N> union Pack {
 // Memory that is read or written as PASSING will not be needed again soon, and is the first to leave the cache.
 constexpr bool PASSING = true;
 
+template <class T, class Wide, int N> INLINE void widen(const Pack<T, N> &from, Wide (&to)[N]) {
+    UNROLL for (int i = 0; i < N; i++) to[i] = (Wide)from.elements[i];
+}
+
+// From whole words, each takes one instruction.
+template <int N> INLINE void widen(const Pack<bf16, N> &from, f32 (&to)[N]) {
+    if constexpr (N == 1) to[0] = from.elements[0];
+    else UNROLL for (int i = 0; i < N; i += 2) {
+        const u32 pair = ((const u32 *)from.words)[i / 2];
+        to[i] = __uint_as_float(pair << 16), to[i + 1] = __uint_as_float(pair & 0xFFFF0000);
+    }
+}
+
 // Reads N elements from an address that is aligned to their size, or to 16 bytes if that is less.
 template <bool IS_PASSING = false, class T, class Wide, int N> INLINE void load(const T *from, Wide (&to)[N]) {
     Pack<T, N> pack;
@@ -77,7 +90,7 @@ template <bool IS_PASSING = false, class T, class Wide, int N> INLINE void load(
         if constexpr (IS_PASSING) pack.words[i] = __ldcs(word);
         else pack.words[i] = *word;
     }
-    UNROLL for (int i = 0; i < N; i++) to[i] = (Wide)pack.elements[i];
+    widen(pack, to);
 }
 
 template <class T, class Wide, int N> INLINE void narrow(const Wide (&from)[N], Pack<T, N> &to) {

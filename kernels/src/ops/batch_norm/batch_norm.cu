@@ -5,36 +5,36 @@
 
 constexpr u64 CHANNELS = (u64)COLUMNS * V;
 // Rows whose loads are in flight at once.
-constexpr int DEPTH = 4;
-
-// Reads DEPTH of a thread's rows from `row` on. Past the end it reads that one again.
-INLINE void load_rows(const T *from, const Column &column, u64 row, u64 rows, f32 (&to)[DEPTH][V]) {
-    UNROLL for (int d = 0; d < DEPTH; d++) {
-        const u64 own = row + d * column.row_step;
-        load(from + (own < rows ? own : row) * CHANNELS + column.index * V, to[d]);
-    }
-}
+constexpr int DEPTH = 8;
 
 // A part's mean, its sum of squares around that, and its number of rows. Means count from the first
 // row's values, so that a large offset costs them no digits; that origin comes fourth.
-KERNEL(THREADS) statistics_parts(const T *images, float4 *parts, u64 rows) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) statistics_parts(const T *images, float4 *parts, u64 rows) {
     const Column column;
+    // The last rows come first: they were written last, and may still be in the cache.
+    const T *from = images + (rows - 1 - column.first_row) * CHANNELS + column.index * V;
+    const i64 step = -(i64)(column.row_step * CHANNELS);
     pdl_wait();
     f32 origins[V], means[V] = {}, squares[V] = {}, count = 0.0f;
     load(images + column.index * V, origins);
-    for (u64 row = column.first_row; row < rows; row += DEPTH * column.row_step) {
-        f32 values[DEPTH][V];
-        load_rows(images, column, row, rows, values);
+    for (u64 row = column.first_row; row < rows; row += DEPTH * column.row_step, from += DEPTH * step) {
+        Pack<T, V> packs[DEPTH];
+        UNROLL for (int d = 0; d < DEPTH; d++) packs[d] = *(const Pack<T, V> *)(from + (row + d * column.row_step < rows ? d * step : 0));
+        // Welford's update for DEPTH rows at once, from their gaps to the mean so far.
+        f32 values[V], sums[V] = {}, own_squares[V] = {};
+        widen(packs[0], values);
+        if (count == 0.0f) EACH means[i] = values[i] - origins[i];
         UNROLL for (int d = 0; d < DEPTH; d++) {
             if (row + d * column.row_step >= rows) continue;
-            // Welford's update.
-            const f32 share = __frcp_rn(++count);
+            count++;
+            widen(packs[d], values);
             EACH {
-                const f32 value = values[d][i] - origins[i], gap = value - means[i];
-                means[i] += gap * share;
-                squares[i] += gap * (value - means[i]);
+                const f32 gap = values[i] - origins[i] - means[i];
+                sums[i] += gap, own_squares[i] += gap * gap;
             }
         }
+        const f32 share = __fdividef(1.0f, count);
+        EACH means[i] += sums[i] * share, squares[i] += own_squares[i] - sums[i] * (sums[i] * share);
     }
     f32 totals[V + 1];
     EACH totals[i] = means[i] * count;
