@@ -16,15 +16,17 @@ pub struct TensorMap {
     pub sizes: [u64; 4],
     /// The bytes between neighbours on each axis but the innermost: multiples of 16.
     pub strides: [u64; 3],
-    /// The rows of a box.
+    /// A box's length on the second axis.
     pub rows: u32,
+    /// Its length on the third.
+    pub planes: u32,
 }
 
 impl TensorMap {
     /// The descriptor for such a tensor at `address`, a multiple of 16. Nothing is read there.
     pub fn encode(&self, gpu: &Gpu, address: usize) -> Result<[u64; 16]> {
         let (mut encoded, sizes_of_box, steps) =
-            (CUtensorMap { opaque: [0; 16] }, [64, self.rows, 1, 1], [1; 4]);
+            (CUtensorMap { opaque: [0; 16] }, [64, self.rows, self.planes, 1], [1; 4]);
         // SAFETY: a valid place for the result, and each array has its length for four axes.
         unsafe {
             gpu.driver.cuTensorMapEncodeTiled(

@@ -128,6 +128,11 @@ impl Source {
         self
     }
 
+    /// Adds an integer that the preprocessor can test.
+    pub(crate) fn define(self, name: &str, value: usize) -> Self {
+        self.text(&format!("#define {name} {value}"))
+    }
+
     /// Adds a name for an element type.
     pub fn element(self, name: &str, dtype: DType) -> Self {
         self.text(&format!("typedef {} {name};", c_type(dtype)))
@@ -145,6 +150,11 @@ impl Default for Source {
     fn default() -> Self {
         Self::new()
     }
+}
+
+/// `source`, and then [`TILE_SOURCE`] for elements of `dtype`.
+pub(crate) fn with_tiles(source: Source, dtype: DType) -> Source {
+    source.define("F16", usize::from(dtype == DType::F16)).text(TILE_SOURCE)
 }
 
 /// The prelude's name for an element type.

@@ -78,6 +78,14 @@ template <int COLUMNS> struct Operand {
     }
 };
 
+// d += a b for 16 x 8 x 16 with mma.sync, where `b` has a register for each half of the inner axis.
+INLINE void mma_16x8(f32 *d, const u32 *a, u32 b_first, u32 b_second) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_first), "r"(b_second));
+}
+
 // The columns that fill the 128 bytes over which a row is swizzled.
 constexpr int PANEL = 64;
 

@@ -1,9 +1,9 @@
 //! Convolution.
 
-use hotloop::{ConvOptions, DType, Result, Tensor};
+use hotloop::{ConvOptions, DType, Device, Result, Tensor};
 
 use crate::support::assert_fails;
-use crate::support::check::{assert_close, assert_values};
+use crate::support::check::{assert_close, assert_same_bits, assert_values};
 use crate::support::reference::{Array, Numbers};
 
 /// Stride, padding and dilation.
@@ -107,7 +107,36 @@ check_op!(patches, [([2, 3, 9, 7], [5, 3, 4, 2], [5]), ([1, 1, 4, 2], [8, 1, 4, 
 check_op!(patches_with_channels_last, [([2, 4, 7, 3], [5, 3, 2, 2])], |x, w| x
     .permute([0, 3, 1, 2])?
     .convolve(w, None, [[2, 2], [0, 0], [1, 1]]));
-check_op!(depthwise, [([2, 5, 18, 5], [5, 1, 3, 3])], |x, w| x.convolve(w, None, HALVING));
+check_op!(
+    depthwise_halving,
+    [([2, 5, 18, 5], [5, 1, 3, 3]), ([3, 12, 9, 22], [12, 1, 5, 5]), ([1, 70, 7, 8], [70, 1, 7, 2])],
+    |x, w| x.convolve(w, None, HALVING)
+);
+check_op!(depthwise_3x3, [([2, 36, 11, 13], [36, 1, 3, 3]), ([5, 2, 1, 1], [2, 1, 3, 3])], |x, w| x
+    .convolve(w, None, PADDED));
+check_op!(
+    depthwise_7x7,
+    [([1, 67, 23, 16], [67, 1, 7, 7]), ([3, 8, 7, 7], [8, 1, 7, 7]), ([2, 3, 2, 3], [3, 1, 7, 7])],
+    |x, w| x.convolve(w, None, [[1, 1], [3, 3], [1, 1]])
+);
+check_op!(depthwise_unpadded, [([2, 6, 9, 17], [6, 1, 5, 5]), ([2, 4, 3, 40], [4, 1, 1, 9])], |x, w| x
+    .convolve(w, None, PLAIN));
+check_op!(depthwise_dilated, [([2, 4, 17, 11], [4, 1, 3, 2]), ([1, 6, 8, 7], [6, 1, 4, 5])], |x, w| x
+    .convolve(w, None, UNEVEN));
+// The stride leaves out pixels between the windows and after the last.
+check_op!(depthwise_with_gaps, [([2, 4, 13, 12], [4, 1, 2, 2])], |x, w| x.convolve(
+    w,
+    None,
+    [[4, 3], [0, 1], [1, 1]]
+));
+check_op!(
+    stem_halving,
+    [([2, 3, 21, 18], [64, 3, 7, 7]), ([3, 3, 9, 11], [24, 3, 3, 3]), ([1, 7, 5, 6], [88, 7, 5, 5])],
+    |x, w| x.convolve(w, None, HALVING)
+);
+check_op!(stem_dilated, [([2, 2, 17, 9], [16, 2, 3, 2]), ([1, 1, 9, 30], [96, 1, 2, 15])], |x, w| x
+    .convolve(w, None, UNEVEN));
+check_op!(whole_panels, [([1, 64, 15, 7], [64, 64, 3, 3])], |x, w| x.convolve(w, None, PADDED));
 check_op!(
     strided_dilated_and_grouped,
     [([2, 3, 17, 9], [5, 3, 3, 2], [5]), ([1, 8, 4, 7], [12, 4, 2, 5], [12])],
@@ -115,6 +144,55 @@ check_op!(
 );
 check_op!(transposed, [([2, 4, 4, 3], [4, 3, 3, 2], [6]), ([0, 2, 3, 3], [2, 1, 3, 2], [2])], |x, w, b| x
     .spread(w, b, UNEVEN));
+
+/// Sums of small integers are exact in any order, so each element must be the CPU's, which is checked above. The sizes
+/// give a GPU's threads several turns each.
+mod exactly_as_on_a_cpu {
+    use super::*;
+    use crate::support::{Outcome, on_gpu};
+
+    fn check(gpu: Device, images: [usize; 4], filters: [usize; 4], moves: Moves) -> Outcome {
+        let integers = |shape: &[usize]| Tensor::normal(shape, 0.0, 1.5)?.cast(DType::I32);
+        let (x, w) = (integers(&images)?, integers(&filters)?);
+        let slope = integers(x.convolve(&w.cast(DType::Bf16)?, None, moves)?.shape())?;
+        let run = |device, dtype| -> Result<Vec<Tensor>> {
+            let [x, w, slope] = [&x, &w, &slope].map(|own| own.to_device(device)?.cast(dtype));
+            let (x, w) = (x?.tracked()?, w?.tracked()?);
+            let y = x.convolve(&w, None, moves)?;
+            let gradients = y.cast(DType::F32)?.mul(slope?)?.sum()?.backward()?;
+            // Adding zero gives a zero one sign.
+            [&y, gradients.of(&x)?, gradients.of(&w)?]
+                .iter()
+                .map(|own| own.cast(DType::Bf16)?.add(0.0))
+                .collect()
+        };
+        assert_same_bits(&run(gpu, DType::Bf16)?, &run(Device::Cpu(0), DType::F32)?, "y, dx and dw");
+        Ok(())
+    }
+
+    macro_rules! cases {
+        ($($name:ident: $images:expr, $filters:expr, $stride:expr, $padding:expr;)+) => {$(
+            #[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn $name() {
+                on_gpu(false, |gpu| check(gpu, $images, $filters, [[$stride; 2], $padding, [1; 2]]));
+            }
+        )+};
+    }
+
+    cases! {
+        cuda_depthwise_on_many_images: [900, 128, 2, 9], [128, 1, 2, 3], 1, [1, 1];
+        cuda_depthwise_in_bands: [3, 96, 56, 56], [96, 1, 7, 7], 1, [3, 3];
+        cuda_depthwise_halving: [3, 144, 57, 55], [144, 1, 5, 5], 2, [2, 2];
+        cuda_stem_3x3: [40, 3, 47, 45], [72, 3, 3, 3], 1, [1, 1];
+        cuda_stem_7x7: [20, 3, 129, 131], [64, 3, 7, 7], 2, [3, 3];
+        cuda_one_panel: [120, 64, 31, 30], [64, 64, 3, 3], 1, [1, 1];
+        cuda_two_panels: [67, 128, 32, 15], [128, 128, 3, 3], 1, [1, 1];
+        cuda_panels_padded_across: [9, 64, 32, 22], [128, 64, 3, 3], 1, [0, 2];
+        cuda_panels_padded_down: [9, 128, 28, 25], [64, 128, 3, 3], 1, [2, 0];
+        cuda_panels_of_small_images: [150, 192, 8, 7], [128, 192, 3, 3], 1, [1, 1];
+    }
+}
 
 on_each_device! {
     // Large enough for many tasks on a CPU and many blocks on a GPU. A convolution is linear in each operand,

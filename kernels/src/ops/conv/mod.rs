@@ -3,7 +3,10 @@
 mod cpu;
 mod cuda;
 mod cudnn;
+mod depthwise;
+mod halo;
 mod in_place;
+mod stem;
 
 use hotloop_hl::{Result, ensure};
 
@@ -120,6 +123,11 @@ unsafe impl Op for Convolution {
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
         let dtype = call.outputs()[0].dtype();
+        for own in [depthwise::plan, stem::plan, halo::plan] {
+            if let Some(plan) = own(self, call, compiler)? {
+                return Ok(plan);
+            }
+        }
         if let Some(stream) = compiler.stream()
             && !self.is_thin(dtype)
             && crate::cudnn::is_available(stream)?

@@ -5,7 +5,7 @@
 
 constexpr Index WEIGHTS = FILTERS * TAPS * GROUP_CHANNELS;
 
-// Writes [WEIGHTS, parts] partial sums.
+// Writes [parts, WEIGHTS] partial sums.
 KERNEL(THREADS) conv_weight_parts(const T *__restrict__ input, const T *__restrict__ gradient, f32 *parts, i64 places) {
     const Column column;
     const Index tile = column.index / (GROUP_CHANNELS / C), channel = column.index % (GROUP_CHANNELS / C) * C;
@@ -27,17 +27,6 @@ KERNEL(THREADS) conv_weight_parts(const T *__restrict__ input, const T *__restri
     if (!column.writes) return;
     EACH(f, F) EACH(t, OWN_TAPS) EACH(c, C) {
         const u64 weight = ((filter + f) * TAPS + first_tap + t) * GROUP_CHANNELS + channel + c;
-        parts[weight * gridDim.y + blockIdx.y] = sums[(f * OWN_TAPS + t) * C + c];
+        parts[(u64)blockIdx.y * WEIGHTS + weight] = sums[(f * OWN_TAPS + t) * C + c];
     }
-}
-
-// One warp for each weight.
-KERNEL(THREADS) conv_weight_join(const f32 *parts, T *result, u64 count) {
-    const u64 weight = thread_index() / 32;
-    if (weight >= WEIGHTS) return;
-    f32 sum = 0.0f;
-#pragma unroll 4
-    for (u32 part = threadIdx.x % 32; part < count; part += 32) sum += parts[weight * count + part];
-    sum = across<32>(sum, Sum());
-    if (threadIdx.x % 32 == 0) result[weight] = sum;
 }

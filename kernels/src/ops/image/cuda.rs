@@ -13,12 +13,18 @@ pub(crate) fn vector(channels: usize, dtype: DType) -> usize {
 }
 
 impl Sweep {
+    /// Whether offsets may not fit 32 bits.
+    pub(crate) fn needs_wide_index(&self, call: &Call) -> bool {
+        let Window { stride, padding, dilation, .. } = self.window;
+        let lens = call.inputs().iter().chain(call.outputs()).map(View::len);
+        lens.chain([stride, padding, dilation].concat()).any(|len| len >= 1 << 29)
+    }
+
     /// Source with `window.cu` and the element type `T`. All sizes but the batch's are constants, so that
     /// loops unroll and divisions become products.
     pub(crate) fn source_for(&self, call: &Call) -> Source {
         let Window { size, stride, padding, dilation } = self.window;
-        let lens = call.inputs().iter().chain(call.outputs()).map(View::len);
-        let wide = lens.chain([stride, padding, dilation].concat()).any(|len| len >= 1 << 29);
+        let wide = self.needs_wide_index(call);
         let mut source = Source::new()
             .element("T", call.inputs()[0].dtype())
             .element("Index", if wide { DType::I64 } else { DType::I32 })

@@ -41,11 +41,7 @@ INLINE void load_tile(Tile<ROWS, COLUMNS> &to, const Strided<u16> &from, int bat
 
 // d += a b for 16 x 16 x 16, given b as two operands of 8 columns.
 INLINE void mma(f32 *d, const u32 *a, const u32 (&b)[4]) {
-    UNROLL for (int i = 0; i < 2; i++, d += 4)
-        asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-            "{%0, %1, %2, %3};"
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * i]), "r"(b[2 * i + 1]));
+    UNROLL for (int i = 0; i < 2; i++) mma_16x8(d + 4 * i, a, b[2 * i], b[2 * i + 1]);
 }
 
 // A warp works on M slabs of 16 rows. Each read of `b` serves them all, and those reads are what limits mma.sync.

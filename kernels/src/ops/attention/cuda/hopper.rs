@@ -15,7 +15,7 @@ fn maps(tensors: &[(&Heads, usize)]) -> Structure {
             |axis: usize| if view.shape()[axis] > 1 { view.strides()[axis] } else { view.shape()[3] };
         let sizes = [3, 2, 1, 0].map(|axis| view.shape()[axis] as u64);
         let strides = [2, 1, 0].map(|axis| 2 * stride(axis) as u64);
-        fields.tensor_map(*place, TensorMap { sizes, strides, rows: *rows as u32 })
+        fields.tensor_map(*place, TensorMap { sizes, strides, rows: *rows as u32, planes: 1 })
     })
 }
 

@@ -20,7 +20,7 @@ const MOST_PREFETCHED_STEPS: usize = 16;
 
 /// For `lines` of `len` 16-bit elements that lie `leading` apart, in boxes of so many `rows`.
 fn matrix_map([lines, len]: [usize; 2], leading: usize, rows: u32) -> TensorMap {
-    TensorMap { sizes: [len as u64, lines as u64, 1, 1], strides: [2 * leading as u64; 3], rows }
+    TensorMap { sizes: [len as u64, lines as u64, 1, 1], strides: [2 * leading as u64; 3], rows, planes: 1 }
 }
 
 fn with_operand(fields: Structure, (position, view): &Read) -> Structure {
