@@ -9,6 +9,7 @@ pub mod cross_entropy;
 pub mod custom;
 pub mod elementwise;
 pub mod gather;
+pub mod group_norm;
 pub mod image;
 pub mod indices;
 pub mod matmul;

@@ -1,10 +1,14 @@
-//! Layer norm and RMS norm, over the last axis, and group norm, over channels. All are one set of expressions.
+//! Layer norm and RMS norm, over the last axis, and group norm, over channels. All are one set of expressions,
+//! but for group norm on 16-bit images whose channels lie innermost.
 
 use hotloop_hl::Result;
-use hotloop_kernels::DType;
 use hotloop_kernels::ops::elementwise::{Combine, Term};
+use hotloop_kernels::ops::group_norm::GroupNorm;
+use hotloop_kernels::{DType, View};
 
 use crate::Tensor;
+use crate::autograd::attach;
+use crate::dispatch::apply_n;
 use crate::stages::{Reader, Stages, Value};
 use crate::tensor::require;
 
@@ -48,7 +52,37 @@ impl Tensor {
         let grouped = self.unflatten(1, [groups, shape[1] / groups])?;
         let per_channel = [&grouped.shape()[1..3], &vec![1; self.rank() - 2]].concat();
         let vectors = norm.vectors(self, [weight, bias], shape[1], &per_channel)?;
-        norm.forward(&grouped, 2, vectors)?.reshape(shape)
+        let sizes = [shape[0], shape[2..].iter().product(), shape[1]];
+        let channels_last = Vec::from_iter([0].into_iter().chain(2..self.rank()).chain([1]));
+        match GroupNorm::new(self.dtype(), sizes, groups, norm.epsilon) {
+            Some(op) if sizes[1] > 1 && shape[1] > 1 && self.strides()[1] == 1 => {
+                let pixels = self.permute(&channels_last[..])?.reshape(sizes)?;
+                pixels.normalise_groups(op, vectors)?.transpose(1, 2)?.reshape(shape)
+            }
+            _ => norm.forward(&grouped, 2, vectors)?.reshape(shape),
+        }
+    }
+
+    /// Runs `op` on `[samples, pixels, channels]`.
+    #[track_caller]
+    fn normalise_groups(&self, op: GroupNorm, [weight, bias]: [Option<Tensor>; 2]) -> Result<Tensor> {
+        let (layout, channels) = (View::dense(self.dtype(), self.shape())?, [self.shape()[2]]);
+        let vector = |given: Option<Tensor>, absent: i32| match given {
+            Some(given) => given.reshape(channels)?.laid_out_as(&View::dense(DType::F32, &channels)?),
+            None => Tensor::full_on(self.device(), &channels, absent.into(), DType::F32)?.contiguous(),
+        };
+        let inputs = [&self.laid_out_as(&layout)?, &vector(weight, 1)?, &vector(bias, 0)?];
+        let [normed, statistics] = apply_n(op, &inputs)?;
+        let mut output = [normed];
+        attach(&mut output, &inputs, move |back| {
+            let Some(gradient) = &back.gradients[0] else { return Ok(Vec::new()) };
+            let operands = [&back.inputs[0], &back.inputs[1], &gradient.laid_out_as(&layout)?, &statistics];
+            let [input, of_samples] = apply_n(op.gradient(), &operands)?;
+            let sums = of_samples.sum_over(0)?;
+            Ok(vec![Some(input), Some(sums.index(0, 1)?), Some(sums.index(0, 0)?)])
+        });
+        let [output] = output;
+        Ok(output)
     }
 
     #[track_caller]

@@ -122,7 +122,39 @@ check_op!(group_norm, [([2, 6, 3, 5], [6], [6]), ([0, 4, 3], [4], [4])], |x, w, 
     1e-5
 ));
 
+// Groups of 1, 3, 10 and 40 channels; one block for a sample, a cluster, and more pixels than a cluster holds.
+check_op!(
+    group_norm_with_channels_last,
+    [
+        ([3, 2, 5, 4], [4], [4]),
+        ([2, 7, 3, 12], [12], [12]),
+        ([2, 9, 11, 40], [40], [40]),
+        ([1, 19, 21, 160], [160], [160]),
+        ([1, 131, 127, 32], [32], [32]),
+        ([0, 2, 2, 8], [8], [8])
+    ],
+    |x, w, b| x.permute([0, 3, 1, 2])?.group_norm(4, Some(w), Some(b), 1e-5)
+);
+
 on_each_device! {
+    fn channels_last_group_norm_stands_large_means_and_squares(_) {
+        // The first pixel, around which a thread may sum, is far from the others. A cluster cannot hold 60,000.
+        for (dtype, pixels, mean, spread, first) in [
+            (DType::F16, 3000, 2000.0, 2.0, 2.0),
+            (DType::Bf16, 3000, 0.0, 1e24, 1.0),
+            (DType::Bf16, 3000, 5.0, 0.0, 0.0),
+            (DType::Bf16, 60_000, 1.0, 1.0, 1e4),
+        ] {
+            let value = |at: &[usize]| mean + spread * if at[1] == 0 { first } else { ((at[1] * 7 + at[2]) % 5) as f64 };
+            let x = Array::from_fn(&[1, pixels, 16], value).tensor(dtype)?.transpose(1, 2)?;
+            let [ones, zeros] = [1.0, 0.0].map(|value| Array::from_fn(&[16], |_| value));
+            let expected = Array::of(&x)?.group_norm(2, Some(&ones), Some(&zeros), 1e-5)?;
+            let normed = x.group_norm(2, None, None, 1e-5)?;
+            assert_eq!(normed.strides()[1..], x.strides()[1..]);
+            assert_close(&Array::of(&normed)?.values, &expected.values, 4e-3, &format!("{mean} and {spread}"));
+        }
+    }
+
     fn groups_that_do_not_fit_are_errors(_) {
         let x = Tensor::ones([2, 6, 3], DType::F32)?;
         assert_fails(x.group_norm(4, None, None, 1e-5), &["group_norm", "4 groups", "[2, 6, 3]"]);

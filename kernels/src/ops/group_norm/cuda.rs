@@ -1,0 +1,86 @@
+//! Group norm on a GPU: how `group_norm.cu` cuts a sample into slabs, and how much of one stays in shared memory.
+
+use hotloop_hl::Result;
+
+use super::{GroupNorm, narrowest_slab};
+use crate::cuda::launches::{Launches, Place, Shape, Structure};
+use crate::cuda::{Compiler, HOPPER_SHARED, HOPPER_SOURCE, Source, with_tiles};
+use crate::ops::image::cuda::vector;
+use crate::{CudaPlan, View};
+
+/// The most vectors across a slab.
+pub(super) const MOST_SIDE: usize = 64;
+/// The shared memory that any GPU gives a block, and what it sets aside for each.
+const LEAST_SHARED: usize = 48 << 10;
+const RESERVED_SHARED: usize = 1 << 10;
+/// A slab has at least a cache line of each pixel, and enough elements to be worth a block's sums.
+const LEAST_CHANNELS: usize = 64;
+const LEAST_ELEMENTS: usize = 8 << 10;
+/// Each block pays for its sums, so it takes as much as lets two share a multiprocessor.
+const BLOCK_BYTES: usize = 88 << 10;
+const LARGEST_CLUSTER: usize = 8;
+
+pub(super) fn plan(op: GroupNorm, images: &View, compiler: &Compiler) -> Result<CudaPlan> {
+    let ([samples, pixels, channels], dtype) = (images.dims()?, images.dtype());
+    let (vector, operands) = (vector(channels, dtype), 1 + usize::from(op.is_gradient));
+    let (unit, is_hopper) =
+        (narrowest_slab(channels, op.groups, dtype), compiler.target().architecture == 90);
+    let slabs = (unit..=MOST_SIDE * vector).step_by(unit).filter(|&slab| channels.is_multiple_of(slab));
+    let is_enough = |&slab: &usize| slab >= LEAST_CHANNELS && pixels * slab >= LEAST_ELEMENTS;
+    let slab = slabs.clone().find(is_enough).or(slabs.max()).unwrap_or(unit);
+    let bytes = pixels * slab * operands * dtype.size();
+    let cluster =
+        if is_hopper { bytes.div_ceil(BLOCK_BYTES).next_power_of_two().min(LARGEST_CLUSTER) } else { 1 };
+    let (resident, threads) = match (bytes / cluster) >> 10 {
+        _ if !is_hopper => (2, 256),
+        ..=42 => (4, 128),
+        43..=64 if op.is_gradient => (3, 256),
+        43..=104 => (2, 256),
+        _ => (1, 512),
+    };
+
+    let side = slab / vector;
+    let stacked = (threads / side).min(pixels.div_ceil(cluster));
+    // The fields of `Shared` after the first, with their padding.
+    let sums =
+        (stacked + 2 * cluster) * slab * 8 / operands + 8 * slab / (channels / op.groups) + 4 * slab + 48;
+    let room =
+        if is_hopper { (HOPPER_SHARED + RESERVED_SHARED) / resident - RESERVED_SHARED } else { LEAST_SHARED };
+    let (turns, turn) =
+        (pixels.div_ceil(cluster * stacked), side * stacked * operands * vector * dtype.size());
+    let held = turns.min(room.saturating_sub(sums) / turn).max(1);
+
+    let constants = [
+        ("CHANNELS", channels),
+        ("GROUP", channels / op.groups),
+        ("V", vector),
+        ("SIDE", side),
+        ("STACKED", stacked),
+        ("HELD", held),
+        ("OVERFLOWS", usize::from(held < turns)),
+        ("RESIDENT", resident),
+    ];
+    let source = with_tiles(Source::new(), dtype).text(if cluster > 1 { HOPPER_SOURCE } else { "" });
+    let source = source.element("T", dtype).define("CLUSTER", cluster).define("BACKWARD", operands - 1);
+    let source = constants.iter().fold(source, |source, (name, value)| source.constant(name, value));
+    let (input, output) = (|at| Some(Place::Input(at)), |at| Some(Place::Output(at, 0)));
+    let addresses = match op.is_gradient {
+        false => [input(0), None, input(1), input(2), output(1), None, output(0)],
+        true => [input(0), input(2), input(1), None, input(3), output(1), output(0)],
+    };
+    let argument = addresses.into_iter().fold(Structure::default(), Structure::address);
+    let argument = argument.halves(&[
+        resident * compiler.target().multiprocessors as usize / cluster,
+        pixels,
+        op.epsilon.to_bits() as usize,
+    ]);
+    let shape = Shape {
+        blocks: samples * (channels / slab) * cluster,
+        threads: side * stacked,
+        shared_bytes: held * turn + sums,
+    };
+    let mut launches = Launches::new(compiler);
+    launches.push(&source.text(include_str!("group_norm.cu")), "group_norm", shape, argument)?;
+    // SAFETY: the structure mirrors the kernel's `Arguments`, and describes the call's views.
+    Ok(unsafe { launches.into_plan() })
+}
