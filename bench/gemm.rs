@@ -1,12 +1,12 @@
-//! Times our own GEMM on an H100 against cuBLASLt with separate kernels, and the memory-bound kernels of a transformer
-//! against a copy. All are replayed steps in bf16.
+//! Times our own GEMM on an H100 against cuBLASLt with separate kernels, and the memory-bound kernels of transformers
+//! and image models against a copy. All are replayed steps in bf16.
 //!
-//!     cargo run --release --example gemm-cost [bare] [fused] [small] [memory]
+//!     cargo run --release --example gemm-cost [bare] [fused] [small] [memory] [convolutions] [group-norm]
 
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use hotloop::{CrossEntropy, DType, Device, Pass, Result, Rotary, Step, Tensor, Worker};
+use hotloop::{ConvOptions, CrossEntropy, DType, Device, Pass, Result, Rotary, Step, Tensor, Worker};
 
 /// A linear layer's rows, outputs and inputs.
 type Layer = [usize; 3];
@@ -65,7 +65,7 @@ fn corner(tensor: &Tensor) -> Result<Tensor> {
 /// For each of `contenders`, the median time of `body` on random operands of these shapes. They take turns.
 fn microseconds<const N: usize>(
     shapes: &[Vec<usize>],
-    body: Body,
+    body: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Sync,
     contenders: [Kernels; N],
 ) -> Result<[f64; N]> {
     let bytes: usize = shapes.iter().map(|shape| 2 * shape.iter().product::<usize>()).sum();
@@ -257,6 +257,110 @@ fn memory() -> Result<()> {
     Ok(())
 }
 
+/// The time of `body` with the default kernels.
+fn time(shapes: &[Vec<usize>], body: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Sync) -> Result<f64> {
+    microseconds(shapes, body, [Kernels::Default]).map(|[time]| time)
+}
+
+/// Images that are stored with their channels last.
+fn images(stored: &Tensor) -> Result<Tensor> {
+    stored.permute([0, 3, 1, 2])
+}
+
+fn convolutions() -> Result<()> {
+    // The batch, the side, the channels, the kernel, the stride, and the filters, or 0 for a depthwise convolution.
+    const CASES: &[[usize; 6]] = &[
+        [64, 56, 96, 7, 1, 0],
+        [64, 28, 192, 7, 1, 0],
+        [64, 14, 384, 7, 1, 0],
+        [64, 7, 768, 7, 1, 0],
+        [8, 56, 96, 7, 1, 0],
+        [64, 112, 32, 3, 1, 0],
+        [64, 56, 144, 3, 1, 0],
+        [64, 14, 384, 3, 1, 0],
+        [64, 112, 96, 3, 2, 0],
+        [64, 28, 240, 5, 1, 0],
+        [64, 7, 1152, 5, 1, 0],
+        [64, 56, 144, 5, 2, 0],
+        [64, 224, 3, 7, 2, 64],
+        [64, 224, 3, 3, 2, 32],
+        [256, 32, 3, 3, 1, 64],
+        [256, 28, 1, 3, 1, 32],
+        [256, 32, 64, 3, 1, 64],
+        [64, 56, 64, 3, 1, 64],
+        [256, 16, 128, 3, 1, 128],
+        [64, 28, 128, 3, 1, 128],
+        [32, 64, 128, 3, 1, 128],
+        [256, 8, 256, 3, 1, 256],
+        [64, 14, 256, 3, 1, 256],
+        [32, 32, 512, 3, 1, 512],
+    ];
+    for &[batch, side, channels, kernel, stride, filters] in CASES {
+        let (groups, filters) = if filters == 0 { (channels, channels) } else { (1, filters) };
+        let (options, out) =
+            (ConvOptions::new().stride(stride).padding(kernel / 2).groups(groups), side.div_ceil(stride));
+        let shapes = [
+            [batch, side, side, channels],
+            [filters, kernel, kernel, channels / groups],
+            [batch, out, out, filters],
+        ]
+        .map(Vec::from);
+        let convolve = |x: &Tensor, weight: &Tensor| images(x)?.conv2d(&images(weight)?, None, options);
+        // The result of the forward pass is not read, so only the gradient runs.
+        let gradient = |of: usize| {
+            time(&shapes, |t| {
+                backward(&[&t[of]], images(&t[2])?, |x| {
+                    if of == 0 { convolve(&x[0], &t[1]) } else { convolve(&t[0], &x[0]) }
+                })
+            })
+        };
+        let forward = time(&shapes, |t| Ok(vec![convolve(&t[0], &t[1])?]))?;
+        let input =
+            if channels > 3 { format!(", input's gradient {:6.1}", gradient(0)?) } else { String::new() };
+        let name = format!("{:?}, {kernel} x {kernel} / {stride} to {filters}", shapes[0]);
+        println!("{name:<40} forward {forward:6.1} µs, weight's gradient {:6.1}{input}", gradient(1)?);
+    }
+    Ok(())
+}
+
+/// Beside elementwise kernels that move the same bytes: a copy for the norm, and a sum of two images for its gradient.
+fn group_norm() -> Result<()> {
+    for [batch, side, channels] in [
+        [32, 64, 128],
+        [32, 64, 320],
+        [32, 32, 256],
+        [32, 32, 640],
+        [32, 16, 1280],
+        [32, 8, 1280],
+        [8, 64, 960],
+    ] {
+        let shapes = [(); 2].map(|()| vec![batch, side, side, channels]);
+        let weight = Tensor::uniform([channels], 0.5, 1.5)?;
+        let normed = |x: &[Tensor]| images(&x[0])?.group_norm(32, Some(&x[1]), Some(&x[2]), 1e-5);
+        let both_ways = |t: &[Tensor]| backward(&[&t[0], &weight, &weight], images(&t[1])?, normed);
+        let copy = time(&shapes[..1], |t| Ok(vec![t[0].neg()?]))?;
+        let sum = time(&shapes, |t| Ok(vec![t[0].add(&t[1])?]))?;
+        let forward =
+            time(&shapes[..1], |t| Ok(vec![normed(&[t[0].clone(), weight.clone(), weight.clone()])?]))?;
+        // The gradient needs the forward pass's statistics.
+        let gradient = time(&shapes, both_ways)? - forward;
+        // As in a U-Net's block: after a convolution's bias, and before an activation.
+        let in_block = time(&shapes, |t| {
+            let inputs = [&t[0], &weight, &weight, &weight];
+            let block = |x: &[Tensor]| {
+                normed(&[x[0].add(x[3].cast(DType::Bf16)?)?, x[1].clone(), x[2].clone()])?.silu()
+            };
+            Ok([backward(&inputs, images(&t[1])?, block)?, vec![block(&inputs.map(Tensor::clone))?]].concat())
+        })?;
+        let (name, shares) = (format!("{:?}", shapes[0]), [100.0 * copy / forward, 100.0 * sum / gradient]);
+        println!(
+            "{name:<20} forward {forward:6.1} µs, {:3.0}%; gradient {gradient:6.1} µs, {:3.0}%; both with a bias and SiLU {in_block:6.1} µs",
+            shares[0], shares[1]
+        );
+    }
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let _worker = Worker::on(Device::Cuda(0)).seed(0).sync(false).bind()?;
     let (labels, [frequencies, weight]) =
@@ -270,5 +374,7 @@ fn main() -> Result<()> {
     run("bare", || bare(&LARGE))?;
     run("fused", fused)?;
     run("small", || bare(&SMALL))?;
-    run("memory", memory)
+    run("memory", memory)?;
+    run("convolutions", convolutions)?;
+    run("group-norm", group_norm)
 }
