@@ -82,6 +82,11 @@ pub mod profile {
     };
 }
 
+/// Recurrent layers as functions of their weights. [`Lstm`] owns its weights.
+pub mod recurrent {
+    pub use hotloop_math::recurrent::lstm;
+}
+
 /// Matrices with two nonzero elements in each four, which tensor cores multiply faster.
 pub mod sparse {
     pub use hotloop_math::sparse::{Fp8, Pruning, SparseMatrix, SparseProduct, SplitK};
@@ -95,10 +100,10 @@ pub use hotloop_hl::{
 #[doc(hidden)]
 pub use hotloop_math::AttentionKernel;
 pub use hotloop_math::{
-    Attention, Axes, Axis, Backward, ConvOptions, CrossEntropy, DType, Element, Execution, Gradients,
-    IntoTerm, Modes, ModesGuard, Offload, Operand, Outputs, Pass, PendingRead, PoolOptions, Rotary, Scalar,
-    Scope, Size2d, SplitMatrix, State, Step, Switch, Tensor, Term, VariadicStep, View, bf16, checkpoint,
-    eval_mode, f16, no_grad,
+    Attention, Axes, Axis, Backward, BatchNorm, ConvNdOptions, ConvOptions, CrossEntropy, DType, Element,
+    Execution, Gradients, IntoTerm, Modes, ModesGuard, Offload, Operand, Outputs, Pass, PendingRead,
+    PoolOptions, Resize, Rotary, Scalar, Scope, Size2d, SplitMatrix, State, Step, Switch, Tensor, Term,
+    VariadicStep, View, bf16, checkpoint, eval_mode, f16, no_grad,
 };
 pub use nn::*;
 pub use optim::{AdamW, Sgd};

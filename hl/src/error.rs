@@ -115,7 +115,8 @@ fn is_own_source(file: &str) -> bool {
     let around = file!().strip_suffix("error.rs").and_then(|folder| folder.rsplit_once("hl"));
     let Some((before, after)) = around else { return false };
     let root = before.strip_suffix('-').map_or(format!("{before}src/"), |name| format!("{name}{after}"));
-    let others = ["hl", "kernels", "math", "lm", "cli", "capi"].map(|name| format!("{before}{name}{after}"));
+    let others =
+        ["hl", "kernels", "math", "lm", "cli", "capi", "python"].map(|name| format!("{before}{name}{after}"));
     others.iter().chain([&root]).any(|folder| file.starts_with(folder))
 }
 

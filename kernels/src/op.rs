@@ -83,7 +83,7 @@ pub struct Cost {
     pub bytes: u64,
 }
 
-/// The addresses of one launch. Each is that of a view's first element. A buffer starts at a
+/// The addresses of one launch. Each is that of a view's first element. On a GPU a buffer starts at a
 /// multiple of [`ALIGNMENT`], so a plan knows each address's alignment from the view's offset.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {

@@ -91,6 +91,23 @@ impl State {
         Self::new(&make().map_err(|error| error.at(caller))?)
     }
 
+    /// A state whose memory is `buffer`, with no copy. [`Buffer::foreign_at`] makes one of other code's memory, which then
+    /// sees each assignment, and whose writes the next step reads. `view` fills the buffer, with its axes in any order.
+    #[track_caller]
+    pub fn from_buffer(buffer: Arc<Buffer>, view: View) -> Result<State> {
+        let fits = || {
+            ensure!(view.is_packed() && view.byte_end() == buffer.len(), "{view:?} does not fill {buffer:?}");
+            let least = Buffer::least_alignment(buffer.device()).max(view.dtype().size());
+            ensure!(
+                buffer.address().is_multiple_of(least),
+                "the buffer does not start at a multiple of {least}"
+            );
+            Ok(())
+        };
+        fits().map_err(blame("State::from_buffer", buffer.device()))?;
+        Ok(State(Arc::new(Inner { view, buffer, snapshot: Mutex::default() })))
+    }
+
     /// A state of zeros on the worker's device.
     #[track_caller]
     pub fn zeros(shape: impl AsRef<[usize]>, dtype: DType) -> Result<State> {
@@ -223,6 +240,11 @@ impl State {
     /// Whether both refer to the same state.
     pub fn is(&self, other: &State) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether both have one shape and device, and the same order of axes in memory.
+    pub fn has_layout_of(&self, other: &State) -> bool {
+        self.device() == other.device() && self.view().has_layout_of(other.view())
     }
 
     pub(crate) fn id(&self) -> usize {

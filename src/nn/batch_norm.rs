@@ -26,7 +26,7 @@ impl BatchNorm2d {
         let (weight, bias) = (params.param("weight", ones)?, params.param("bias", zeros)?);
         let (running_mean, running_variance) =
             (params.buffer("running_mean", zeros)?, params.buffer("running_var", ones)?);
-        let norm = BatchNorm { running_mean, running_variance, momentum: 0.1, epsilon: 1e-5 };
+        let norm = BatchNorm::new(running_mean, running_variance);
         Ok(BatchNorm2d { params, weight, bias, norm })
     }
 

@@ -35,6 +35,10 @@ impl Live {
         let first = params.first().ok_or_else(|| error!(Invalid, "there are no parameters to optimize"))?;
         for group in &settings.groups {
             check_setting("a group's learning rate", group.lr.unwrap_or(0.0))?;
+            if let Some(state) = &group.lr_state {
+                let fits = state.dtype() == DType::F32 && state.shape().is_empty();
+                ensure!(fits, "a group's learning rate is an f32 scalar, not {state:?}");
+            }
             check_setting("a group's weight decay", group.decay.unwrap_or(0.0))?;
         }
         check_setting("the learning rate", settings.lr)?;
@@ -61,10 +65,35 @@ impl Live {
         })
     }
 
-    pub fn state(&self, param: &Param, name: &str) -> Result<Tensor> {
+    fn states_of(&self, param: &Param) -> Option<&States> {
         let position = self.params.iter().position(|own| own.master_state().is(param.master_state()));
-        let state = position.and_then(|position| self.states[position].find(name));
+        position.map(|position| &self.states[position])
+    }
+
+    pub fn state(&self, param: &Param, name: &str) -> Result<Tensor> {
+        let state = self.states_of(param).and_then(|states| states.find(name));
         state.ok_or_else(|| error!(Invalid, "{param:?} has no state called {name:?}"))?.get()
+    }
+
+    pub fn adopt_state(&self, param: &Param, name: &str, state: State) -> Result<()> {
+        let states =
+            self.states_of(param).ok_or_else(|| error!(Invalid, "{param:?} is not this optimizer's"))?;
+        ensure!(
+            state.dtype() == DType::F32 && state.has_layout_of(param.master_state()),
+            "the state {name:?}, {state:?}, is not f32 and laid out as {param:?}"
+        );
+        let kept = states.find_or(name, || Ok(state.clone()))?;
+        ensure!(kept.is(&state), "{param:?} has a state called {name:?} already");
+        Ok(())
+    }
+
+    pub fn set_counts(&self, counts: &[u32]) -> Result<()> {
+        let len = self.params.len();
+        ensure!(counts.len() == len, "there are {} counts for {len} parameters", counts.len());
+        let bytes = Vec::from_iter(counts.iter().flat_map(|&count| i64::from(count).to_le_bytes()));
+        let counts = Tensor::from_bytes(&bytes, DType::I64, [len], self.counts.device())?;
+        // Nothing is known of the moments' size.
+        self.stamps.iter().chain([&self.counts]).try_for_each(|state| state.overwrite(&counts))
     }
 
     /// The learning rate of each group, and then of the rest.
@@ -72,8 +101,12 @@ impl Live {
         let (factor, own) = (settings.schedule.factor(&self.step.get()?)?, self.lr.get()?);
         let scheduled = |rate: Tensor| factor.as_ref().map_or(Ok(rate.clone()), |factor| rate.mul(factor));
         let default = scheduled(own.clone())?;
-        let rates = settings.groups.iter().map(|group| group.lr).chain([None]);
-        rates.map(|lr| lr.map_or(Ok(default.clone()), |lr| scheduled(own.full_like(lr)?))).collect()
+        let rates = settings.groups.iter().map(|group| match (&group.lr_state, group.lr) {
+            (Some(state), _) => scheduled(state.get()?),
+            (_, Some(lr)) => scheduled(own.full_like(lr)?),
+            _ => Ok(default.clone()),
+        });
+        rates.chain([Ok(default.clone())]).collect()
     }
 
     fn raise(&self, verdicts: &[Tensor]) -> Result<()> {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub use builtin::{AdamW, AdamWRule, Sgd, SgdRule};
 use hotloop_hl::collective::Communicator;
 use hotloop_hl::{Result, ensure};
-use hotloop_math::{Gradients, Phase, Tensor, no_grad};
+use hotloop_math::{Gradients, Phase, State, Tensor, no_grad};
 use live::Live;
 use parking_lot::Mutex;
 pub use rule::{Rule, Slot};
@@ -72,6 +72,7 @@ struct Settings {
 pub struct Group {
     chooses: Box<dyn Fn(&Param) -> bool + Send + Sync>,
     lr: Option<f64>,
+    lr_state: Option<State>,
     decay: Option<f64>,
     rule: Option<Arc<dyn Rule>>,
 }
@@ -79,12 +80,18 @@ pub struct Group {
 impl Group {
     /// The parameters for which `chooses` is true, but for those that an earlier group took.
     pub fn new(chooses: impl Fn(&Param) -> bool + Send + Sync + 'static) -> Group {
-        Group { chooses: Box::new(chooses), lr: None, decay: None, rule: None }
+        Group { chooses: Box::new(chooses), lr: None, lr_state: None, decay: None, rule: None }
     }
 
     /// Sets the group's learning rate. The optimizer's schedule applies to it.
     pub fn lr(self, lr: f64) -> Group {
-        Group { lr: Some(lr), ..self }
+        Group { lr: Some(lr), lr_state: None, ..self }
+    }
+
+    /// Has each update read the group's learning rate from `state`, an f32 scalar, so that recorded steps see it change.
+    /// The optimizer's schedule applies to it. A checkpoint holds it if it is from [`Params::state`].
+    pub fn lr_from(self, state: &State) -> Group {
+        Group { lr: None, lr_state: Some(state.clone()), ..self }
     }
 
     /// Sets the group's weight decay.
@@ -178,6 +185,25 @@ impl<R: Rule> Optimizer<R> {
     #[track_caller]
     pub fn state(&self, param: &Param, name: &str) -> Result<Tensor> {
         self.with_live(|live| live.state(param, name))
+    }
+
+    /// Makes `state` the one that the rule keeps for `param` under `name`, in place of the zeros that the first update
+    /// would make. It is f32, and laid out as the weights.
+    #[track_caller]
+    pub fn adopt_state(&self, param: &Param, name: &str, state: State) -> Result<()> {
+        self.with_live(|live| live.adopt_state(param, name, state))
+    }
+
+    /// How many updates each of [`Params::all`] has taken part in, as an i64 vector. AdamW corrects its bias by these.
+    #[track_caller]
+    pub fn counts(&self) -> Result<Tensor> {
+        self.with_live(|live| live.counts.get())
+    }
+
+    /// Replaces the [counts](Self::counts), to go on from another optimizer's state.
+    #[track_caller]
+    pub fn set_counts(&self, counts: &[u32]) -> Result<()> {
+        self.with_live(|live| live.set_counts(counts))
     }
 
     #[track_caller]

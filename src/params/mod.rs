@@ -182,6 +182,22 @@ impl Params {
         }
     }
 
+    /// Adds a parameter whose f32 weights are `master` itself, such as [other code's memory](State::from_buffer).
+    ///
+    /// That code may change them between steps, so in bf16 each pass rounds them anew, and no copy is kept.
+    #[track_caller]
+    pub fn adopt(&self, name: &str, master: State) -> Result<Param> {
+        crate::check("parameter", || {
+            ensure!(master.dtype() == DType::F32, "the weights of {name:?} are {}, not f32", master.dtype());
+            Ok(())
+        })?;
+        let param = Param::adopted(self.full_name(name), master, self.precision);
+        match self.add(name, Entry::Param(param.clone()))? {
+            Some(Entry::Param(known)) => Ok(known),
+            _ => Ok(param),
+        }
+    }
+
     /// Gives a parameter a second name here. It is still one parameter, and is updated once.
     #[track_caller]
     pub fn tie(&self, name: &str, param: &Param) -> Result<()> {

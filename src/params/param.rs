@@ -50,6 +50,11 @@ impl Param {
         Param(Arc::new(Inner::new(name, master, precision))).with_rounded_copy()
     }
 
+    /// With no rounded copy, which would miss other code's writes to `master`.
+    pub(super) fn adopted(name: String, master: State, precision: Precision) -> Param {
+        Param(Arc::new(Inner::new(name, master, precision)))
+    }
+
     #[track_caller]
     pub(super) fn of_base(
         name: String,
@@ -128,7 +133,9 @@ impl Param {
 
     #[track_caller]
     fn last_stored(&self) -> Result<Tensor> {
-        Ok(self.tracked(self.stored_forms().last().unwrap_or(self.master_state()).get()?))
+        let stored = self.stored_forms().last().unwrap_or(self.master_state()).get()?;
+        // An adopted parameter is rounded here, before it is tracked, so that its gradient is not widened.
+        Ok(self.tracked(if self.is_base() { stored } else { stored.cast(self.0.dtype)? }))
     }
 
     /// The f32 value. It is tracked unless the parameter is frozen.

@@ -6,6 +6,7 @@
 mod support;
 
 mod accumulation;
+mod adopted;
 mod autograd;
 mod convnets;
 mod data;

@@ -61,7 +61,7 @@ impl Buffer {
     /// # Safety
     /// The stream's device can copy from and to the `len` bytes at `address`. They stay valid, and
     /// free of other use, until all work that names this buffer has run. Before anything but a copy or
-    /// a fill uses the buffer, `address` is a multiple of [`ALIGNMENT`].
+    /// a fill uses the buffer, `address` is a multiple of [`Buffer::least_alignment`].
     #[doc(hidden)]
     pub unsafe fn from_raw(stream: &Stream, address: usize, len: usize) -> Buffer {
         let usage = Mutex::new(Usage::starting_on(stream));

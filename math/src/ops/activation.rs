@@ -1,7 +1,7 @@
 //! Functions of one element: activations, elementary functions and dropout.
 
 use std::convert::identity;
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2};
 
 use hotloop_hl::Result;
 use hotloop_kernels::ops::elementwise::{Activation, Builder, Term};
@@ -30,6 +30,28 @@ fn normal_cdf(x: Term<'_>) -> Term<'_> {
 
 fn softplus(x: Term<'_>) -> Term<'_> {
     x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
+/// e^x - 1. Near 0 it comes from tanh(x / 2), where nothing cancels.
+fn exp_m1(x: Term<'_>) -> Term<'_> {
+    let half = (x * 0.5).tanh();
+    x.abs().lt(1.0).select(half * 2.0 / (1.0 - half), x.exp() - 1.0)
+}
+
+/// The angle is mirrored to below 45° and halved twice, after which five terms of Taylor's series fill an f32.
+fn atan(x: Term<'_>) -> Term<'_> {
+    let mirrored = x.abs().min(1.0 / x.abs());
+    let small = (0..2).fold(mirrored, |tangent, _| tangent / ((tangent * tangent + 1.0).sqrt() + 1.0));
+    let (square, terms) = (small * small, [1.0 / 5.0, -1.0 / 3.0, 1.0]);
+    let angle =
+        terms.into_iter().fold(square / 9.0 - 1.0 / 7.0, |sum, term: f64| sum * square + term) * small * 4.0;
+    let angle = x.abs().gt(1.0).select(FRAC_PI_2 - angle, angle);
+    x.lt(0.0).select(-angle, angle)
+}
+
+/// The root of 1 - x², with all its digits near ±1.
+fn cosine_of(sine: Term<'_>) -> Term<'_> {
+    ((1.0 - sine) * (sine + 1.0)).sqrt()
 }
 
 /// The slope of x times `gate`, a sigmoid. `lever` is x times the slope of the sigmoid's argument.
@@ -74,6 +96,10 @@ functions! {
     };
     /// e to the power of the value.
     exp -> float_of: |x| x.exp(), from input |g, x| g * x.exp();
+    /// e^x - 1, precise for a small x.
+    exp_m1 -> float_of: |x| exp_m1(x), from input |g, x| g * x.exp();
+    /// The error function.
+    erf -> float_of: |x| x.erf(), from input |g, x| g * (-(x * x)).exp() * FRAC_2_SQRT_PI;
     /// The natural logarithm.
     ln -> float_of: |x| x.ln(), from input |g, x| g / x;
     /// ln(1 + x), precise for a small x.
@@ -84,6 +110,12 @@ functions! {
     sin -> float_of: |x| x.sin(), from input |g, x| g * x.cos();
     /// The cosine.
     cos -> float_of: |x| x.cos(), from input |g, x| -(g * x.sin());
+    /// The inverse sine, from -π/2 to π/2.
+    asin -> float_of: |x| atan(x / cosine_of(x)), from input |g, x| g / cosine_of(x);
+    /// The inverse cosine, from 0 to π.
+    acos -> float_of: |x| atan(((1.0 - x) / (x + 1.0)).sqrt()) * 2.0, from input |g, x| -(g / cosine_of(x));
+    /// The inverse tangent, from -π/2 to π/2.
+    atan -> float_of: |x| atan(x), from input |g, x| g / (x * x + 1.0);
     /// The hyperbolic tangent.
     tanh -> float_of: |x| x.tanh(), from input |g, x| g * (sigmoid_slope(x * 2.0) * 4.0);
     /// 1 / (1 + e^-x).

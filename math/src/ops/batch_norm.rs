@@ -13,6 +13,7 @@ use crate::{Modes, State, Tensor, transaction};
 
 /// What batch normalisation keeps beside its weight and bias.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct BatchNorm {
     /// The f32 `[channels]` mean that evaluation uses.
     pub running_mean: State,
@@ -31,6 +32,11 @@ fn per_channel(vector: &Tensor) -> Result<Tensor> {
 }
 
 impl BatchNorm {
+    /// With these running statistics, a momentum of 0.1 and an epsilon of 1e-5.
+    pub fn new(running_mean: State, running_variance: State) -> BatchNorm {
+        BatchNorm { running_mean, running_variance, momentum: 0.1, epsilon: 1e-5 }
+    }
+
     /// Normalises each channel of `[batch, channels, height, width]`, multiplies by `weight` and adds `bias`.
     ///
     /// While [training](Modes::training) it uses the batch's statistics, and moves the running ones.

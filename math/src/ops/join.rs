@@ -73,6 +73,22 @@ impl Tensor {
         Ok(parts)
     }
 
+    /// Cuts `axis` into parts of these `sizes`, which add up to its own. The parts are views.
+    #[track_caller]
+    pub fn split(&self, axis: impl Axis, sizes: &[usize]) -> Result<Vec<Tensor>> {
+        let (shape, whole) = (self.shape(), self.detach());
+        let axis = axis.resolve(shape).map_err(self.blame("split"))?;
+        let fits = sizes.iter().copied().try_fold(0, usize::checked_add) == Some(shape[axis]);
+        require!(self, "split", fits, "axis {axis} of shape {shape:?} cannot be cut into {sizes:?}");
+        let (mut parts, mut start) = (Vec::new(), 0);
+        for size in sizes {
+            parts.push(whole.slice(axis, start..start + size)?);
+            start += size;
+        }
+        self.as_whole_of(&mut parts, move |gradients| Tensor::concat(gradients, axis));
+        Ok(parts)
+    }
+
     /// Every slice along `axis`, without that axis.
     pub(super) fn unstack(&self, axis: usize) -> Result<Vec<Tensor>> {
         let slices = (0..self.shape()[axis]).map(|position| self.detach().index(axis, position));

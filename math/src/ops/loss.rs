@@ -82,6 +82,33 @@ impl CrossEntropy {
         losses.reading_data().reshape(labels.shape())
     }
 
+    /// The f32 mean in which each label counts by its class's element of `weights`; 0 if none counts. It takes no smoothing.
+    #[track_caller]
+    pub fn weighted_mean(self, logits: &Tensor, labels: &Tensor, weights: &Tensor) -> Result<Tensor> {
+        let shares = self.shares(logits, labels, weights)?;
+        self.each(logits, labels)?.mul(&shares)?.sum()?.div(shares.sum()?.maximum(f32::MIN_POSITIVE)?)
+    }
+
+    /// The f32 loss of each label, times its class's element of `weights`. It takes no smoothing.
+    #[track_caller]
+    pub fn weighted_each(self, logits: &Tensor, labels: &Tensor, weights: &Tensor) -> Result<Tensor> {
+        let shares = self.shares(logits, labels, weights)?;
+        self.each(logits, labels)?.mul(shares)
+    }
+
+    /// The weight of each label.
+    #[track_caller]
+    fn shares(self, logits: &Tensor, labels: &Tensor, weights: &Tensor) -> Result<Tensor> {
+        logits.check_labels(NAME, labels)?;
+        let (classes, found) = (logits.size(-1)?, weights.shape());
+        require!(logits, NAME, found == [classes], "weights of shape {found:?} do not fit {classes} classes");
+        require!(logits, NAME, self.smoothing == 0.0, "class weights cannot be combined with smoothing");
+        // The loss reports a label out of range, with its row.
+        let own = labels.clamp(0, classes.saturating_sub(1))?;
+        let shares = weights.detach().cast(DType::F32)?.gather_rows(&own)?;
+        self.ignore.map_or(Ok(shares.clone()), |ignored| labels.eq(ignored)?.select(0.0, &shares))
+    }
+
     /// The logits as a matrix, the checked labels, and how many of those count.
     #[track_caller]
     fn operands(self, logits: &Tensor, labels: &Tensor) -> Result<(Tensor, Tensor, Tensor)> {

@@ -203,6 +203,7 @@ macro_rules! removing_axes {
 
 removing_axes! {
     "sum": sum, sum_over from sum_keepdim;
+    "product": prod, prod_over from prod_keepdim;
     "mean": mean, mean_over from mean_keepdim;
     "variance": variance, variance_over from variance_keepdim;
     "logarithm of the sum of the exponentials": log_sum_exp, log_sum_exp_over from log_sum_exp_keepdim;

@@ -16,12 +16,7 @@ impl Normalised for Tensor {
     fn normalised(&self, weight: &Tensor, bias: &Tensor, training: bool) -> Result<Tensor> {
         let _modes = Modes::current().with_training(training).enter();
         let state = |value: f64| State::init(|| Tensor::ones(weight.shape(), DType::F32)?.mul(value));
-        let norm = BatchNorm {
-            running_mean: state(0.5)?,
-            running_variance: state(3.0)?,
-            momentum: 0.1,
-            epsilon: 1e-5,
-        };
+        let norm = BatchNorm::new(state(0.5)?, state(3.0)?);
         norm.forward(self, weight, bias)
     }
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod batch_norm;
+mod composed;
 mod conv;
 mod custom;
 mod elementwise;
