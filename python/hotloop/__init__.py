@@ -1,0 +1,7 @@
+"""Trains an unchanged PyTorch model with Hotloop's step compiler. See `compile`."""
+
+from ._errors import UnsupportedError
+from ._native import DataError, Error
+from ._step import Step, compile
+
+__all__ = ["DataError", "Error", "Step", "UnsupportedError", "compile"]

@@ -1,0 +1,43 @@
+"""What Hotloop lacks for a step. It is collected, so that one exception can name all of it."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ._native import Error
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is lacking, with the path of its module and the user's `file:line` where it has those."""
+
+    what: str
+    module: str = ""
+    line: str = ""
+
+
+class UnsupportedError(Error):
+    """The step needs what Hotloop lacks. Nothing was trained; `problems` has each cause."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        self.problems = list(dict.fromkeys(problems))
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        # The layers of a model repeat one another's problems.
+        modules = Counter((problem.what, problem.line) for problem in self.problems)
+        lines = ["Hotloop cannot compile this step:"]
+        for problem in self.problems:
+            if count := modules.pop((problem.what, problem.line), 0):
+                module = problem.module and f"in {problem.module}" + (f" and {count - 1} more" if count > 1 else "")
+                place = ", ".join(filter(None, [module, problem.line]))
+                lines.append(f"- {problem.what}" + (f" ({place})" if place else ""))
+        return "\n".join(lines)
+
+
+class Lacking(Exception):
+    """Raised for one operator, whose place the lowering adds."""
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise Lacking(what)

@@ -1,0 +1,289 @@
+"""The step: finds the trace that fits a call, and replays its recording."""
+
+import contextlib
+import functools
+import itertools
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_unflatten
+
+from . import _native
+from ._arguments import describe, replaced
+from ._errors import Problem, UnsupportedError
+from ._memory import NAMES, memory
+from ._native import Error, Memory, Tensor
+from ._optimizer import Updater, problems_of
+from ._sources import Sources, has_hooks, place_of
+from ._trace import Node, Trace, trace
+from ._watch import Watch
+
+# The traces that are kept for one signature, such as one for `train()` and one for `eval()`; and the signatures.
+MOST_VARIANTS, MOST_SIGNATURES = 8, 256
+# After so many new traces for one Python value, a warning names it.
+MANY_TRACES = 8
+
+
+class Body(NamedTuple):
+    key: int
+    tf32: bool
+    record: Callable[[list[Tensor]], list[Tensor]]
+
+
+@dataclass
+class Recording:
+    """What recording a trace has shown."""
+
+    key: int
+    is_ready: bool = False
+    is_random: bool = False
+    reached: frozenset[int] = frozenset()
+    written: list[torch.Tensor] = field(default_factory=list)
+
+
+class Variant:
+    """A trace, for as long as the Python values and the tensors that it read stay as they are."""
+
+    def __init__(self, traced: Trace) -> None:
+        self.trace = traced
+        self.outputs = [own for own in traced.outputs or [] if isinstance(own, Node)]
+        sources = (node.source for node in traced.nodes if not node.is_constant)
+        self.tensors = [own for own in sources if isinstance(own, torch.Tensor)]
+        self.names = {
+            tensor: f"{path}.{name}"
+            for module, path in reversed(traced.watch.paths.items())
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        }
+        # By whether they accumulate.
+        self.recordings: dict[bool, Recording] = {}
+        self.places = self.present_places()
+
+    def present_places(self) -> list[object]:
+        return [(place_of(own), own.requires_grad, has_hooks(own)) for own in self.tensors]
+
+    def first_change(self) -> str | None:
+        return self.trace.watch.first_change() or (None if self.present_places() == self.places else "a tensor's memory")
+
+
+class Step:
+    """One training step. `compile` makes it."""
+
+    def __init__(
+        self, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, clip_norm: float | None, precision: str
+    ) -> None:
+        if not callable(loss_fn) or not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"expected a function and an optimizer, not {type(loss_fn).__name__} and {type(optimizer).__name__}")
+        if precision not in ("f32", "bf16"):
+            raise ValueError(f'the precision is {precision!r}; it must be "f32" or "bf16"')
+        if clip_norm is not None and not clip_norm > 0:
+            raise ValueError(f"clip_norm is {clip_norm}; it must be above 0")
+        self._loss_fn, self._optimizer, self._clip_norm, self._bf16 = loss_fn, optimizer, clip_norm, precision == "bf16"
+        self._variants: dict[Hashable, list[Variant]] = {}
+        self._causes = Counter[str]()
+        self._keys = itertools.count()
+        self._device: torch.device | None = None
+        self._updater: Updater | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the forward pass, the backward pass, clipping and the update. Returns what the loss function does."""
+        return self._run(args, kwargs, accumulates=False)
+
+    def accumulate(self, *args: Any, **kwargs: Any) -> Any:
+        """Adds a part of a batch, and leaves the update to the next call of the step.
+
+        Each part counts by what its loss averaged over, so parts of any sizes give the whole batch's gradient. Do not divide
+        the loss by their number.
+        """
+        return self._run(args, kwargs, accumulates=True)
+
+    def synchronize(self) -> None:
+        """Waits for the steps so far, and raises `DataError` if one met bad data that no call has reported yet."""
+        if self._updater:
+            with self._recounting(accumulates=True):
+                self._stream.synchronize()
+
+    def listing(self, *args: Any, **kwargs: Any) -> str:
+        """The operations that such arguments would run, one to a line. The format may change."""
+        with self._selected(args, kwargs, accumulates=False) as (_, _, body, inputs):
+            return self._recorded.listing(body, inputs, self._their_stream())
+
+    def _run(self, args: Any, kwargs: Any, accumulates: bool) -> Any:
+        with self._selected(args, kwargs, accumulates) as (variant, recording, body, inputs):
+            if not recording.is_ready:
+                self._recorded.prepare(body, inputs, self._their_stream())
+                recording.is_ready = True
+            updater, traced = self._updater, variant.trace
+            assert updater and traced.outputs and traced.structure is not None
+            results = [torch.empty(own.meta.shape, dtype=own.meta.dtype, device=self._device) for own in variant.outputs]
+            outputs = [memory(self._stream, own, dense=True) for own in results]
+            # From PyTorch's generator, so that `manual_seed` and `set_rng_state` decide it.
+            seed = int(torch.randint(1 << 62, (), device="cpu")) if recording.is_random else 0
+            updater.send()
+            with self._recounting(accumulates):
+                self._recorded.run(body, inputs, outputs, self._their_stream(), seed)
+                updater.count(recording.reached, accumulates)
+            torch.autograd.graph.increment_version(recording.written)
+        given = iter(results)
+        return tree_unflatten([next(given) if isinstance(own, Node) else own for own in traced.outputs], traced.structure)
+
+    @contextlib.contextmanager
+    def _recounting(self, accumulates: bool) -> Iterator[None]:
+        assert self._updater
+        try:
+            yield
+        except (_native.DataError, KeyboardInterrupt):
+            self._updater.recount()
+            if not accumulates:
+                self._updater.pending = frozenset()
+            raise
+
+    def _their_stream(self) -> int:
+        assert self._device
+        return torch.cuda.current_stream(self._device).cuda_stream if self._device.type == "cuda" else 0
+
+    @contextlib.contextmanager
+    def _selected(self, args: Any, kwargs: Any, accumulates: bool) -> Iterator[tuple[Variant, Recording, Body, list[Memory]]]:
+        tensors: list[torch.Tensor] = []
+        signature = describe((args, kwargs), tensors)
+        device = self._placed(tensors)
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            variant = self._variant(signature, args, kwargs, tensors)
+            if not (self._updater and self._updater.is_current()):
+                self._renew(variant)
+            if accumulates not in variant.recordings:
+                variant.recordings[accumulates] = Recording(next(self._keys))
+            recording = variant.recordings[accumulates]
+            tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+            body = Body(recording.key, tf32, functools.partial(self._record, variant, recording, accumulates))
+            yield variant, recording, body, [memory(self._stream, own) for own in tensors]
+
+    def _placed(self, inputs: list[torch.Tensor]) -> torch.device:
+        """The step's device, which is that of the parameters."""
+        params = (param for group in self._optimizer.param_groups for param in group["params"])
+        device = next((param.device for param in params if param.requires_grad), None)
+        if device is None:
+            raise Error("none of the optimizer's parameters requires a gradient")
+        problems = [] if device.type in ("cpu", "cuda") else [Problem(f"the device {device}")]
+        for position, own in enumerate(inputs):
+            if own.device != device:
+                raise Error(f"input {position} is on {own.device}, and the parameters are on {device}")
+            if own.requires_grad:
+                problems.append(Problem(f"input {position} requires a gradient, which a step does not pass back"))
+            if own.dtype not in NAMES or own.layout != torch.strided or type(own) not in (torch.Tensor, torch.nn.Parameter):
+                problems.append(Problem(f"input {position} is a {type(own).__name__} of {own.dtype} and {own.layout}"))
+        if torch.is_autocast_enabled(device.type) and not (
+            self._bf16 and torch.get_autocast_dtype(device.type) == torch.bfloat16
+        ):
+            problems.append(Problem('autocast around the step; use precision="bf16", or put it inside the loss function'))
+        if problems:
+            raise UnsupportedError(problems)
+        if device != self._device:
+            self._drop_updater()
+            self._variants.clear()
+            self._stream = _native.Stream(device.index if device.type == "cuda" else None)
+            self._recorded, self._device = _native.Step(self._stream), device
+        return device
+
+    def _variant(self, signature: Hashable, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Variant:
+        assert self._device
+        variants = self._variants[signature] = self._variants.pop(signature, [])
+        changes = []
+        for index, variant in enumerate(variants):
+            if (change := variant.first_change()) is None:
+                variants.insert(0, variants.pop(index))
+                return variant
+            changes.append(change)
+        for cause in changes[:1]:
+            self._causes[cause] += 1
+            if self._causes[cause] == MANY_TRACES and not cause.endswith(".training"):
+                warnings.warn(
+                    f"{cause} keeps changing, and each change compiles the step again; pass it as a tensor", stacklevel=2
+                )
+
+        def call(stand_ins: list[torch.Tensor]) -> Any:
+            own_args, own_kwargs = replaced((args, kwargs), iter(stand_ins))
+            return self._loss_fn(*own_args, **own_kwargs)
+
+        variant = Variant(trace(Watch(self._loss_fn), call, tensors, self._device, self._bf16))
+        variants[:] = [variant, *variants[: MOST_VARIANTS - 1]]
+        if len(self._variants) > MOST_SIGNATURES:
+            del self._variants[next(iter(self._variants))]
+        return variant
+
+    def _drop_updater(self) -> None:
+        updater, self._updater = self._updater, None
+        if updater is None:
+            return
+        # Its recordings hold the old tensors' memory.
+        self._recorded = _native.Step(self._stream)
+        for variant in itertools.chain.from_iterable(self._variants.values()):
+            variant.recordings.clear()
+        try:
+            self._stream.synchronize()
+        except _native.DataError:
+            updater.recount()
+            raise
+        if updater.pending:
+            raise Error("the optimizer or its tensors changed after accumulate(), so the parts since the last update are dropped")
+
+    def _renew(self, variant: Variant) -> None:
+        assert self._device
+        previous = self._updater
+        self._drop_updater()
+        if not any(problems_of(self._optimizer)) and any(own.dtype == torch.float32 for own in self._optimized()):
+            settings = variant.names, self._clip_norm, self._bf16
+            self._updater = Updater(self._optimizer, self._stream, self._device, *settings, previous)
+            # A parameter that Hotloop could not write where it lay has moved.
+            variant.places = variant.present_places()
+
+    def _optimized(self) -> set[torch.Tensor]:
+        return {param for group in self._optimizer.param_groups for param in group["params"]}
+
+    def _record(self, variant: Variant, recording: Recording, accumulates: bool, inputs: list[Tensor]) -> list[Tensor]:
+        assert self._device
+        traced = variant.trace
+        sources = Sources(self._stream, self._device, self._optimized(), self._updater, variant.names, inputs)
+        outputs = sources.lowering.run(traced.nodes, variant.outputs)
+        problems = [*traced.problems, *sources.lowering.problems, *sources.overlaps(), *problems_of(self._optimizer)]
+        problems += [
+            Problem(f"a result of type {own.meta.dtype}") for own in variant.outputs if own.meta and own.meta.dtype not in NAMES
+        ]
+        if (count := ranks()) > 1:
+            problems.append(Problem(f"a job of {count} ranks, whose gradients would not be averaged"))
+        if problems or self._updater is None:
+            raise UnsupportedError(problems or [Problem("the optimizer has no float32 parameter")])
+        if not traced.outputs or not isinstance(traced.outputs[0], Node):
+            raise TypeError("the loss function must return the loss as a tensor, or a tuple that begins with it")
+        recording.reached = self._updater.record(outputs[0].backward(), accumulates)
+        recording.is_random = sources.lowering.is_random
+        recording.written = [own for own in sources.written if not (accumulates and own.requires_grad)]
+        return outputs
+
+
+def ranks() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return int(torch.distributed.get_world_size())
+    return int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def compile(
+    loss_fn: Callable[..., Any],
+    optimizer: torch.optim.Optimizer,
+    *,
+    clip_norm: float | None = None,
+    precision: Literal["f32", "bf16"] = "f32",
+) -> Step:
+    """A step that does what `zero_grad`, `loss_fn(...).backward()`, `clip_grad_norm_` and `optimizer.step()` do.
+
+    `loss_fn` takes tensors, and returns the loss or a tuple that begins with it. It is traced at the first call, and for each
+    new set of shapes. The optimizer is AdamW, Adam or SGD; its parameters and its state are changed in place. "bf16" is
+    `torch.autocast` around the function.
+
+    A call raises `UnsupportedError`, and changes nothing, if the step needs anything that Hotloop lacks.
+    """
+    return Step(loss_fn, optimizer, clip_norm, precision)

@@ -1,0 +1,320 @@
+"""Turns the loss function into a list of ATen calls, with `torch.export` and no real tensor.
+
+The function may reach any tensor, through any module or none. So none is registered with `export`: a function mode gives
+each a stand-in when it is first used. The model is never touched, and tied weights are one tensor by themselves. The mode also
+copies the calls from the graph as they are made, with what was in force then. `export`'s own passes would only regroup
+them, so it is stopped before those.
+"""
+
+import contextlib
+import operator
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only
+
+from ._errors import Problem
+from ._memory import Meta
+from ._watch import Watch
+
+TORCH, OWN = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+FUNCTION, CHECKPOINT = (os.path.join(TORCH, *file) for file in (["autograd", "function.py"], ["utils", "checkpoint.py"]))
+
+# Calls that bring a tensor's value to Python, each with an answer that lets the trace go on and find more.
+READS: dict[str, Callable[[torch.Tensor], Any]] = {
+    **dict.fromkeys(["__bool__", "is_nonzero", "equal", "allclose", "__contains__"], lambda _: False),
+    **dict.fromkeys(["__int__", "__index__"], lambda _: 1),
+    "__float__": lambda _: 1.0,
+    "item": lambda tensor: 1.0 if tensor.is_floating_point() else 1,
+    "tolist": lambda tensor: ones(tensor.shape),
+}
+AUTOGRAD = {"backward", "grad", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+
+
+def ones(shape: Sequence[int]) -> Any:
+    return [ones(shape[1:]) for _ in range(shape[0])] if shape else 1
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a call was made, and what was in force there."""
+
+    module: str = ""
+    line: str = ""
+    grad: bool = True
+    autocast: torch.dtype | None = None
+    checkpoint: int | None = None
+
+    def problem(self, what: str) -> Problem:
+        return Problem(what, self.module, self.line)
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """A call of an ATen operator or of `getitem`; or a source, which has no target."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # A `Meta`, a list of them, or None if there is no result whose shape is known.
+    meta: Any
+    site: Site
+    # Whether the result shares the memory of the first argument.
+    is_view: bool = False
+    # The position of an input, one of the user's tensors, or a constant.
+    source: int | torch.Tensor | None = None
+    is_constant: bool = False
+
+
+@dataclass
+class Trace:
+    watch: Watch
+    nodes: list[Node] = field(default_factory=list)
+    # The leaves of what the function returned, with a node for each tensor. None if it did not get that far.
+    outputs: list[Any] | None = None
+    structure: TreeSpec | None = None
+    problems: list[Problem] = field(default_factory=list)
+
+
+def meta_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        is_known = all(isinstance(size, int) for size in (*value.shape, *value.stride(), value.storage_offset()))
+        return Meta.of(value) if is_known else None
+    if isinstance(value, (list, tuple)):
+        metas = [meta_of(part) for part in value]
+        return metas if all(meta is not None or part is None for meta, part in zip(metas, value, strict=True)) else None
+    return None
+
+
+def copy_call(call: fx.Node, known: dict[fx.Node, Node], site: Site) -> Node:
+    def storage(node: Any) -> object:
+        value = node.meta.get("val") if isinstance(node, fx.Node) else None
+        value = value[0] if isinstance(value, (list, tuple)) and value else value
+        return value.untyped_storage() if isinstance(value, torch.Tensor) else object()
+
+    args, kwargs = fx.node.map_arg((call.args, call.kwargs), known.__getitem__)
+    is_view = bool(call.args) and storage(call) is storage(call.args[0])
+    return Node(call.target, args, dict(kwargs), meta_of(call.meta.get("val")), site, is_view)
+
+
+class Stop(BaseException):
+    """Ends `export`."""
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, trace: Trace, device: torch.device) -> None:
+        super().__init__()
+        self.trace, self.device = trace, device
+        self.proxies: Any = get_proxy_mode().tracer  # type: ignore[union-attr, unused-ignore]
+        self.known: dict[fx.Node, Node] = {}
+        self.stand_ins: dict[int, torch.Tensor] = {}
+        self.checkpoints: dict[FrameType, int] = {}
+        # Scalars from `torch.rand`, and comparisons of those that cannot hold.
+        self.uniform: dict[int, torch.Tensor] = {}
+        self.false: dict[int, torch.Tensor] = {}
+
+    def site(self, frames: Iterator[FrameType]) -> Site:
+        modules, line, checkpoint, custom = [], "", None, []
+        for frame in frames:
+            code = frame.f_code
+            if code.co_filename == __file__ and code.co_name == "forward":
+                break
+            if not line and not code.co_filename.startswith((TORCH, OWN)):
+                line = f"{code.co_filename}:{frame.f_lineno}"
+            if code.co_filename == CHECKPOINT:
+                checkpoint = self.checkpoints.setdefault(frame, len(self.checkpoints))
+            elif code.co_filename == FUNCTION and code.co_name == "apply":
+                custom.append(frame.f_locals["cls"].__name__)
+            elif code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+                # One that is still being made has no attributes.
+                modules += [owner] if code.co_name != "__init__" else []
+        paths = self.trace.watch.paths
+        for module in reversed(modules):
+            if module not in paths:
+                self.trace.watch.add_module(type(module).__name__, module)
+        kind = self.device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        site = Site(paths[modules[0]] if modules else "", line, torch.is_grad_enabled(), autocast, checkpoint)
+        for name in custom:
+            self.trace.problems.append(Problem(f"{name}, an autograd.Function with its own backward", site.module, self.caller()))
+        return site
+
+    @staticmethod
+    def stack() -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+    def caller(self) -> str:
+        """The user's line that applies the innermost autograd.Function."""
+        frames = list(self.stack())
+        frames = frames[[frame.f_code.co_filename for frame in frames].index(FUNCTION) :]
+        return next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in frames if not f.f_code.co_filename.startswith(TORCH)), "")
+
+    def refuse(self, what: str) -> None:
+        self.trace.problems.append(self.site(self.stack()).problem(what))
+
+    def collect(self) -> None:
+        """Copies the calls that the graph has gained."""
+        fresh = []
+        for call in reversed(self.proxies.graph.nodes):
+            if call in self.known:
+                break
+            fresh.append(call)
+        site = self.site(self.stack()) if fresh else Site()
+        for call in reversed(fresh):
+            node = self.known[call] = copy_call(call, self.known, site)
+            # What follows from an unknown shape is no further problem.
+            is_known = all(self.known[own].meta is not None for own in call.all_input_nodes)
+            if call.op == "get_attr":
+                node.target, node.source, node.is_constant = None, getattr(self.proxies.root, call.target, None), True
+                if not isinstance(node.source, torch.Tensor) or isinstance(node.source, FakeTensor):
+                    node.source, node.meta = None, None
+                    self.refuse("a value that torch.export cannot follow")
+                self.trace.nodes.append(node)
+            elif isinstance(call.meta.get("val"), (torch.Tensor, list, tuple)):
+                if node.meta is None and is_known:
+                    self.refuse(f"{call.target}, whose result's shape depends on data")
+                self.trace.nodes.append(node)
+            elif hasattr(call.target, "_schema") and not is_remark(call.target) and is_known:
+                self.refuse(f"the operator {call.target}")
+
+    def source(self, source: int | torch.Tensor, meta: Meta, device: torch.device, requires_grad: bool) -> torch.Tensor:
+        self.collect()
+        with torch.inference_mode(False), torch.set_grad_enabled(torch.is_grad_enabled()):
+            stand_in = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=device, requires_grad=requires_grad)
+            self.collect()
+        node = next(node for node in reversed(self.trace.nodes) if node.target is torch.ops.aten.empty_strided.default)
+        node.target, node.source = None, source
+        return stand_in
+
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self.stand_ins:
+            if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
+                self.refuse(f"a tensor of class {type(tensor).__name__} and layout {tensor.layout}")
+                raise Stop
+            self.stand_ins[id(tensor)] = self.source(tensor, Meta.of(tensor), tensor.device, tensor.requires_grad)
+        return self.stand_ins[id(tensor)]
+
+    def node_of(self, tensor: torch.Tensor) -> Node:
+        torch.ops.aten.alias.default(self.stand_in(tensor))
+        self.collect()
+        return self.trace.nodes[-1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, self.stand_in, (args, kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            attribute = getattr(func.__self__, "__name__", "")
+            if attribute == "data" and name == "__get__":
+                # `export` loses sight of what `.data` gives.
+                func = torch.Tensor.detach
+            elif attribute in ("data", "grad"):
+                return self.refuse(f"{'reading' if name == '__get__' else 'assigning'} a tensor's .{attribute}")
+        elif name in AUTOGRAD:
+            self.refuse(f"{name}() inside the loss function")
+            return tree_map_only(torch.Tensor, torch.zeros_like, args[1]) if name == "grad" else None
+        elif name in READS and not all(leaf.constant is not None for leaf in args if isinstance(leaf, FakeTensor)):
+            if name != "__bool__" or id(args[0]) not in self.false:
+                self.refuse("a branch on a tensor's value" if name == "__bool__" else f"reading a tensor's value by {name}()")
+            return READS[name](args[0])
+        result = func(*args, **kwargs)
+        # Layer drop with a probability of 0.
+        if func is torch.rand:
+            self.uniform[id(result)] = result
+        elif name in ("lt", "__lt__") and len(args) == 2 and id(args[0]) in self.uniform and is_zero(args[1]):
+            self.false[id(result)] = result
+        self.collect()
+        return result
+
+
+def is_zero(value: object) -> bool:
+    return isinstance(value, (int, float)) and value == 0
+
+
+def is_remark(target: Any) -> bool:
+    """Whether a call with no result only restates what the trace knows, or marks a range for PyTorch's profiler."""
+    return str(target).startswith(("aten._assert_tensor_metadata", "aten.sym_", "profiler."))
+
+
+def random_states() -> dict[str, object]:
+    states: dict[str, object] = {"Python's random": random.getstate()}
+    if numpy := sys.modules.get("numpy"):
+        _, key, *position = numpy.random.get_state()
+        states["NumPy's random"] = (key.tobytes(), position)
+    return states
+
+
+def undo_side_effects(trace: Trace) -> None:
+    """A replay would repeat none of them. What only fills a cache with plain values may stay."""
+    for label, old, new, undo in list(trace.watch.changes()):
+        is_counter = type(old) in (int, float)
+        if is_counter or any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(new)):
+            trace.problems.append(Problem(f"the loss function changes {label}, which a replay would not"))
+            undo()
+    trace.watch.settle()
+
+
+def trace(
+    watch: Watch, call: Callable[[list[torch.Tensor]], Any], inputs: list[torch.Tensor], device: torch.device, bf16: bool
+) -> Trace:
+    """Traces `call` on stand-ins for dense `inputs`."""
+    result, raised = Trace(watch), []
+    metas = [Meta.of(torch.empty(own.shape, dtype=own.dtype, device="meta")) for own in inputs]
+
+    class Root(nn.Module):
+        def forward(self) -> None:
+            tracer = Tracer(result, device)
+            stand_ins = [tracer.source(position, meta, device, False) for position, meta in enumerate(metas)]
+            try:
+                with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False), tracer:
+                    returned = call(stand_ins)
+                leaves, result.structure = tree_flatten(returned)
+                result.outputs = [tracer.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            except Exception as error:  # noqa: BLE001
+                raised.append(error)
+                if type(error).__name__.startswith(("GuardOnDataDependent", "DataDependent", "DynamicOutputShape")):
+                    frames = reversed(list(frames_of(error)))
+                    result.problems.append(tracer.site(frames).problem("a size or a branch that depends on a tensor's value"))
+            raise Stop
+
+    before = random_states()
+    try:
+        with contextlib.suppress(Stop):
+            torch.export.export(Root(), (), strict=False)
+    finally:
+        undo_side_effects(result)
+    after = random_states()
+    result.problems += [Problem(f"the loss function draws from {name}") for name in before if before[name] != after[name]]
+    # After a made-up answer, an error may only be its consequence.
+    if raised and not result.problems:
+        raise raised[0]
+    if raised:
+        result.problems.append(Problem(f"the trace ended early, with {type(raised[0]).__name__}: {raised[0]}".splitlines()[0]))
+    result.problems += watch.hooks()
+    watch.read = {id(node.source) for node in result.nodes if node.target is None}
+    return result
+
+
+def frames_of(error: BaseException) -> Iterator[FrameType]:
+    step = error.__traceback__
+    while step:
+        yield step.tb_frame
+        step = step.tb_next
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem

@@ -1,0 +1,75 @@
+"""Convolutions over one, two and three axes."""
+
+from .._errors import require
+from .._native import Tensor
+from .table import Call, repeated, rule
+
+Sizes = list[int] | int
+
+
+@rule("conv1d", "conv2d", "conv3d")
+def conv(
+    at: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    rank, x = len(weight.shape) - 2, batched(at.cast(x), weight)
+    if isinstance(padding, str):
+        spans = [
+            step * (size - 1) * (padding == "same") for step, size in zip(repeated(dilation, rank), weight.shape[2:], strict=True)
+        ]
+        padding = [span // 2 for span in spans]
+        for axis, span in enumerate(spans):
+            x = x.pad(2 + axis, [0, 1], 0) if span % 2 else x
+    window = [repeated(sizes, rank) for sizes in (stride, padding, dilation)]
+    return (x.conv1d, x.conv2d, x.conv3d)[rank - 1](at.cast(weight), at.cast_given(bias), window, groups).reshape(at.shape)
+
+
+@rule("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def conv_transpose(
+    at: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    rank = len(weight.shape) - 2
+    require(rank < 3, "a transposed convolution over three axes")
+    # A sequence is an image of one row.
+    x, weight = (
+        own.reshape(own.shape[:2] + [1] * (2 - rank) + own.shape[2:]) for own in (batched(at.cast(x), weight), at.cast(weight))
+    )
+    options = (stride, 1), (padding, 0), (dilation, 1), (output_padding, 0)
+    *window, extra = ([absent] * (2 - rank) + repeated(sizes, rank) for sizes, absent in options)
+    return x.conv_transpose2d(weight, at.cast_given(bias), window, groups, extra).reshape(at.shape)
+
+
+@rule("convolution")
+def convolution(
+    at: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Tensor:
+    if transposed:
+        return conv_transpose(at, x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv(at, x, weight, bias, stride, padding, dilation, groups)
+
+
+def batched(x: Tensor, weight: Tensor) -> Tensor:
+    return x.reshape([1] * (len(weight.shape) - len(x.shape)) + x.shape)

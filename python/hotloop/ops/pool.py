@@ -1,0 +1,104 @@
+"""Pooling and resizing."""
+
+import functools
+import math
+
+from .._errors import require
+from .._native import Tensor
+from .table import Call, repeated, rule
+
+Sizes = list[int] | int
+
+
+def windowed(rank: int, x: Tensor, size: Sizes, stride: Sizes | None, padding: Sizes) -> tuple[Tensor, list[list[int]]]:
+    """`x` as a batch of images, and the window on those. A sequence is an image of one row."""
+    *batch, channels = x.shape[:-rank]
+    images = x.reshape([math.prod(batch), channels] + [1] * (2 - rank) + x.shape[-rank:])
+    return images, [[absent] * (2 - rank) + repeated(own, rank) for own, absent in ((size, 1), (stride or size, 1), (padding, 0))]
+
+
+def max_pool(
+    rank: int,
+    at: Call,
+    x: Tensor,
+    size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    require(set(repeated(dilation, rank)) == {1}, "the option dilation")
+    images, window = windowed(rank, x, size, stride, padding)
+    return images.max_pool2d(window, ceil_mode).reshape(at.shape)
+
+
+def avg_pool(
+    rank: int,
+    at: Call,
+    x: Tensor,
+    size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    require(divisor_override is None, "the option divisor_override")
+    images, window = windowed(rank, x, size, stride, padding)
+    return images.avg_pool2d(window, ceil_mode, count_include_pad).reshape(at.shape)
+
+
+def adaptive_avg_pool(rank: int, at: Call, x: Tensor, output_size: Sizes) -> Tensor:
+    if set(at.shape[-rank:]) == {1}:
+        return x.mean_keepdim(list(range(-rank, 0)))
+    for axis in range(-rank, 0):
+        x = x if x.shape[axis] == at.shape[axis] else x.adaptive_avg_pool(axis, at.shape[axis])
+    return x
+
+
+def adaptive_max_pool(rank: int, at: Call, x: Tensor, output_size: Sizes) -> list[Tensor]:
+    """Also gives the place of each maximum among the pooled axes, which a step works out only if it is used."""
+    places = Tensor.arange(math.prod(x.shape[-rank:]), "f32").reshape(x.shape[-rank:]).broadcast_to(x.shape)
+    for axis in range(-1, -rank - 1, -1):
+        old, new = x.shape[axis], at.shape[axis]
+        windows = [(own * old // new, -(-(own + 1) * old // new)) for own in range(new)]
+        shape = [*x.shape[:axis], 1, *x.shape[axis:][1:]]
+        firsts = [x.slice_by(axis, start, end, 1).argmax(axis).add(start).reshape(shape) for start, end in windows]
+        chosen = Tensor.concat(firsts, axis)
+        x, places = x.gather(axis, chosen), places.gather(axis, chosen)
+    return [x, places]
+
+
+def resized(filter: str, at: Call, x: Tensor, align_corners: bool, scales: list[float | None] | None) -> Tensor:
+    x, scales = at.widened(x), scales or [None] * (len(x.shape) - 2)
+    factors = [new / old for new, old in zip(at.shape[2:], x.shape[2:], strict=True)]
+    is_whole = all(factor == int(factor) and scale in (None, factor) for factor, scale in zip(factors, scales, strict=True))
+    if filter.startswith("nearest") and len(factors) == 2 and is_whole:
+        return x.upsample_nearest2d([int(factor) for factor in factors])
+    for axis, scale in enumerate(scales, 2):
+        # As in PyTorch, a line or a nearest element leaves an axis alone that keeps its length.
+        if x.shape[axis] != at.shape[axis] or filter == "cubic":
+            x = x.resize(axis, at.shape[axis], filter, align_corners, scale)
+    return x
+
+
+def nearest(filter: str, at: Call, x: Tensor, size: list[int] | None, scale_factors: list[float | None] | None) -> Tensor:
+    return resized(filter, at, x, False, scale_factors)
+
+
+def interpolated(
+    filter: str, at: Call, x: Tensor, size: list[int] | None, align_corners: bool, scale_factors: list[float | None] | None
+) -> Tensor:
+    return resized(filter, at, x, align_corners, scale_factors)
+
+
+for rank in 1, 2:
+    rule(f"max_pool{rank}d")(functools.partial(max_pool, rank))
+    rule(f"avg_pool{rank}d")(functools.partial(avg_pool, rank))
+for rank, line in enumerate(["linear", "bilinear", "trilinear"], 1):
+    rule(f"adaptive_avg_pool{rank}d")(functools.partial(adaptive_avg_pool, rank))
+    rule(f"adaptive_max_pool{rank}d")(functools.partial(adaptive_max_pool, rank))
+    rule(f"upsample_nearest{rank}d.vec")(functools.partial(nearest, "nearest"))
+    rule(f"_upsample_nearest_exact{rank}d.vec")(functools.partial(nearest, "nearest-exact"))
+    rule(f"upsample_{line}{rank}d.vec")(functools.partial(interpolated, "linear"))
+rule("upsample_bicubic2d.vec")(functools.partial(interpolated, "cubic"))

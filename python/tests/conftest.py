@@ -1,0 +1,16 @@
+"""The tests run on the CPU, or on the device that HOTLOOP_TEST_DEVICE names."""
+
+import os
+
+import pytest
+import torch
+
+if device := os.environ.get("HOTLOOP_TEST_DEVICE"):
+    torch.set_default_device(device)
+    # PyTorch's convolutions would be the less exact side.
+    torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

@@ -1,0 +1,197 @@
+"""A tiny form of each model beside eager PyTorch, in f32 and with dropout off."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from beside import Pair
+from pytest import importorskip
+from torch import nn
+
+MODELS = {}
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+def case(*variants):
+    def register(make):
+        for variant in variants or [()]:
+            variant = variant if isinstance(variant, tuple) else (variant,)
+            MODELS["-".join([make.__name__, *map(str, variant)])] = lambda variant=variant: make(*variant)
+        return make
+
+    return register
+
+
+def pretrained_kind(kind, head, **config):
+    transformers = importorskip("transformers")
+    return getattr(transformers, kind + head)(getattr(transformers, kind + "Config")(**config))
+
+
+def by_keyword(model, **batch):
+    return model, lambda model, *tensors: model(**dict(zip(batch, tensors, strict=True))).loss, list(batch.values())
+
+
+def tokens(length=7):
+    """Ids, and a mask that pads the second row."""
+    return torch.randint(3, 50, (2, length)), (torch.arange(length) < torch.tensor([[length], [length - 2]])).long()
+
+
+def decoder(kind):
+    if kind == "GPT2":
+        drops = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+        return pretrained_kind(kind, "LMHeadModel", vocab_size=50, n_embd=16, n_layer=2, n_head=4, n_positions=16, **drops)
+    window = {"sliding_window": 3} if kind == "Mistral" else {}
+    return pretrained_kind(kind, "ForCausalLM", vocab_size=50, num_key_value_heads=2, head_dim=8, **window, **SIZES)
+
+
+@case(*((kind, tuned) for kind in ("Llama", "Qwen3", "GPT2") for tuned in ("all", "lora")), ("Qwen2", "all"), ("Mistral", "all"))
+def causal(kind, tuned):
+    model, (ids, mask) = decoder(kind), tokens()
+    if tuned == "all":
+        return by_keyword(model, input_ids=ids, labels=ids)
+    peft = importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=kind == "GPT2")
+    return by_keyword(peft.get_peft_model(model, config), input_ids=ids, attention_mask=mask, labels=ids.where(mask > 0, -100))
+
+
+@case("Bert", "Roberta")
+def masked(kind):
+    model, (ids, mask) = pretrained_kind(kind, "ForMaskedLM", vocab_size=50, **SIZES, **NO_DROPOUT), tokens()
+    return by_keyword(model, input_ids=ids.where(mask > 0, model.config.pad_token_id), attention_mask=mask, labels=ids)
+
+
+@case()
+def t5():
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4}
+    model = pretrained_kind("T5", "ForConditionalGeneration", vocab_size=50, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    (ids, mask), (labels, counted) = tokens(), tokens(5)
+    return by_keyword(model, input_ids=ids, attention_mask=mask, labels=labels.where(counted > 0, -100))
+
+
+@case()
+def whisper():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 1)
+    lengths = {"num_mel_bins": 6, "max_source_positions": 8, "max_target_positions": 8}
+    model = pretrained_kind("Whisper", "ForConditionalGeneration", vocab_size=50, d_model=16, **lengths, **sizes, **ids)
+    return by_keyword(model, input_features=torch.randn(2, 6, 16), labels=tokens()[0])
+
+
+@case()
+def clip():
+    text, vision = SIZES | {"vocab_size": 50, "bos_token_id": 1, "eos_token_id": 49}, SIZES | {"image_size": 8, "patch_size": 4}
+    model, (ids, mask) = pretrained_kind("CLIP", "Model", text_config=text, vision_config=vision, projection_dim=8), tokens()
+    ids[:, 4] = 49
+    return model, lambda model, *batch: model(*batch, return_loss=True).loss, [ids, torch.randn(2, 3, 8, 8), mask]
+
+
+VISION = {
+    "ViT": SIZES | {"image_size": 16, "patch_size": 4},
+    "Swin": {"image_size": 16, "patch_size": 2, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2, "drop_path_rate": 0.0},
+    "ResNet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+    "ConvNext": {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_scale_init_value": 0.5},
+}  # fmt: skip
+
+
+@case(*VISION)
+def vision(kind):
+    model = pretrained_kind(kind, "ForImageClassification", num_labels=5, **VISION[kind])
+    return by_keyword(model, pixel_values=torch.randn(4, 3, 16, 16), labels=torch.randint(5, (4,)))
+
+
+TIMM = {
+    "test_resnet": {},
+    "test_convnext": {},
+    "test_efficientnet": {},
+    "test_vit": {"img_size": 64},
+    "mobilenetv3_small_050": {},
+    "swin_tiny_patch4_window7_224": {"img_size": 64, "window_size": 4, "embed_dim": 8, "depths": (2, 2), "num_heads": (2, 2), "drop_path_rate": 0.0},
+}  # fmt: skip
+
+
+@case(*TIMM)
+def timm(name):
+    model = importorskip("timm").create_model(name, num_classes=5, **TIMM[name])
+    return model, lambda model, x, y: F.cross_entropy(model(x), y), [torch.randn(4, 3, 64, 64), torch.randint(5, (4,))]
+
+
+@case()
+def unet():
+    blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
+    model = importorskip("diffusers").UNet2DModel(block_out_channels=[8, 16], layers_per_block=1, norm_num_groups=4, **blocks)
+    batch = [torch.randn(2, 3, 8, 8), torch.tensor([3, 70]), torch.randn(2, 3, 8, 8)]
+    return model, lambda model, x, times, noise: F.mse_loss(model(x, times).sample, noise), batch
+
+
+@case()
+def transformer():
+    def loss(model, source, target, padding):
+        mask = nn.Transformer.generate_square_subsequent_mask(5)
+        out = model(
+            source, target, tgt_mask=mask, tgt_is_causal=True, src_key_padding_mask=padding, memory_key_padding_mask=padding
+        )
+        return F.mse_loss(out, target.flip(1))
+
+    model = nn.Transformer(16, 4, 1, 1, 24, dropout=0.0, batch_first=True)
+    return model, loss, [torch.randn(2, 7, 16), torch.randn(2, 5, 16), tokens()[1] == 0]
+
+
+@case(("LSTM", 1), ("LSTM", 2), ("GRU", 1), ("GRU", 2))
+def recurrent(kind, directions):
+    def loss(model, x):
+        out, last = model(x)
+        return (out - 0.3).square().mean() + sum(own.square().mean() for own in last)
+
+    model = getattr(nn, kind)(3, 8, 2, batch_first=directions == 1, bidirectional=directions == 2)
+    return model, loss, [torch.randn(4, 5, 3)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model(name):
+    model, loss, batch = MODELS[name]()
+    pair = Pair(model.train(), loss, lambda model: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5), clip_norm=5.0)
+    for step in range(5):
+        assert pair.step(*batch).item() == pytest.approx(pair.eager(*batch).item(), abs=1e-3)
+        if step == 0:
+            # The first velocity is the gradient.
+            ours, theirs = (optimizer.state_dict()["state"] for optimizer in pair.optimizers)
+            assert ours.keys() == theirs.keys()
+            ours, theirs = (torch.cat([own[key]["momentum_buffer"].flatten() for key in theirs]) for own in (ours, theirs))
+            assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+    torch.testing.assert_close(dict(pair.ours.named_buffers()), dict(pair.theirs.named_buffers()), rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["causal-Llama-lora", "masked-Bert", "vision-ResNet", "recurrent-LSTM-1"])
+def test_model_in_bf16(name):
+    model, loss, batch = MODELS[name]()
+    pair = Pair(model.train(), loss, lambda model: torch.optim.SGD(model.parameters(), lr=0.05), precision="bf16")
+    pair.settings = {}
+    for _ in range(3):
+        assert pair.step(*batch).item() == pytest.approx(pair.eager(*batch).item(), rel=2e-2)
+
+
+@pytest.mark.parametrize(
+    "name, expected",
+    [
+        ("causal-Llama-all", (True, None, False, 2)),
+        ("causal-Mistral-all", (True, 3, False, 2)),
+        ("causal-Llama-lora", (True, None, True, 2)),
+        ("causal-GPT2-lora", (True, None, True, 4)),
+        ("masked-Bert", (False, None, True, 4)),
+    ],
+)
+def test_masks_become_the_kinds_that_skip_tiles(name, expected, monkeypatch):
+    from hotloop._native import Tensor
+
+    seen, attention = set(), Tensor.attention
+
+    def spy(q, k, v, masks, *rest):
+        assert masks.mask is None and masks.bias is None
+        seen.add((masks.causal, masks.window, masks.padding is not None, k.shape[1]))
+        return attention(q, k, v, masks, *rest)
+
+    monkeypatch.setattr(Tensor, "attention", spy)
+    model, loss, batch = MODELS[name]()
+    Pair(model, loss).step.listing(*batch)
+    assert seen == {expected}
