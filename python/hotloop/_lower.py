@@ -41,13 +41,19 @@ def leaves(arguments: Any, kind: Any) -> list[Any]:
     return found
 
 
+@functools.cache
 def out_of_place(target: Any) -> Any:
-    """The operator that an in-place one stands for, or None if `target` is not in place."""
+    """The operator that an in-place one stands for: itself if there is none, and None if `target` is not in place."""
+
+    def types(overload: Any) -> list[str]:
+        return [str(own.type) for own in overload._schema.arguments]
+
     name = target.overloadpacket.__name__
-    if not name.endswith("_") or (name.endswith("__") and not name.startswith("__i")):
+    if not (name.endswith("_") and target._schema.is_mutable):
         return None
     packet = getattr(getattr(torch.ops, target.namespace), "__" + name[3:] if name.endswith("__") else name[:-1], None)
-    return getattr(packet, target._overloadname, target) if name not in ops.IN_PLACE_ONLY else target
+    overloads = [getattr(packet, own) for own in packet.overloads()] if packet and name not in ops.IN_PLACE_ONLY else []
+    return next((own for own in overloads if types(own) == types(target)), target)
 
 
 class Lowering:
@@ -131,7 +137,7 @@ class Lowering:
             else:
                 result = self._by_rule(rule, args, kwargs, node)
         except Lacking as lacking:
-            raise Lacking(f"{lacking} ({target})" if rule else f"the operator {target}") from None
+            raise Lacking(f"{lacking} in {target}" if rule else f"the operator {target}") from None
         except _native.Error as error:
             raise Lacking(f"{target}: {error}") from None
         result = self._as_traced(result, node.meta, target)

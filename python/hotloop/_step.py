@@ -260,6 +260,11 @@ class Step:
         if not traced.outputs or not isinstance(traced.outputs[0], Node):
             raise TypeError("the loss function must return the loss as a tensor, or a tuple that begins with it")
         recording.reached = self._updater.record(outputs[0].backward(), accumulates)
+        if accumulates:
+            # An update may now need more state. PyTorch fills that on its own stream, so not in the call that runs it.
+            for other in itertools.chain.from_iterable(self._variants.values()):
+                if False in other.recordings:
+                    other.recordings[False].is_ready = False
         recording.is_random = sources.lowering.is_random
         recording.written = [own for own in sources.written if not (accumulates and own.requires_grad)]
         return outputs

@@ -38,6 +38,7 @@ READS: dict[str, Callable[[torch.Tensor], Any]] = {
     "item": lambda tensor: 1.0 if tensor.is_floating_point() else 1,
     "tolist": lambda tensor: ones(tensor.shape),
 }
+DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent", "DynamicOutputShape", "PendingUnbacked")
 AUTOGRAD = {"backward", "grad", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 
 
@@ -286,7 +287,9 @@ def trace(
                 result.outputs = [tracer.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
             except Exception as error:  # noqa: BLE001
                 raised.append(error)
-                if type(error).__name__.startswith(("GuardOnDataDependent", "DataDependent", "DynamicOutputShape")):
+                # `export` calls a module that it does not know while it handles an error of its own.
+                error.__suppress_context__ |= type(error.__context__).__name__ == "_ModuleNotInstalledAsSubmoduleError"
+                if type(error).__name__.startswith(DATA_DEPENDENT):
                     frames = reversed(list(frames_of(error)))
                     result.problems.append(tracer.site(frames).problem("a size or a branch that depends on a tensor's value"))
             raise Stop

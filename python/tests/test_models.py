@@ -104,7 +104,7 @@ TIMM = {
     "test_resnet": {},
     "test_convnext": {},
     "test_efficientnet": {},
-    "test_vit": {"img_size": 64},
+    "vit_tiny_patch16_224": {"img_size": 64, "embed_dim": 12, "depth": 2},
     "mobilenetv3_small_050": {},
     "swin_tiny_patch4_window7_224": {"img_size": 64, "window_size": 4, "embed_dim": 8, "depths": (2, 2), "num_heads": (2, 2), "drop_path_rate": 0.0},
 }  # fmt: skip

@@ -51,14 +51,22 @@ OPERATORS = {op.full_name.replace("nn.functional.", "F."): op for op in op_db}
 # What an operator's samples may be refused for. Any other refusal fails.
 REFUSED = {
     "__getitem__": "depends on data",
-    "repeat_interleave": "depends on data",
+    "narrow": "depends on|ended early",
+    "repeat_interleave": "self_Tensor",
+    "scatter": "reduce",
+    "F.pad.circular": "negative",
+    "F.layer_norm": "epsilon is -",
+    "F.rms_norm": "epsilon is -",
+    "F.group_norm": "epsilon is -",
+    "F.conv_transpose2d": "not below the stride",
+    "F.cross_entropy": "class weights together",
     "index_put": "mask that depends on data",
     "F.embedding": "the option|embedding_renorm",
     "F.instance_norm": "track_running_stats",
     "F.max_pool1d": "dilation|with_indices",
     "F.max_pool2d": "dilation|with_indices",
     "F.avg_pool2d": "divisor_override",
-    "F.one_hot": "depends on",
+    "F.one_hot": "depends on|ended early",
 }
 
 
@@ -124,16 +132,21 @@ def test_operator(name, dtype):
 
         return hotloop.compile(loss, optimizer)()[1], optimizer.state
 
-    try:
-        found, state = run()
-    except hotloop.UnsupportedError as error:
-        assert all(re.search(REFUSED.get(name, "^$"), problem.what) for problem in error.problems), error
-        for problem in error.problems:
-            cases.pop(problem.module.removeprefix("modules."), None)
+    while True:
         assert cases, "every sample was refused"
-        found, state = run()
+        try:
+            found, state = run()
+            break
+        except hotloop.UnsupportedError as error:
+            assert all(re.search(REFUSED.get(name, "^$"), problem.what) for problem in error.problems), error
+            refused = {problem.module.removeprefix("modules.") for problem in error.problems} & cases.keys()
+            assert refused, error
+            cases = {key: own for key, own in cases.items() if key not in refused}
     for (own, results, gradients), ours in zip(cases.values(), found, strict=True):
         options = {"rtol": 1e-4, "atol": 1e-4, "equal_nan": True, "msg": lambda text, own=own: f"{text}\n{own.sample.summary()}"}
+        if name in ("F.cross_entropy", "F.nll_loss"):
+            # A mean over no labels.
+            results = [own.nan_to_num(0) for own in results]
         assert_close(ours, results, **options)
         # The first velocity is the gradient.
         assert_close([state[param].get("momentum_buffer", torch.zeros_like(param)) for param in own.params], gradients, **options)

@@ -86,7 +86,9 @@ impl CrossEntropy {
     #[track_caller]
     pub fn weighted_mean(self, logits: &Tensor, labels: &Tensor, weights: &Tensor) -> Result<Tensor> {
         let shares = self.shares(logits, labels, weights)?;
-        self.each(logits, labels)?.mul(&shares)?.sum()?.div(shares.sum()?.maximum(f32::MIN_POSITIVE)?)
+        // The floor keeps a divisor of 0 from the loss, and still gives such a part no weight.
+        let (total, losses) = (shares.sum()?, self.each(logits, labels)?.mul(&shares)?.sum()?);
+        losses.mul(total.lt(0.0)?.select(-1.0, 1.0)?)?.div(total.abs()?.maximum(f32::MIN_POSITIVE)?)
     }
 
     /// The f32 loss of each label, times its class's element of `weights`. It takes no smoothing.

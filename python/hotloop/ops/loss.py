@@ -54,7 +54,10 @@ def nll_loss(
     labels = counts.select(target.reshape(counts.shape), 0)
     shares = counts.cast("f32") if weight is None else counts.select(weight.gather_rows(labels), 0)
     losses = counts.select(x.gather(-1, labels.reshape([*labels.shape, 1])).reshape(labels.shape).mul(shares).neg(), 0)
-    return losses.sum().div(shares.sum().maximum(2.0**-126)) if reduction == MEAN else reduced(losses, reduction)
+    if reduction != MEAN:
+        return reduced(losses, reduction)
+    total = shares.sum()
+    return losses.sum().mul(total.lt(0).select(-1, 1)).div(total.abs().maximum(2.0**-126))
 
 
 def difference(x: Tensor, target: Tensor) -> Tensor:

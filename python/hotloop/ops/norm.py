@@ -62,6 +62,8 @@ def batch_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Tensor:
+    if 0 in x.shape:
+        return x
     batch, channels, *rest = x.shape
     weight, bias = (Tensor.full([channels], absent, "f32") if own is None else own for own, absent in ((weight, 1), (bias, 0)))
     if not training:
