@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use hotloop::parallel::{self, Reduction};
 use hotloop::sparse::{Pruning, SparseMatrix};
-use hotloop::{ConvOptions, CrossEntropy, DType, PoolOptions, Result, Scalar, Tensor};
+use hotloop::{ConvNdOptions, ConvOptions, CrossEntropy, DType, PoolOptions, Resize, Result, Scalar, Tensor};
 use hotloop_hl::error;
 
 use crate::arguments::{array, text, whole};
@@ -47,6 +47,16 @@ pub fn conv_options(stride: usize, padding: usize, dilation: usize, groups: usiz
     ConvOptions::new().stride(stride).padding(padding).dilation(dilation).groups(groups)
 }
 
+/// The same on each of the `N` axes.
+fn conv_nd_options<const N: usize>(window: [f64; 3], groups: f64) -> Result<ConvNdOptions<N>> {
+    let [stride, padding, dilation] = window.map(whole::<usize>);
+    Ok(ConvNdOptions::new()
+        .stride([stride?; N])
+        .padding([padding?; N])
+        .dilation([dilation?; N])
+        .groups(whole(groups)?))
+}
+
 /// The operations that have the name and the form of a method of `Tensor`.
 fn method(name: &str, inputs: &[Tensor], numbers: &[f64]) -> Result<Option<Tensor>> {
     macro_rules! forms {
@@ -69,13 +79,14 @@ fn method(name: &str, inputs: &[Tensor], numbers: &[f64]) -> Result<Option<Tenso
     }
     forms! {
         [neg abs square sqrt rsqrt recip exp ln ln_1p floor sin cos tanh sigmoid softplus silu gelu gelu_tanh relu] (x)
-        [sum mean variance log_sum_exp max min contiguous tracked global_avg_pool2d global_max_pool2d] (x)
+        [erf exp_m1 asin acos atan] (x)
+        [sum prod mean variance log_sum_exp max min contiguous tracked global_avg_pool2d global_max_pool2d] (x)
         [add sub mul div pow maximum minimum eq ne lt le gt ge] (x, y)
         [add sub mul div pow maximum minimum eq ne lt le gt ge full_like] (x, number)
         [matmul prelu gather_rows cross_entropy binary_cross_entropy mean_squared_error mean_absolute_error] (x, y)
         [softmax log_softmax argmax argmin cumsum sample_categorical flatten unsqueeze flip] (x, axis)
-        [sum_over mean_over variance_over log_sum_exp_over max_over min_over squeeze permute] (x, axes..)
-        [sum_keepdim mean_keepdim variance_keepdim log_sum_exp_keepdim max_keepdim min_keepdim] (x, axes..)
+        [sum_over prod_over mean_over variance_over log_sum_exp_over max_over min_over squeeze permute] (x, axes..)
+        [sum_keepdim prod_keepdim mean_keepdim variance_keepdim log_sum_exp_keepdim max_keepdim min_keepdim] (x, axes..)
         [reshape broadcast_to] (x, sizes..)
     }
     Ok(None)
@@ -87,6 +98,9 @@ fn apply(name: &str, inputs: &[Tensor], numbers: &[f64]) -> Result<Tensor> {
     }
     if let Some(result) = crate::attention::apply(name, inputs, numbers) {
         return result;
+    }
+    if let (Some(equation), []) = (name.strip_prefix("einsum "), numbers) {
+        return Tensor::einsum(equation, &Vec::from_iter(inputs));
     }
     match (name, inputs, numbers) {
         ("full", [], &[value, ref shape @ ..]) => Tensor::full(sizes(shape)?, value, DType::F32),
@@ -103,23 +117,54 @@ fn apply(name: &str, inputs: &[Tensor], numbers: &[f64]) -> Result<Tensor> {
         ("pad", [x], &[along, before, after, value]) => {
             x.pad(axis(along)?, [whole(before)?, whole(after)?], scalar(value, x))
         }
+        ("pad_reflect", [x], &[along, before, after]) => {
+            x.pad_reflect(axis(along)?, [whole(before)?, whole(after)?])
+        }
+        ("pad_replicate", [x], &[along, before, after]) => {
+            x.pad_replicate(axis(along)?, [whole(before)?, whole(after)?])
+        }
+        ("resize_nearest", [x], &[along, len]) => x.resize(axis(along)?, whole(len)?, Resize::NEAREST),
+        ("resize_linear", [x], &[along, len]) => x.resize(axis(along)?, whole(len)?, Resize::LINEAR),
+        ("resize_cubic", [x], &[along, len]) => x.resize(axis(along)?, whole(len)?, Resize::CUBIC),
+        ("adaptive_avg_pool", [x], &[along, len]) => x.adaptive_avg_pool(axis(along)?, whole(len)?),
+        ("adaptive_max_pool", [x], &[along, len]) => x.adaptive_max_pool(axis(along)?, whole(len)?),
+        ("vector_norm_keepdim", [x], &[order, ref along @ ..]) => {
+            x.vector_norm_keepdim(order, &axes(along)?[..])
+        }
+        ("top_k", [x], &[along, k]) => Ok(x.top_k(axis(along)?, whole(k)?)?.0),
+        ("top_k_positions", [x], &[along, k]) => Ok(x.top_k(axis(along)?, whole(k)?)?.1),
+        ("embedding", [table, ids], &[padding]) => table.embedding(ids, Some(whole(padding)?)),
         ("upsample_nearest2d", [x], &[factor]) => x.upsample_nearest2d(whole::<usize>(factor)?),
         ("select", [condition, then, otherwise], []) => condition.select(then, otherwise),
         ("transpose", [x], &[first, second]) => x.transpose(axis(first)?, axis(second)?),
         ("slice", [x], &[along, start, end]) => x.slice(axis(along)?, whole::<usize>(start)?..whole(end)?),
+        ("slice_by", [x], &[along, start, end, step]) => {
+            x.slice_by(axis(along)?, whole::<usize>(start)?..whole(end)?, whole(step)?)
+        }
         ("index", [x], &[along, position]) => x.index(axis(along)?, whole(position)?),
         ("concat", _, &[along]) => Tensor::concat(inputs, axis(along)?),
         ("stack", _, &[along]) => Tensor::stack(inputs, axis(along)?),
         ("gather", [x, indices], &[along]) => x.gather(axis(along)?, indices),
+        ("scatter", [x, indices, values], &[along]) => x.scatter(axis(along)?, indices, values),
+        ("scatter_add", [x, indices, values], &[along]) => x.scatter_add(axis(along)?, indices, values),
         ("linear", [x, weight, bias @ ..], []) if bias.len() < 2 => x.linear(weight, bias.first()),
         ("conv2d", [x, weight, bias @ ..], &[stride, padding, dilation, groups]) if bias.len() < 2 => {
             let options = conv_options(whole(stride)?, whole(padding)?, whole(dilation)?, whole(groups)?);
             x.conv2d(weight, bias.first(), options)
         }
+        ("conv1d", [x, weight, bias @ ..], &[stride, padding, dilation, groups]) if bias.len() < 2 => {
+            x.conv1d(weight, bias.first(), conv_nd_options([stride, padding, dilation], groups)?)
+        }
+        ("conv3d", [x, weight, bias @ ..], &[stride, padding, dilation, groups]) if bias.len() < 2 => {
+            x.conv3d(weight, bias.first(), conv_nd_options([stride, padding, dilation], groups)?)
+        }
         ("max_pool2d", [x], &[size, stride, padding]) => x.max_pool2d(window(size, stride, padding)?),
         ("avg_pool2d", [x], &[size, stride, padding]) => x.avg_pool2d(window(size, stride, padding)?),
         ("cross_entropy", [logits, labels], &[ignored, smoothing]) => {
             CrossEntropy::new().ignore(whole(ignored)?).smoothing(smoothing).mean(logits, labels)
+        }
+        ("cross_entropy", [logits, labels, weights], &[ignored]) => {
+            CrossEntropy::new().ignore(whole(ignored)?).weighted_mean(logits, labels, weights)
         }
         ("prune_strips", [x], []) => SparseMatrix::prune(x, Pruning::Strip),
         ("prune_tiles", [x], []) => SparseMatrix::prune(x, Pruning::Tile),

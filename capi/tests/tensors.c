@@ -53,6 +53,34 @@ static hotloop_tensor *value_of(hotloop_params *params, const char *name) {
   return value;
 }
 
+static void operations_along_an_axis(void) {
+  hotloop_tensor *x = floats(SHAPE(4), WITH(1, 4, 2, 3)), *pair = floats(SHAPE(2), WITH(10, 1));
+  hotloop_tensor *ids = apply("cast", OF(floats(SHAPE(2), WITH(3, 0))), WITH(HOTLOOP_I64));
+  HOLDS(apply("atan", OF(pair), NONE), atan(10), atan(1));
+  HOLDS(apply("prod", OF(x), NONE), 24);
+  HOLDS(apply("vector_norm_keepdim", OF(x), WITH(2, 0)), sqrt(30));
+  HOLDS(apply("top_k", OF(x), WITH(0, 2)), 4, 3);
+  HOLDS(apply("top_k_positions", OF(x), WITH(0, 2)), 1, 3);
+  HOLDS(apply("slice_by", OF(x), WITH(0, 1, 4, 2)), 4, 3);
+  HOLDS(apply("scatter", OF(x, ids, pair), WITH(0)), 1, 4, 2, 10);
+  HOLDS(apply("scatter_add", OF(x, ids, pair), WITH(0)), 2, 4, 2, 13);
+  HOLDS(apply("pad_reflect", OF(x), WITH(0, 1, 2)), 4, 1, 4, 2, 3, 2, 4);
+  HOLDS(apply("pad_replicate", OF(pair), WITH(0, 1, 2)), 10, 10, 1, 1, 1);
+  HOLDS(apply("resize_nearest", OF(x), WITH(0, 2)), 1, 2);
+  HOLDS(apply("resize_linear", OF(pair), WITH(0, 3)), 10, 5.5, 1);
+  HOLDS(apply("resize_cubic", OF(x), WITH(0, 1)), 0.59375 * 6 - 0.09375 * 4);
+  HOLDS(apply("adaptive_avg_pool", OF(x), WITH(0, 3)), 2.5, 3, 2.5);
+  HOLDS(apply("adaptive_max_pool", OF(x), WITH(0, 3)), 4, 4, 3);
+  HOLDS(apply("einsum i,j->j", OF(x, pair), NONE), 100, 10);
+  HOLDS(apply("embedding", OF(apply("reshape", OF(x), WITH(4, 1)), ids), WITH(0)), 3, 1);
+  hotloop_tensor *line = apply("reshape", OF(x), WITH(1, 1, 4)), *taps = apply("reshape", OF(pair), WITH(1, 1, 2));
+  HOLDS(apply("conv1d", OF(line, taps), WITH(2, 1, 1, 1)), 1, 42, 30);
+  line = apply("reshape", OF(x), WITH(1, 1, 4, 1, 1)), taps = apply("reshape", OF(pair), WITH(1, 1, 2, 1, 1));
+  HOLDS(apply("conv3d", OF(line, taps), WITH(1, 0, 2, 1)), 12, 43);
+  hotloop_tensor *logits = apply("broadcast_to", OF(apply("ln", OF(x), NONE)), WITH(2, 4));
+  HOLDS(apply("cross_entropy", OF(logits, ids, x), WITH(-1)), -(3 * log(0.3) + log(0.1)) / 4);
+}
+
 static void attention_and_rotary_take_options(void) {
   hotloop_tensor *q = floats(SHAPE(1, 1, 3, 1), WITH(0, 0, 0)), *v = floats(SHAPE(1, 1, 3, 1), WITH(3, 6, 12)), *result;
   hotloop_tensor *ids = apply("cast", OF(floats(SHAPE(1, 3), WITH(0, 1, 1))), WITH(HOTLOOP_I64));
@@ -480,6 +508,7 @@ int main(void) {
   on_cpu = strcmp(backend, "CPU") == 0;
   if (on_cpu) inline_starts_no_thread_and_works_after_a_fork();
   operations_give_known_values();
+  operations_along_an_axis();
   attention_and_rotary_take_options();
   every_kind_of_layer_runs();
   steps_are_recorded_once_and_adopt_snapshots();
