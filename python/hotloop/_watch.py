@@ -25,6 +25,8 @@ PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 LONGEST = 1024
 INSTALLED = (sysconfig.get_path("stdlib"), "<frozen")
 HOOKS = ["forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"]
+# transformers adds these by itself, to collect the layers' outputs and for checkpointing. All that they do is in the trace.
+TRACED_HOOKS = ("transformers.utils.output_capturing.", "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.")
 
 
 class Cell:
@@ -138,8 +140,7 @@ class Watch:
             for module, path in self.paths.items():
                 for hook in getattr(module, f"_{kind}").values():
                     hook = getattr(hook, "hook", hook)
-                    # With these transformers collects the layers' outputs for its own result, all inside the trace.
-                    if getattr(hook, "__module__", "") != "transformers.utils.output_capturing":
+                    if not f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}".startswith(TRACED_HOOKS):
                         yield Problem(f"a {what}", path, line_of(hook))
 
     def add_module(self, label: str, root: nn.Module) -> None:

@@ -54,6 +54,13 @@ def causal(kind, tuned):
     return by_keyword(peft.get_peft_model(model, config), input_ids=ids, attention_mask=mask, labels=ids.where(mask > 0, -100))
 
 
+@case("all", "lora")
+def checkpointed(tuned):
+    model, loss, batch = causal("Llama", tuned)
+    model.gradient_checkpointing_enable()
+    return model, loss, batch
+
+
 @case("Bert", "Roberta")
 def masked(kind):
     model, (ids, mask) = pretrained_kind(kind, "ForMaskedLM", vocab_size=50, **SIZES, **NO_DROPOUT), tokens()
@@ -165,8 +172,7 @@ def test_model(name):
 @pytest.mark.parametrize("name", ["causal-Llama-lora", "masked-Bert", "vision-ResNet", "recurrent-LSTM-1"])
 def test_model_in_bf16(name):
     model, loss, batch = MODELS[name]()
-    pair = Pair(model.train(), loss, lambda model: torch.optim.SGD(model.parameters(), lr=0.05), precision="bf16")
-    pair.settings = {}
+    pair = Pair(model.train(), loss, lambda model: torch.optim.SGD(model.parameters(), lr=0.01), precision="bf16")
     for _ in range(3):
         assert pair.step(*batch).item() == pytest.approx(pair.eager(*batch).item(), rel=2e-2)
 
