@@ -1,5 +1,6 @@
-//! Batch normalisation of images.
+//! Batch normalisation of images, and of sequences and volumes as images.
 
+use hotloop_hl::ensure;
 use hotloop_math::BatchNorm;
 
 use crate::{DType, Param, Params, Result, Tensor};
@@ -60,5 +61,57 @@ impl BatchNorm2d {
         let _scope = self.params.scope();
         let input = input.cast(self.params.precision().dtype())?;
         self.norm.forward(&input, &self.weight.master()?, &self.bias.master()?)
+    }
+}
+
+/// [`BatchNorm2d`] for `[batch, channels]` or `[batch, channels, length]`.
+pub type BatchNorm1d = BatchNormNd<1>;
+
+/// [`BatchNorm2d`] for `[batch, channels, depth, height, width]`.
+pub type BatchNorm3d = BatchNormNd<3>;
+
+/// [`BatchNorm2d`] for inputs with `N` axes after the channels.
+#[derive(Clone, Debug)]
+pub struct BatchNormNd<const N: usize>(BatchNorm2d);
+
+impl<const N: usize> BatchNormNd<N> {
+    /// As [`BatchNorm2d::new`].
+    #[track_caller]
+    pub fn new(params: Params, channels: usize) -> Result<Self> {
+        BatchNorm2d::new(params, channels).map(Self)
+    }
+
+    /// As [`BatchNorm2d::momentum`].
+    #[must_use]
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self(self.0.momentum(momentum))
+    }
+
+    /// As [`BatchNorm2d::epsilon`].
+    #[must_use]
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self(self.0.epsilon(epsilon))
+    }
+
+    /// The weight.
+    pub fn weight(&self) -> &Param {
+        self.0.weight()
+    }
+
+    /// The bias.
+    pub fn bias(&self) -> &Param {
+        self.0.bias()
+    }
+
+    /// Applies the layer. Training needs more than one value in each channel, or none.
+    #[track_caller]
+    pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        let (shape, channels) = (input.shape(), self.weight().shape()[0]);
+        crate::check("batch_norm", || {
+            let fits = (shape.len() == N + 2 || (N, shape.len()) == (1, 2)) && shape[1] == channels;
+            ensure!(fits, "expected a batch, {channels} channels and {N} more axes, found shape {shape:?}");
+            let images = input.reshape([shape[0], channels, 1, shape[2..].iter().product()])?;
+            self.0.forward(&images)?.reshape(shape)
+        })
     }
 }

@@ -11,7 +11,7 @@ mod lstm;
 mod norm;
 pub(crate) mod sparsity;
 
-pub use batch_norm::BatchNorm2d;
+pub use batch_norm::{BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormNd};
 pub use conv::{Conv2d, ConvTranspose2d};
 pub use dropout::Dropout;
 pub use embedding::Embedding;

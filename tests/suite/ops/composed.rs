@@ -1,6 +1,9 @@
 //! Operations that are made of other ones. The Python package also checks most of them on PyTorch's samples.
 
-use hotloop::{ConvNdOptions, CrossEntropy, DType, PoolOptions, Resize, Result, Tensor};
+use hotloop::{
+    BatchNorm1d, BatchNorm3d, ConvNdOptions, CrossEntropy, DType, Params, PoolOptions, Precision, Resize,
+    Result, Tensor,
+};
 
 use crate::support::assert_fails;
 use crate::support::check::{assert_close, assert_values, with_slope};
@@ -73,8 +76,8 @@ on_each_device! {
     fn inverse_functions_keep_their_digits(_) {
         let points = [-1.0, -0.9999999, -0.7, -1e-20, 0.0, 1e-4, 0.3, 0.99999, 1.0f32];
         let (x, wide) = (floats(&points, &[9])?, floats(&[f32::NEG_INFINITY, -1e30, -1.0001, 1e-30, 0.41, 70.0], &[6])?);
-        let cases: [(Tensor, &Tensor, fn(f64) -> f64); 4] =
-            [(x.asin()?, &x, f64::asin), (x.acos()?, &x, f64::acos), (wide.atan()?, &wide, f64::atan), (x.exp_m1()?, &x, f64::exp_m1)];
+        let cases =
+            [(x.asin()?, &x, f64::asin as fn(_) -> _), (x.acos()?, &x, f64::acos), (wide.atan()?, &wide, f64::atan), (x.exp_m1()?, &x, f64::exp_m1)];
         for (found, input, exact) in cases {
             for (found, expected) in Array::of(&found)?.values.iter().zip(Array::of(input)?.each(exact)?.values) {
                 assert!((found - expected).abs() <= 1e-6 * expected.abs(), "{found} is not {expected}");
@@ -116,6 +119,17 @@ on_each_device! {
         assert_values(&x.conv1d(&weight, None, ConvNdOptions::new().padding([1]).dilation([2]))?, &[2.0, 13.0, 24.0, 30.0]);
         let options = ConvNdOptions::new().padding([1, 0, 0]).stride([2, 1, 1]);
         assert_values(&x.reshape([1, 1, 4, 1, 1])?.conv3d(&weight.reshape([1, 1, 2, 1, 1])?, None, options)?, &[1.0, 23.0, 40.0]);
+    }
+
+    fn batch_norm_over_one_and_three_axes(_) {
+        let (params, x) = (Params::new(Precision::F32), floats(&[1.0, 3.0, 10.0, 30.0], &[1, 2, 2])?);
+        let line = BatchNorm1d::new(params.at("line"), 2)?.epsilon(0.0).momentum(1.0);
+        assert_values(&line.forward(&x)?, &[-1.0, 1.0, -1.0, 1.0]);
+        assert_values(&params.buffers()[1].1.get()?, &[2.0, 200.0]);
+        assert_values(&line.forward(&x.squeeze(0)?)?, &[-1.0, -1.0, 1.0, 1.0]);
+        let volume = BatchNorm3d::new(params.at("volume"), 2)?.epsilon(0.0);
+        assert_values(&volume.forward(&x.reshape([1, 2, 2, 1, 1])?)?, &[-1.0, 1.0, -1.0, 1.0]);
+        assert_fails(volume.forward(&x), &["3 more axes, found shape [1, 2, 2]"]);
     }
 
     fn einsum_is_the_sum_that_it_spells(_) {
