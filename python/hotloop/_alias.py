@@ -6,6 +6,7 @@ a write to it makes a new value for the base.
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 
@@ -14,7 +15,7 @@ from ._memory import Meta, upload
 from ._native import State, Tensor
 
 # A constant is still PyTorch's, on the CPU.
-Value = Tensor | torch.Tensor
+Value: TypeAlias = Tensor | torch.Tensor
 
 
 def is_tracked(value: Value) -> bool:

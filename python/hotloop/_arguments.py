@@ -1,6 +1,6 @@
 """The tensors among a step's arguments, and a key for all the rest."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from ._watch import PLAIN
 
 
-def describe(value: Any, tensors: list[torch.Tensor]) -> Hashable:
+def describe(value: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     """What a trace holds for. The tensors in `value` are appended to `tensors`."""
     if isinstance(value, torch.Tensor):
         tensors.append(value)

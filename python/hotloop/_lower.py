@@ -106,7 +106,7 @@ class Lowering:
         require(hasattr(node.target, "_schema"), f"the operator {node.target}")
         site, pure = site or node.site, out_of_place(node.target)
         args, kwargs = each((node.args, node.kwargs), Node, lambda own: self._read(slots[own]))
-        first = node.args[0] if node.args else None
+        first: Any = node.args[0] if node.args else None
         if pure is not None and torch.Tag.inplace_view not in node.target.tags and pure.overloadpacket.__name__ != "detach":
             require(isinstance(first, Node), f"the operator {node.target}")
             require(site.grad or not is_tracked(args[0]), "changing a tensor in place behind autograd's back")
@@ -119,7 +119,7 @@ class Lowering:
 
         # All parts of a split are derived at once.
         derive = functools.lru_cache(maxsize=1)(lambda base: self._call(target, [base, *args[1:]], kwargs, node, site))
-        base, whole = slots[first], first.meta  # type: ignore[index, union-attr, unused-ignore]
+        base, whole = slots[first], first.meta
         if isinstance(node.meta, Meta):
             return ViewSlot(base, whole, node.meta, derive)
         return [ViewSlot(base, whole, meta, functools.partial(part_of, derive, index)) for index, meta in enumerate(node.meta)]

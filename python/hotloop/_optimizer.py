@@ -107,7 +107,7 @@ class Updater:
         groups = optimizer.param_groups
         self.numbers = [numbers_of(group) for group in groups]
         # The groups whose numbers a scheduler moves. The fused kernels hold theirs as constants.
-        self.varying = previous.varying | previous.moved() if previous else set[int]()
+        self.varying: set[int] = previous.varying | previous.moved() if previous else set()
         self.table = torch.zeros(len(groups), ROW, dtype=torch.float32, device=device)
         self.rows: list[list[float]] = []
 
@@ -117,7 +117,8 @@ class Updater:
             for param in group["params"]
             if param.dtype == torch.float32 and param.device == device and param.numel() > 0
         }
-        self.params, self.flags = list(members), [flags_of(groups[index]) for index in members.values()]
+        self.params: list[torch.Tensor] = list(members)
+        self.flags = [flags_of(groups[index]) for index in members.values()]
         for param in self.params:
             if not can_be_state(stream, param):
                 param.data = param.detach().clone()
@@ -159,20 +160,19 @@ class Updater:
         state = self.optimizer.state.get(param, {})
         return float(state.get("step", state.get("momentum_buffer") is not None))
 
+    def _state_tensors(self) -> list[torch.Tensor]:
+        return [own for state in self.optimizer.state.values() for own in state.values() if isinstance(own, torch.Tensor)]
+
     def _arrangement(self) -> list[object]:
-        found: list[object] = [len(hooks_of(self.optimizer))]
+        found: list[object] = [len(hooks_of(self.optimizer)), *map(torch.Tensor.data_ptr, self._state_tensors())]
         for group in self.optimizer.param_groups:
-            found.append(flags_of(group))
-            for param in group["params"]:
-                found += id(param), param.data_ptr()
-                found += (own.data_ptr() for own in self.optimizer.state.get(param, {}).values() if isinstance(own, torch.Tensor))
+            found += flags_of(group), *map(id, group["params"]), *map(torch.Tensor.data_ptr, group["params"])
         return found
 
     def settle(self) -> None:
         self.arrangement = self._arrangement()
         # While these live, no other tensor gets their addresses.
-        states = (own for state in self.optimizer.state.values() for own in state.values() if isinstance(own, torch.Tensor))
-        self.kept = [own.untyped_storage() for own in states]
+        self.kept = [own.untyped_storage() for own in self._state_tensors()]
 
     def moved(self) -> set[int]:
         groups = enumerate(zip(self.optimizer.param_groups, self.numbers, strict=False))

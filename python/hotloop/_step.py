@@ -63,6 +63,11 @@ class Variant:
         self.recordings: dict[bool, Recording] = {}
         self.places = self.present_places()
 
+    def tracked(self) -> set[torch.Tensor]:
+        """The tensors that PyTorch's loop would probably give a `.grad`."""
+        sources = (node.source for node in self.trace.nodes if node.site.grad)
+        return {own for own in sources if isinstance(own, torch.Tensor) and own.requires_grad}
+
     def present_places(self) -> list[object]:
         return [(place_of(own), own.requires_grad, has_hooks(own)) for own in self.tensors]
 
@@ -259,6 +264,9 @@ class Step:
             raise UnsupportedError(problems or [Problem("the optimizer has no float32 parameter")])
         if not traced.outputs or not isinstance(traced.outputs[0], Node):
             raise TypeError("the loss function must return the loss as a tensor, or a tuple that begins with it")
+        if others := variant.tracked() - self._optimized():
+            first = min(map(sources.name, others))
+            warnings.warn(f"{len(others)} tensors that the optimizer lacks, such as {first}, get no gradient", stacklevel=1)
         recording.reached = self._updater.record(outputs[0].backward(), accumulates)
         if accumulates:
             # An update may now need more state. PyTorch fills that on its own stream, so not in the call that runs it.

@@ -139,13 +139,14 @@ class Tracer(TorchFunctionMode):
             elif code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
                 # One that is still being made has no attributes.
                 modules += [owner] if code.co_name != "__init__" else []
-        paths = self.trace.watch.paths
+        paths, path = self.trace.watch.paths, ""
         for module in reversed(modules):
             if module not in paths:
-                self.trace.watch.add_module(type(module).__name__, module)
+                self.trace.watch.add_module(f"{path}.{type(module).__name__}".lstrip("."), module)
+            path = paths[module]
         kind = self.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        site = Site(paths[modules[0]] if modules else "", line, torch.is_grad_enabled(), autocast, checkpoint)
+        site = Site(path, line, torch.is_grad_enabled(), autocast, checkpoint)
         for name in custom:
             self.trace.problems.append(Problem(f"{name}, an autograd.Function with its own backward", site.module, self.caller()))
         return site

@@ -58,6 +58,7 @@ REFUSED = {
     "F.layer_norm": "epsilon is -",
     "F.rms_norm": "epsilon is -",
     "F.group_norm": "epsilon is -",
+    "F.batch_norm": "(momentum|epsilon) is -",
     "F.conv_transpose2d": "not below the stride",
     "F.cross_entropy": "class weights together",
     "index_put": "mask that depends on data",

@@ -127,6 +127,12 @@ def test_changed_optimizer_does_not_drop_parts_in_silence():
         step(x)
 
 
+def test_parameters_of_another_optimizer_are_named():
+    model = nn.Linear(4, 4)
+    with pytest.warns(UserWarning, match="such as model.bias, get no gradient"):
+        hotloop.compile(lambda x: model(x).sum(), optim.SGD([model.weight]))(torch.randn(3, 4))
+
+
 def test_mistakes_keep_their_own_errors():
     model = nn.Linear(4, 4)
     optimizer = optim.SGD(model.parameters())
