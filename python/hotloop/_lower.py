@@ -105,6 +105,8 @@ class Lowering:
             return slots[node.args[0]][node.args[1]]
         require(hasattr(node.target, "_schema"), f"the operator {node.target}")
         site, pure = site or node.site, out_of_place(node.target)
+        # A copy of a state has the same value, so only what this call reads from one counts.
+        self.states.clear()
         args, kwargs = each((node.args, node.kwargs), Node, lambda own: self._read(slots[own]))
         first: Any = node.args[0] if node.args else None
         if pure is not None and torch.Tag.inplace_view not in node.target.tags and pure.overloadpacket.__name__ != "detach":
@@ -141,7 +143,7 @@ class Lowering:
         except _native.Error as error:
             raise Lacking(f"{target}: {error}") from None
         result = self._as_traced(result, node.meta, target)
-        if isinstance(result, Tensor):
+        if isinstance(result, Tensor) and all(result is not own for own in args):
             self.origins.setdefault(id(result), (result, name, args))
         return result
 

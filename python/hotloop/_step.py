@@ -62,6 +62,7 @@ class Variant:
         # By whether they accumulate.
         self.recordings: dict[bool, Recording] = {}
         self.places = self.present_places()
+        self.is_spent = False
 
     def tracked(self) -> set[torch.Tensor]:
         """The tensors that PyTorch's loop would probably give a `.grad`."""
@@ -72,6 +73,8 @@ class Variant:
         return [(place_of(own), own.requires_grad, has_hooks(own)) for own in self.tensors]
 
     def first_change(self) -> str | None:
+        if self.is_spent:
+            return self.trace.side_effect
         return self.trace.watch.first_change() or (None if self.present_places() == self.places else "a tensor's memory")
 
 
@@ -132,6 +135,7 @@ class Step:
             with self._recounting(accumulates):
                 self._recorded.run(body, inputs, outputs, self._their_stream(), seed)
                 updater.count(recording.reached, accumulates)
+            variant.is_spent = traced.side_effect is not None
             torch.autograd.graph.increment_version(recording.written)
         given = iter(results)
         return tree_unflatten([next(given) if isinstance(own, Node) else own for own in traced.outputs], traced.structure)

@@ -11,6 +11,7 @@ import operator
 import os
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -85,6 +86,8 @@ class Trace:
     outputs: list[Any] | None = None
     structure: TreeSpec | None = None
     problems: list[Problem] = field(default_factory=list)
+    # A plain value that the function has set, as on a first call. The next call may do otherwise, so it is traced too.
+    side_effect: str | None = None
 
 
 def meta_of(value: Any) -> Any:
@@ -110,6 +113,17 @@ def copy_call(call: fx.Node, known: dict[fx.Node, Node], site: Site) -> Node:
 
 class Stop(BaseException):
     """Ends `export`."""
+
+
+class Root(nn.Module):
+    """What `export` is given. Its caches may keep this, so it must not keep the model."""
+
+    def __init__(self, run: Callable[[], Any]) -> None:
+        super().__init__()
+        self.run = run
+
+    def forward(self) -> None:
+        self.run()()
 
 
 class Tracer(TorchFunctionMode):
@@ -147,7 +161,8 @@ class Tracer(TorchFunctionMode):
         kind = self.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         site = Site(path, line, torch.is_grad_enabled(), autocast, checkpoint)
-        for name in custom:
+        # With this one, older releases of PyTorch keep a checkpoint's inputs.
+        for name in set(custom) - {"_NoopSaveInputs"}:
             self.trace.problems.append(Problem(f"{name}, an autograd.Function with its own backward", site.module, self.caller()))
         return site
 
@@ -216,6 +231,10 @@ class Tracer(TorchFunctionMode):
         self.collect()
         return self.trace.nodes[-1]
 
+    def check_requires_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> None:
+        if tensor.requires_grad != requires_grad and any(tensor is own for own in self.stand_ins.values()):
+            self.refuse("changing a parameter's requires_grad inside the loss function")
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(torch.Tensor, self.stand_in, (args, kwargs or {}))
         name = getattr(func, "__name__", "")
@@ -226,6 +245,10 @@ class Tracer(TorchFunctionMode):
                 func = torch.Tensor.detach
             elif attribute in ("data", "grad"):
                 return self.refuse(f"{'reading' if name == '__get__' else 'assigning'} a tensor's .{attribute}")
+            elif attribute == "requires_grad" and name == "__set__":
+                self.check_requires_grad(*args)
+        elif name == "requires_grad_":
+            self.check_requires_grad(*args, **kwargs)
         elif name in AUTOGRAD:
             self.refuse(f"{name}() inside the loss function")
             return tree_map_only(torch.Tensor, torch.zeros_like, args[1]) if name == "grad" else None
@@ -234,8 +257,11 @@ class Tracer(TorchFunctionMode):
                 self.refuse("a branch on a tensor's value" if name == "__bool__" else f"reading a tensor's value by {name}()")
             return READS[name](args[0])
         result = func(*args, **kwargs)
-        # Layer drop with a probability of 0.
-        if func is torch.rand:
+        if func is torch.lstm and isinstance(args[1], (tuple, list)) and result[1].ndim == 4:
+            # PyTorch 2.10 gives the last states an axis too many while it traces.
+            result = (result[0], *(own.squeeze(1) for own in result[1:]))
+        elif func is torch.rand:
+            # For layer drop with a probability of 0.
             self.uniform[id(result)] = result
         elif name in ("lt", "__lt__") and len(args) == 2 and id(args[0]) in self.uniform and is_zero(args[1]):
             self.false[id(result)] = result
@@ -261,12 +287,14 @@ def random_states() -> dict[str, object]:
 
 
 def undo_side_effects(trace: Trace) -> None:
-    """A replay would repeat none of them. What only fills a cache with plain values may stay."""
+    """A replay would repeat none of them. A flag or a plain value may stay, for one call."""
     for label, old, new, undo in list(trace.watch.changes()):
         is_counter = type(old) in (int, float)
         if is_counter or any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(new)):
             trace.problems.append(Problem(f"the loss function changes {label}, which a replay would not"))
             undo()
+        else:
+            trace.side_effect = label
     trace.watch.settle()
 
 
@@ -277,28 +305,27 @@ def trace(
     result, raised = Trace(watch), []
     metas = [Meta.of(torch.empty(own.shape, dtype=own.dtype, device="meta")) for own in inputs]
 
-    class Root(nn.Module):
-        def forward(self) -> None:
-            tracer = Tracer(result, device)
-            stand_ins = [tracer.source(position, meta, device, False) for position, meta in enumerate(metas)]
-            try:
-                with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False), tracer:
-                    returned = call(stand_ins)
-                leaves, result.structure = tree_flatten(returned)
-                result.outputs = [tracer.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-            except Exception as error:  # noqa: BLE001
-                raised.append(error)
-                # `export` calls a module that it does not know while it handles an error of its own.
-                error.__suppress_context__ |= type(error.__context__).__name__ == "_ModuleNotInstalledAsSubmoduleError"
-                if type(error).__name__.startswith(DATA_DEPENDENT):
-                    frames = reversed(list(frames_of(error)))
-                    result.problems.append(tracer.site(frames).problem("a size or a branch that depends on a tensor's value"))
-            raise Stop
+    def run() -> None:
+        tracer = Tracer(result, device)
+        stand_ins = [tracer.source(position, meta, device, False) for position, meta in enumerate(metas)]
+        try:
+            with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False), tracer:
+                returned = call(stand_ins)
+            leaves, result.structure = tree_flatten(returned)
+            result.outputs = [tracer.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        except Exception as error:  # noqa: BLE001
+            raised.append(error)
+            # `export` calls a module that it does not know while it handles an error of its own.
+            error.__suppress_context__ |= type(error.__context__).__name__ == "_ModuleNotInstalledAsSubmoduleError"
+            if type(error).__name__.startswith(DATA_DEPENDENT):
+                frames = reversed(list(frames_of(error)))
+                result.problems.append(tracer.site(frames).problem("a size or a branch that depends on a tensor's value"))
+        raise Stop
 
     before = random_states()
     try:
         with contextlib.suppress(Stop):
-            torch.export.export(Root(), (), strict=False)
+            torch.export.export(Root(weakref.ref(run)), (), strict=False)
     finally:
         undo_side_effects(result)
     after = random_states()

@@ -14,3 +14,11 @@ if device := os.environ.get("HOTLOOP_TEST_DEVICE"):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Gains an element with each trace."""
+    found, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: found.append(1) or export(*args, **kwargs))
+    return found

@@ -148,14 +148,15 @@ def transformer():
 def recurrent(kind, directions):
     def loss(model, x):
         out, last = model(x)
-        return (out - 0.3).square().mean() + sum(own.square().mean() for own in last)
+        last = torch.cat(last, 1) if kind == "LSTM" else last
+        return (out - 0.3).square().mean() + last[-1].square().sum(1).mean()
 
     model = getattr(nn, kind)(3, 8, 2, batch_first=directions == 1, bidirectional=directions == 2)
     return model, loss, [torch.randn(4, 5, 3)]
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_model(name):
+def test_model(name, traces):
     model, loss, batch = MODELS[name]()
     pair = Pair(model.train(), loss, lambda model: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5), clip_norm=5.0)
     for step in range(5):
@@ -166,6 +167,7 @@ def test_model(name):
             assert ours.keys() == theirs.keys()
             ours, theirs = (torch.cat([own[key]["momentum_buffer"].flatten() for key in theirs]) for own in (ours, theirs))
             assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+    assert len(traces) == 1
     torch.testing.assert_close(dict(pair.ours.named_buffers()), dict(pair.theirs.named_buffers()), rtol=1e-2, atol=1e-3)
 
 
@@ -174,7 +176,9 @@ def test_model_in_bf16(name):
     model, loss, batch = MODELS[name]()
     pair = Pair(model.train(), loss, lambda model: torch.optim.SGD(model.parameters(), lr=0.01), precision="bf16")
     for _ in range(3):
-        assert pair.step(*batch).item() == pytest.approx(pair.eager(*batch).item(), rel=2e-2)
+        # oneDNN has no LSTM in bf16 on many CPUs.
+        with torch.backends.mkldnn.flags(enabled=False):
+            assert pair.step(*batch).item() == pytest.approx(pair.eager(*batch).item(), rel=2e-2)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import hotloop
 
+STATISTIC = torch.ones(4)
+
 
 class Reverse(torch.autograd.Function):
     @staticmethod
@@ -67,6 +69,11 @@ def hooking(model, x):
         (counting, "changes model.calls"),
         (caching, "changes model.calls"),
         (hooking, "register_hook"),
+        (lambda model, x: model.requires_grad_(False)(x).sum(), "requires_grad"),
+        (
+            lambda model, x: nn.functional.batch_norm(model(x), STATISTIC.clone(), STATISTIC.clone(), training=True).sum(),
+            "buffers",
+        ),
         (lambda model, x: model(x).sum() * x.max().item(), r"by item\(\)"),
         (lambda model, x: model(x).sum() * random.random(), "Python's random"),
         (lambda model, x: model(x.mul_(2)).sum(), "changing an input in place"),

@@ -138,9 +138,8 @@ def test_replaced_memory_modules_and_groups():
     pair.train(*data)
 
 
-def test_eval_freezing_and_new_shapes_trace_once_each(monkeypatch):
-    pair, traces, export = Pair(normed(), classify), [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: traces.append(1) or export(*args, **kwargs))
+def test_eval_freezing_and_new_shapes_trace_once_each(traces):
+    pair = Pair(normed(), classify)
     for _ in range(2):
         for training, frozen, size in (True, False, 6), (False, False, 6), (True, True, 6), (True, False, 4):
             for model in pair.models:
@@ -193,6 +192,28 @@ def test_python_values_are_not_frozen():
     pair.train(*data)
     table = torch.full((3,), 0.5)
     pair.train(*data)
+
+
+def test_first_call_that_differs_is_not_replayed():
+    def loss(model, x):
+        if not model.is_ready:
+            model.centre.copy_(x.mean(0))
+            model.is_ready = True
+        return model(x - model.centre).square().mean()
+
+    model = mlp()
+    model.is_ready = False
+    model.register_buffer("centre", torch.zeros(5))
+    pair = Pair(model, loss)
+    for _ in range(3):
+        pair.train(torch.randn(6, 5), steps=1)
+
+
+def test_input_mask_that_is_expanded_to_its_own_shape():
+    def loss(model, x, mask):
+        return F.scaled_dot_product_attention(model(x), model(x), model(x), mask.expand(4, 4)).square().mean()
+
+    Pair(mlp(), loss).train(torch.randn(2, 4, 5), torch.eye(4, dtype=torch.bool).flip(0) | (torch.rand(4, 4) < 0.5))
 
 
 def test_value_that_keeps_changing_is_named():

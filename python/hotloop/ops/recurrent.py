@@ -37,4 +37,5 @@ def lstm(
             hidden.append(last_hidden)
             cell.append(last_cell)
         x = Tensor.concat(outputs, 2) if bidirectional else outputs[0]
-    return [x if batch_first else x.transpose(0, 1), Tensor.concat(hidden, 0), Tensor.concat(cell, 0)]
+    last = (Tensor.concat(own, 0).reshape(meta.shape) for own, meta in zip((hidden, cell), at.results[1:], strict=True))
+    return [x if batch_first else x.transpose(0, 1), *last]
