@@ -48,6 +48,7 @@ mod nn;
 pub mod optim;
 pub mod parallel;
 mod params;
+pub mod recurrent;
 pub mod run;
 mod weights;
 
@@ -80,11 +81,6 @@ pub mod profile {
         Cause, DeviceSummary, IdleTime, OperationTime, Profile, Profiler, Range, Session, Wait, range, step,
         wait,
     };
-}
-
-/// Recurrent layers as functions of their weights. [`Lstm`] owns its weights.
-pub mod recurrent {
-    pub use hotloop_math::recurrent::lstm;
 }
 
 /// Matrices with two nonzero elements in each four, which tensor cores multiply faster.

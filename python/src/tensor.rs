@@ -27,6 +27,10 @@ fn given(tensor: &Option<Tensor>) -> Option<&Own> {
     tensor.as_ref().map(AsRef::as_ref)
 }
 
+fn unwrapped(weights: Vec<[Tensor; 4]>) -> Vec<[Own; 4]> {
+    weights.into_iter().map(|layer| layer.map(|weight| weight.0)).collect()
+}
+
 pub fn dtype_of(name: &str) -> hotloop::Result<DType> {
     use DType::{Bf16, Bool, F16, F32, I8, I32, I64, U8, U16};
     let found = [Bool, U8, I8, U16, I32, I64, F16, Bf16, F32].into_iter().find(|own| own.name() == name);
@@ -290,9 +294,13 @@ methods! {
         Ok(Tensor(own.forward(&self.0, &k.0, &v.0)?))
     }
 
-    fn lstm(&self, layers: Vec<[Tensor; 4]>, hidden: Tensor, cell: Tensor) -> Result<[Tensor; 3]> {
-        let layers = Vec::from_iter(layers.into_iter().map(|layer| layer.map(|weight| weight.0)));
-        Ok(recurrent::lstm(&self.0, &layers, Some([&hidden.0, &cell.0]), None)?.map(Tensor))
+    fn lstm(&self, weights: Vec<[Tensor; 4]>, bidirectional: bool, state: [Tensor; 2]) -> Result<[Tensor; 3]> {
+        let state = Some(state.each_ref().map(AsRef::as_ref));
+        Ok(recurrent::lstm(&self.0, &unwrapped(weights), bidirectional, state)?.map(Tensor))
+    }
+
+    fn gru(&self, weights: Vec<[Tensor; 4]>, bidirectional: bool, hidden: Tensor) -> Result<[Tensor; 2]> {
+        Ok(recurrent::gru(&self.0, &unwrapped(weights), bidirectional, Some(&hidden.0))?.map(Tensor))
     }
 }
 

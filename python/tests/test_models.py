@@ -144,7 +144,7 @@ def transformer():
     return model, loss, [torch.randn(2, 7, 16), torch.randn(2, 5, 16), tokens()[1] == 0]
 
 
-@case(("LSTM", 1), ("LSTM", 2), ("GRU", 1), ("GRU", 2))
+@case(("LSTM", 1), ("LSTM", 2), ("GRU", 1), ("GRU", 2), ("RNN", 1))
 def recurrent(kind, directions):
     def loss(model, x):
         out, last = model(x)
@@ -169,6 +169,17 @@ def test_model(name, traces):
             assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
     assert len(traces) == 1
     torch.testing.assert_close(dict(pair.ours.named_buffers()), dict(pair.theirs.named_buffers()), rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_dropout_comes_between_recurrent_layers(kind):
+    # With a probability of 1 nothing is left to chance.
+    model = kind(3, 4, 2, bias=kind is nn.LSTM, dropout=1.0, bidirectional=True)
+    hidden = torch.randn(4, 2, 4)
+    state = (hidden, hidden * 2) if kind is nn.LSTM else hidden
+    Pair(
+        model, lambda model, x: model(x, state)[0].square().mean(), lambda model: torch.optim.SGD(model.parameters(), 0.1)
+    ).train(torch.randn(5, 2, 3))
 
 
 @pytest.mark.parametrize("name", ["causal-Llama-lora", "masked-Bert", "vision-ResNet", "recurrent-LSTM-1"])
