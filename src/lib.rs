@@ -48,6 +48,7 @@ mod nn;
 pub mod optim;
 pub mod parallel;
 mod params;
+pub mod recurrent;
 pub mod run;
 mod weights;
 
@@ -95,10 +96,10 @@ pub use hotloop_hl::{
 #[doc(hidden)]
 pub use hotloop_math::AttentionKernel;
 pub use hotloop_math::{
-    Attention, Axes, Axis, Backward, ConvOptions, CrossEntropy, DType, Element, Execution, Gradients,
-    IntoTerm, Modes, ModesGuard, Offload, Operand, Outputs, Pass, PendingRead, PoolOptions, Rotary, Scalar,
-    Scope, Size2d, SplitMatrix, State, Step, Switch, Tensor, Term, VariadicStep, View, bf16, checkpoint,
-    eval_mode, f16, no_grad,
+    Attention, Axes, Axis, Backward, BatchNorm, ConvNdOptions, ConvOptions, CrossEntropy, DType, Element,
+    Execution, Gradients, IntoTerm, Modes, ModesGuard, Offload, Operand, Outputs, Pass, PendingRead,
+    PoolOptions, Resize, Rotary, Scalar, Scope, Size2d, SplitMatrix, State, Step, Switch, Tensor, Term,
+    VariadicStep, View, bf16, checkpoint, eval_mode, f16, no_grad,
 };
 pub use nn::*;
 pub use optim::{AdamW, Sgd};
