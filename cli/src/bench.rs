@@ -83,15 +83,21 @@ fn random_labels(shape: &[usize], end: usize) -> Result<Tensor> {
 }
 
 impl Workload {
+    /// Those clip their gradients, and count tokens.
+    fn is_language_model(self) -> bool {
+        use Workload::*;
+        matches!(self, GptMini | Gpt2 | GptOdd | Llama | Llama1b | Lora1b | Lora8b | Decode1b)
+    }
+
     /// Fails if a flag would do nothing for the workload.
     fn check(self, arguments: &Arguments) -> Result<()> {
         use Workload::*;
         let problem = match (self, &arguments.options) {
-            (
-                Lstm | Gru | GruLoop | Llama | Resnet18 | Convnext | Vit | Bert | Llama1b | Lora1b | Lora8b
-                | Decode1b,
-                options,
-            ) if options.sparse.is_some() => "has no layer that --sparse applies to",
+            (_, options)
+                if options.sparse.is_some() && !matches!(self, Mlp | Cnn | GptMini | Gpt2 | GptOdd) =>
+            {
+                "has no layer that --sparse applies to"
+            }
             (_, options) if options.base.is_some() && !matches!(self, Lora1b | Lora8b | Decode1b) => {
                 "has no frozen weights that --base applies to"
             }
@@ -189,18 +195,7 @@ fn measure(
         return report(workload, options, measure_sampling(&params, options, profiling, started)?);
     }
     let (forward, batch) = workload.build(&params, options)?;
-    let is_gpt = !matches!(
-        workload,
-        Workload::Mlp
-            | Workload::Cnn
-            | Workload::Lstm
-            | Workload::Gru
-            | Workload::GruLoop
-            | Workload::Resnet18
-            | Workload::Convnext
-            | Workload::Vit
-            | Workload::Bert
-    );
+    let is_gpt = workload.is_language_model();
     let adamw = if is_gpt { AdamW::new(&params).clip_norm(GPT_CLIP) } else { AdamW::new(&params) };
     let step = Step::new(|[inputs, labels]| {
         let loss = forward(inputs)?.cross_entropy(labels)?;
