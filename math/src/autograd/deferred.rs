@@ -75,6 +75,8 @@ struct Pending {
 #[derive(Default)]
 pub(super) struct Deferred {
     uses: FxHashMap<(Key, Kind), usize>,
+    /// Whether any of those is many. Most graphs have none.
+    has_many: bool,
     windows: FxHashMap<Key, Window>,
     pending: BTreeMap<Key, Pending>,
     /// Those that hold too much to wait longer.
@@ -143,14 +145,17 @@ impl Deferred {
         for (position, parent) in node.parents.iter().enumerate() {
             if let Some((parent, kind)) = parent.as_ref().and_then(|edge| Some((edge, node.kind(position)?)))
             {
-                *self.uses.entry((parent.base(), kind)).or_default() += 1;
+                let uses = self.uses.entry((parent.base(), kind)).or_default();
+                *uses += 1;
+                self.has_many |= *uses > FEW;
             }
         }
     }
 
     /// The input at `position` and its use, if that is one of many.
     fn one_of_many<'a>(&self, node: &'a Node, position: usize) -> Option<(&'a Edge, Kind)> {
-        let (parent, kind) = (node.parents[position].as_ref()?, node.kind(position)?);
+        let (parent, kind) =
+            (node.parents[position].as_ref().filter(|_| self.has_many)?, node.kind(position)?);
         (*self.uses.get(&(parent.base(), kind))? > FEW).then_some((parent, kind))
     }
 

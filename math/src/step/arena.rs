@@ -42,6 +42,15 @@ impl Ranges {
         }
     }
 
+    /// Whether `range` is quickly seen to be in the set.
+    fn holds(&self, range: Range<usize>) -> bool {
+        if self.latest.start <= range.end && range.start <= self.latest.end {
+            self.latest.start <= range.start && range.end <= self.latest.end
+        } else {
+            self.earlier.range(range.end..).next().is_some_and(|(_, &start)| start <= range.start)
+        }
+    }
+
     /// What is free from `offset` on, or from a higher place that skips none where `len` bytes fit. It may be too short.
     fn skip(&self, mut offset: usize, len: usize) -> Range<usize> {
         let mut until = usize::MAX;
@@ -103,7 +112,13 @@ pub(super) fn lay_out(blocks: &[Block]) -> Result<(Vec<usize>, usize)> {
         let end = offset
             .checked_add(len)
             .ok_or_else(|| error!(OutOfMemory, "the step needs more memory than can be addressed"))?;
-        around.for_each(|node| begun[node].insert(offset..end));
+        // A node has all that those below it have.
+        for node in around {
+            if begun[node].holds(offset..end) {
+                break;
+            }
+            begun[node].insert(offset..end);
+        }
         during.iter().for_each(|&node| covered[node].insert(offset..end));
         (offsets[index], size) = (offset, size.max(end));
     }

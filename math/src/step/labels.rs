@@ -7,7 +7,7 @@ use hotloop_hl::{Buffer, Result};
 use hotloop_kernels::program::Program;
 
 use super::arena::Block;
-use super::list::List;
+use super::list::{List, Origin};
 use crate::profile::{describe, shape_of};
 use crate::region::Phase;
 use crate::site;
@@ -34,14 +34,17 @@ enum Content {
 impl Labels {
     /// `blocks` has one for each value of `list`, and then one for each node's workspace.
     pub fn new(list: &List, blocks: &[Block]) -> Labels {
-        let mut contents: Vec<Content> = list.values.iter().map(|_| Content::Fed).collect();
-        for (node, own) in list.nodes.iter().enumerate() {
-            for (position, &value) in own.results.iter().enumerate() {
-                contents[value] = Content::Result { node, position };
-            }
-            contents.push(Content::Workspace { node });
-        }
-        let blocks = blocks.iter().copied().zip(contents).filter(|(block, _)| block.len > 0).collect();
+        let fed = list.values.iter().zip(blocks).filter(|(value, _)| !matches!(value.origin, Origin::Node));
+        let of_nodes = list.nodes.iter().enumerate().flat_map(|(node, own)| {
+            let result = move |(position, &value): (usize, &usize)| {
+                (&blocks[value], Content::Result { node, position })
+            };
+            let workspace = (&blocks[list.values.len() + node], Content::Workspace { node });
+            own.results.iter().enumerate().map(result).chain([workspace])
+        });
+        let all = fed.map(|(_, block)| (block, Content::Fed)).chain(of_nodes);
+        let blocks =
+            all.filter(|(block, _)| block.len > 0).map(|(block, content)| (*block, content)).collect();
         let sites = list.nodes.iter().map(|node| (node.region.phase, node.label.clone())).collect();
         Labels { epoch: 0, sites, blocks }
     }

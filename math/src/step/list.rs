@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::hash::BuildHasher;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -55,11 +56,30 @@ pub(crate) struct Node {
     pub label: Label,
 }
 
+/// A node for some of the values. Its entries are small, since each pass makes one for all values of a list.
+#[derive(Default)]
+pub(crate) struct Writers(Vec<Option<NonZeroU32>>);
+
+impl Writers {
+    pub fn of(&self, value: ValueId) -> Option<usize> {
+        Some((*self.0.get(value)?)?.get() as usize - 1)
+    }
+
+    /// Notes that the node at `index` writes its results.
+    pub fn add(&mut self, index: usize, node: &Node) {
+        for &value in &node.results {
+            self.0.resize(self.0.len().max(value + 1), None);
+            self.0[value] = NonZeroU32::new(index as u32 + 1);
+        }
+    }
+}
+
 /// Use lists: for each value, the nodes that read it, each once and in order. A root has one past the last node too.
 pub(crate) struct Uses {
     readers: Vec<usize>,
     /// Each value's part of the readers.
     ranges: Vec<Range<u32>>,
+    pub writers: Writers,
 }
 
 impl Uses {
@@ -217,28 +237,31 @@ impl List {
         by_nodes.chain(self.roots().map(|value| (value, self.nodes.len())))
     }
 
+    /// It walks the nodes once, since a long list does not fit in the caches.
     pub fn uses(&self) -> Uses {
-        let (mut ranges, mut total) = (vec![0..0; self.values.len()], 0);
-        self.readings().for_each(|(value, _)| ranges[value].end += 1);
-        ranges.iter_mut().for_each(|range| (*range, total) = (total..total, total + range.end));
-        let mut readers = vec![0; total as usize];
-        self.readings().for_each(|(value, index)| {
+        let (mut ranges, mut writers) = (vec![0..0; self.values.len()], Writers::default());
+        let mut readings = Vec::with_capacity(self.values.len());
+        // Until they are laid out, a range's start is one past its latest reader.
+        let mut read = |value: ValueId, index: usize| {
             let Range { start, end } = &mut ranges[value];
-            if start == end || readers[*end as usize - 1] != index {
-                readers[*end as usize] = index;
+            if std::mem::replace(start, index as u32 + 1) != *start {
                 *end += 1;
+                readings.push([value as u32, index as u32]);
             }
-        });
-        Uses { readers, ranges }
-    }
-
-    /// For each value, the node that writes it.
-    pub fn writers(&self) -> Vec<Option<usize>> {
-        let mut writers = vec![None; self.values.len()];
+        };
         for (index, node) in self.nodes.iter().enumerate() {
-            node.results.iter().for_each(|&value| writers[value] = Some(index));
+            node.inputs.iter().for_each(|&value| read(value, index));
+            writers.add(index, node);
         }
-        writers
+        self.roots().for_each(|value| read(value, self.nodes.len()));
+        let (mut readers, mut total) = (vec![0; readings.len()], 0);
+        ranges.iter_mut().for_each(|range| (*range, total) = (total..total, total + range.end));
+        for [value, index] in readings {
+            let end = &mut ranges[value as usize].end;
+            readers[*end as usize] = index as usize;
+            *end += 1;
+        }
+        Uses { readers, ranges, writers }
     }
 
     fn name(&self, value: ValueId) -> String {

@@ -21,7 +21,6 @@ pub(super) struct Regrouping {
     /// For each node that has joined a group, the group's place.
     moved: Vec<Option<Place>>,
     uses: Uses,
-    writers: Vec<Option<usize>>,
 }
 
 /// Calls `rule` with the number of each node that `starts` a group and has not joined one.
@@ -32,9 +31,9 @@ pub(super) fn regroup(
 ) -> Result<List> {
     let Some(first) = list.nodes.iter().position(&starts) else { return Ok(list) };
     list.is_live = false;
-    let (uses, writers, nodes) = (list.uses(), list.writers(), std::mem::take(&mut list.nodes));
+    let (uses, nodes) = (list.uses(), std::mem::take(&mut list.nodes));
     let mut graph =
-        Regrouping { list, emitted_places: Vec::new(), moved: vec![None; nodes.len()], nodes, uses, writers };
+        Regrouping { list, emitted_places: Vec::new(), moved: vec![None; nodes.len()], nodes, uses };
     for index in first..graph.nodes.len() {
         if graph.free(index).is_some_and(&starts) {
             rule(&mut graph, index)?;
@@ -81,14 +80,14 @@ impl Regrouping {
     }
 
     pub fn writer(&self, value: ValueId) -> Option<usize> {
-        self.writers[value]
+        self.uses.writers.of(value)
     }
 
     /// Whether none of the nodes in `a` reads a result of one in `b`, nor the reverse.
     pub fn are_apart(&self, a: &[usize], b: &[usize]) -> bool {
         let reads = |readers: &[usize], others: &[usize]| {
             let mut inputs = readers.iter().flat_map(|&index| &self.nodes[index].inputs);
-            inputs.any(|&value| self.writers[value].is_some_and(|writer| others.contains(&writer)))
+            inputs.any(|&value| self.writer(value).is_some_and(|writer| others.contains(&writer)))
         };
         !a.iter().any(|index| b.contains(index)) && !reads(a, b) && !reads(b, a)
     }
@@ -98,7 +97,7 @@ impl Regrouping {
         let (nodes, is_outside) =
             (|| members.iter().map(|&index| &self.nodes[index]), |index: &usize| !members.contains(index));
         let writers =
-            nodes().flat_map(|node| &node.inputs).filter_map(|&value| self.writers[value]).filter(is_outside);
+            nodes().flat_map(|node| &node.inputs).filter_map(|&value| self.writer(value)).filter(is_outside);
         let after = writers.map(place_of).map(|(index, count)| (index, count + 1));
         let place = after.chain([(*members.iter().min()?, 0)]).max()?;
         let mut readers = nodes().flat_map(|node| &node.results).flat_map(|&value| self.uses(value));

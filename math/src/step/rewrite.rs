@@ -2,8 +2,9 @@
 //! it. All lookups take constant time, so a pass takes time in line with the list.
 
 use hotloop_hl::Result;
+use rustc_hash::FxHashMap;
 
-use super::list::{Emitter, List, Node, Uses, ValueId};
+use super::list::{Emitter, List, Node, Uses, ValueId, Writers};
 
 /// Nodes are numbered by their place in the list that the pass began with.
 pub(super) struct Rewriter {
@@ -12,10 +13,9 @@ pub(super) struct Rewriter {
     /// Those that are still to be visited.
     pending: Vec<Option<Node>>,
     uses: Uses,
-    /// For each value, the node that first wrote it; and the place of the emitted one that does now.
-    origins: Vec<Option<usize>>,
-    writers: Vec<Option<usize>>,
-    replacements: Vec<ValueId>,
+    /// Among the emitted nodes.
+    writers: Writers,
+    replacements: FxHashMap<ValueId, ValueId>,
 }
 
 /// Calls `rule` with each node that an earlier call has not [taken](Rewriter::take).
@@ -23,24 +23,30 @@ pub(super) fn rewrite(
     mut list: List,
     mut rule: impl FnMut(&mut Rewriter, Node) -> Result<()>,
 ) -> Result<List> {
-    let (uses, origins, values) = (list.uses(), list.writers(), list.values.len());
+    let uses = list.uses();
     list.is_live = false;
     let emitted = Vec::with_capacity(list.nodes.len());
     let pending = std::mem::replace(&mut list.nodes, emitted).into_iter().map(Some).collect();
     let mut graph =
-        Rewriter { list, pending, uses, origins, writers: Vec::new(), replacements: (0..values).collect() };
+        Rewriter { list, pending, uses, writers: Writers::default(), replacements: FxHashMap::default() };
     for index in 0..graph.pending.len() {
         let (Some(node), first) = (graph.take(index), graph.list.nodes.len()) else { continue };
         rule(&mut graph, node)?;
-        graph.writers.resize(graph.list.values.len(), None);
         for (place, node) in graph.list.nodes.iter().enumerate().skip(first) {
-            node.results.iter().for_each(|&value| graph.writers[value] = Some(place));
+            graph.writers.add(place, node);
         }
     }
     let Rewriter { mut list, replacements, .. } = graph;
-    list.outputs.iter_mut().for_each(|output| output.0 = replacements[output.0]);
-    list.writes.iter_mut().for_each(|write| write.1 = replacements[write.1]);
+    let outputs = list.outputs.iter_mut().map(|output| &mut output.0);
+    replace_all(outputs.chain(list.writes.iter_mut().map(|write| &mut write.1)), &replacements);
     Ok(list)
+}
+
+fn replace_all<'a>(
+    values: impl Iterator<Item = &'a mut ValueId>,
+    replacements: &FxHashMap<ValueId, ValueId>,
+) {
+    values.for_each(|value| *value = *replacements.get(value).unwrap_or(value));
 }
 
 impl Rewriter {
@@ -67,18 +73,18 @@ impl Rewriter {
 
     /// The number of the node that writes `value`, if that is still to be visited.
     pub fn pending_writer(&self, value: ValueId) -> Option<usize> {
-        self.origins[value].filter(|&index| self.pending[index].is_some())
+        self.uses.writers.of(value).filter(|&index| self.pending[index].is_some())
     }
 
     /// The node that writes `value`, if the rule emitted it in an earlier call.
     pub fn writer(&self, value: ValueId) -> Option<&Node> {
-        Some(&self.list.nodes[(*self.writers.get(value)?)?])
+        Some(&self.list.nodes[self.writers.of(value)?])
     }
 
     /// Removes a pending node, which the rule then answers for.
     pub fn take(&mut self, index: usize) -> Option<Node> {
         let mut node = self.pending[index].take()?;
-        node.inputs.iter_mut().for_each(|value| *value = self.replacements[*value]);
+        replace_all(node.inputs.iter_mut(), &self.replacements);
         Some(node)
     }
 
@@ -95,6 +101,6 @@ impl Rewriter {
 
     /// Makes all later uses of `old` read `new`.
     pub fn replace(&mut self, old: ValueId, new: ValueId) {
-        self.replacements[old] = new;
+        self.replacements.insert(old, new);
     }
 }

@@ -19,11 +19,11 @@ fn is_gradient_of(backward: &Node, forward: &Node) -> bool {
 
 pub(super) fn run(list: List) -> Result<List> {
     let is_forward = |node: &Node| node.call.op_as::<CrossEntropy>().is_some_and(|op| !op.gradient);
-    // For each value, the last loss or impure node that it depends on. It cannot be computed before that.
-    let mut barrier = vec![None; list.values.len()];
-    for (index, node) in list.nodes.iter().enumerate() {
+    // For each value, the last loss or impure node that it depends on, counted from 1. It cannot be computed before that.
+    let mut barrier = vec![0u32; list.values.len()];
+    for (node, index) in list.nodes.iter().zip(1..) {
         let own = (is_forward(node) || !node.is_pure()).then_some(index);
-        let last = own.or_else(|| node.inputs.iter().filter_map(|&value| barrier[value]).max());
+        let last = own.or_else(|| node.inputs.iter().map(|&value| barrier[value]).max()).unwrap_or(0);
         node.results.iter().for_each(|&value| barrier[value] = last);
     }
     rewrite(list, |graph, forward| {

@@ -5,11 +5,11 @@ use crate::region::Phase;
 use crate::step::list::{List, reorder};
 
 pub(super) fn run(mut list: List) -> List {
-    let writers = list.writers();
+    let writers = list.uses().writers;
     let mut moves = Vec::from_iter(list.nodes.iter().map(|node| node.region.phase == Phase::Collective));
     for (index, node) in list.nodes.iter().enumerate().rev() {
         let is_moved = moves[index];
-        for writer in node.inputs.iter().filter_map(|&value| writers[value]).filter(|_| is_moved) {
+        for writer in node.inputs.iter().filter_map(|&value| writers.of(value)).filter(|_| is_moved) {
             moves[writer] |=
                 list.nodes[writer].region.phase == Phase::Optimizer && list.nodes[writer].is_pure();
         }
@@ -20,7 +20,8 @@ pub(super) fn run(mut list: List) -> List {
     for (index, node) in list.nodes.iter().enumerate() {
         // Packing waits for the collective before it, as its stream would make it.
         let keeps_order = node.call.op().has_effects() || node.region.phase == Phase::Collective;
-        let operands = node.inputs.iter().filter_map(|&value| writers[value]).map(|writer| anchors[writer]);
+        let operands =
+            node.inputs.iter().filter_map(|&value| writers.of(value)).map(|writer| anchors[writer]);
         let earliest = operands.chain(keeps_order.then_some(last_effect)).max().unwrap_or(0);
         anchors.push(if moves[index] { earliest } else { index + 1 });
         if keeps_order {
