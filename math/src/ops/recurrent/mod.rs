@@ -1,4 +1,4 @@
-//! Stacks of LSTM and GRU layers. Each layer and direction is one [`Sweep`] over the sequences, which runs in Hotloop's own
+//! Stacks of LSTM and GRU layers. Each layer and direction is one sweep over the sequences, which runs in Hotloop's own
 //! kernels, in cuDNN's or in basic operations.
 
 mod basic;
