@@ -15,50 +15,33 @@ struct Settings {
     f32 decay, a, b, log_a, log_b, epsilon, tame_rate, unused;
 };
 
-// What is the same for all elements of a parameter.
-struct Factors {
-    f32 rate, scale, step, root_scale;
-
-    Factors() = default;
-    // The last two hold 1 - beta^count, without the cancellation of computing it so.
-    INLINE Factors(const Settings &settings, f32 rate, f32 scale, f32 count)
-        : rate(rate), scale(scale), step(rate / -expm1f(count * settings.log_a)), root_scale(rsqrtf(-expm1f(count * settings.log_b))) {}
-};
-
-// Within two units in the last place, as __fdividef is. The exactly rounded forms hide under the memory's time too, but a card
-// at its power limit then has less for the matmuls.
-INLINE f32 short_sqrt(f32 x) {
-    asm("sqrt.approx.f32 %0, %1;" : "=f"(x) : "f"(x));
-    return x;
-}
-
 template <int N> struct Values {
     f32 gradient[N], weight[N], first[N], second[N];
 
     INLINE Values(const Entry &entry, u64 at) {
+        entry.extent.load_gradient(entry.gradient, at, gradient);
         load(entry.weights + at, weight);
         if constexpr (MOMENTS > 0) load(entry.first + at, first);
         if constexpr (MOMENTS > 1) load(entry.second + at, second);
-        // Last, since widening it waits for it.
-        entry.extent.load_gradient(entry.gradient, at, gradient);
     }
 
-    INLINE void move(const Settings &settings, const Factors &by) {
+    INLINE void move(const Settings &settings, f32 rate, f32 scale, f32 count) {
         const f32 decay = settings.decay, a = settings.a, b = settings.b;
+        // 1 - beta^count, without the cancellation of computing it so.
+        const f32 step = rate / -expm1f(count * settings.log_a), root_scale = rsqrtf(-expm1f(count * settings.log_b));
         UNROLL for (int i = 0; i < N; i++) {
-            f32 slope = gradient[i] * by.scale;
+            f32 slope = gradient[i] * scale;
             if constexpr (MOMENTS == 2) {
                 first[i] += a * (slope - first[i]);
                 second[i] += b * slope * slope - b * second[i];
-                const f32 change = __fdividef(by.step * first[i], short_sqrt(second[i]) * by.root_scale + settings.epsilon);
-                weight[i] = weight[i] * (1.0f - by.rate * decay) - change;
+                weight[i] = weight[i] * (1.0f - rate * decay) - step * first[i] / (sqrtf(second[i]) * root_scale + settings.epsilon);
             } else {
                 if (decay != 0.0f) slope += decay * weight[i];
                 if constexpr (MOMENTS == 1) {
                     first[i] = a * first[i] + slope;
                     slope = b != 0.0f ? slope + a * first[i] : first[i];
                 }
-                weight[i] -= by.rate * slope;
+                weight[i] -= rate * slope;
             }
         }
     }
@@ -73,15 +56,12 @@ KERNEL(THREADS) update(const __grid_constant__ Table<Entry> table, const u8 *act
     const bool is_active = active[entry.position];
 
     f32 largest = 0.0f;
-    Factors factors;
-    bool is_first = true;
     for_piece(entry.extent, [&](u64 at, auto width) {
         Values<width.VALUE> values(entry, at);
         // A small update's time goes to waiting, so all loads above start before the first is needed.
         asm volatile("" ::: "memory");
-        if (is_first) factors = Factors(settings, rate, scale, count), is_first = false;
         if (!is_active) return;
-        values.move(settings, factors);
+        values.move(settings, rate, scale, count);
         store(entry.weights + at, values.weight);
         if constexpr (MOMENTS > 0) store(entry.first + at, values.first);
         if constexpr (MOMENTS > 1) store(entry.second + at, values.second);
@@ -93,12 +73,11 @@ KERNEL(THREADS) update(const __grid_constant__ Table<Entry> table, const u8 *act
 
 // Works this thread's share of a piece out without storing it. Returns the reason to refuse it, or 0.
 __noinline__ __device__ i64 try_out(const Entry &entry, u32 piece, const Settings &settings, f32 rate, f32 scale, f32 count) {
-    const Factors factors(settings, rate, scale, count);
     i64 reason = 0;
     for (u64 at = entry.extent.start_of(piece) + threadIdx.x; at < min(entry.extent.len, entry.extent.start_of(piece + 1)); at += THREADS) {
         Values<1> values(entry, at);
         const f32 old = values.weight[0];
-        values.move(settings, factors);
+        values.move(settings, rate, scale, count);
         const f32 weight = values.weight[0];
         bool is_finite = weight == old || isfinite(BF16_COPY ? (f32)bf16(weight) : weight);
         if constexpr (MOMENTS > 0) is_finite &= isfinite(values.first[0]);
