@@ -3,12 +3,10 @@
 use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid, Kernel, TensorMap};
 
-use super::{Compiler, Source};
+use super::{Compiler, DEFAULT_SHARED, Source};
 use crate::op::Scratch;
 use crate::{CudaPlan, Frame};
 
-/// The shared memory that a block gets without asking.
-const DEFAULT_SHARED: usize = 48 << 10;
 /// The words of a kernel's argument that every GPU takes.
 const MOST_WORDS: usize = 512;
 

@@ -20,6 +20,10 @@ pub(crate) const HOPPER_SOURCE: &str = include_str!("hopper.cuh");
 /// The threads that issue a wgmma together, and all the shared memory that a Hopper's block can have.
 pub(crate) const WARPGROUP: usize = 128;
 pub(crate) const HOPPER_SHARED: usize = 227 << 10;
+/// The shared memory that a block gets without asking.
+pub(crate) const DEFAULT_SHARED: usize = 48 << 10;
+/// The most blocks of a cluster that every GPU with clusters can run.
+pub(crate) const LARGEST_CLUSTER: usize = 8;
 
 /// Before compute capability 7.0, a kernel's arguments cannot hold the optimizer's table of tensors.
 const OLDEST_ARCHITECTURE: u32 = 70;

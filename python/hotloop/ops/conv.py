@@ -2,9 +2,7 @@
 
 from .._errors import require
 from .._native import Tensor
-from .table import Call, repeated, rule
-
-Sizes = list[int] | int
+from .table import Call, Sizes, of_image, repeated, rule
 
 
 @rule("conv1d", "conv2d", "conv3d")
@@ -49,7 +47,7 @@ def conv_transpose(
         own.reshape(own.shape[:2] + [1] * (2 - rank) + own.shape[2:]) for own in (batched(at.cast(x), weight), at.cast(weight))
     )
     options = (stride, 1), (padding, 0), (dilation, 1), (output_padding, 0)
-    *window, extra = ([absent] * (2 - rank) + repeated(sizes, rank) for sizes, absent in options)
+    *window, extra = (of_image(sizes, rank, absent) for sizes, absent in options)
     return x.conv_transpose2d(weight, at.cast_given(bias), window, groups, extra).reshape(at.shape)
 
 

@@ -5,16 +5,14 @@ import math
 
 from .._errors import require
 from .._native import Tensor
-from .table import Call, repeated, rule
-
-Sizes = list[int] | int
+from .table import Call, Sizes, of_image, repeated, rule
 
 
 def windowed(rank: int, x: Tensor, size: Sizes, stride: Sizes | None, padding: Sizes) -> tuple[Tensor, list[list[int]]]:
     """`x` as a batch of images, and the window on those. A sequence is an image of one row."""
     *batch, channels = x.shape[:-rank]
     images = x.reshape([math.prod(batch), channels] + [1] * (2 - rank) + x.shape[-rank:])
-    return images, [[absent] * (2 - rank) + repeated(own, rank) for own, absent in ((size, 1), (stride or size, 1), (padding, 0))]
+    return images, [of_image(own, rank, absent) for own, absent in ((size, 1), (stride or size, 1), (padding, 0))]
 
 
 def max_pool(

@@ -89,7 +89,15 @@ def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     return x if length == x.shape[axis] else x.slice_by(axis, start, start + length, 1)
 
 
+Sizes = list[int] | int
+
+
 def repeated(sizes: Sequence[int] | int, count: int) -> list[int]:
     """One size stands for all axes."""
     sizes = [sizes] if isinstance(sizes, int) else list(sizes)
     return sizes * count if len(sizes) == 1 else sizes
+
+
+def of_image(sizes: Sizes, rank: int, absent: int) -> list[int]:
+    """For both axes of an image. A sequence is an image of one row, and has `absent` down it."""
+    return [absent] * (2 - rank) + repeated(sizes, rank)

@@ -4,7 +4,7 @@ use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid};
 
 use super::CrossEntropy;
-use crate::cuda::{Compiler, Rows, Source, row_vector};
+use crate::cuda::{Compiler, LARGEST_CLUSTER, Rows, Source, row_vector};
 use crate::ops::indices::IGNORED;
 use crate::{CudaPlan, View};
 
@@ -13,8 +13,8 @@ use crate::{CudaPlan, View};
 const KEEPING: [[usize; 4]; 4] = [
     [1, 1024, 110 << 10, 165 << 10],
     [1, 1024, 224 << 10, 264 << 10],
-    [8, 256, 54 << 10, 432 << 10],
-    [8, 256, 64 << 10, usize::MAX],
+    [LARGEST_CLUSTER, 256, 54 << 10, 432 << 10],
+    [LARGEST_CLUSTER, 256, 64 << 10, usize::MAX],
 ];
 
 pub(super) fn plan(op: CrossEntropy, inputs: &[View], compiler: &Compiler) -> Result<CudaPlan> {

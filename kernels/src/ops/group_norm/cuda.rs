@@ -4,21 +4,21 @@ use hotloop_hl::Result;
 
 use super::{GroupNorm, narrowest_slab};
 use crate::cuda::launches::{Launches, Place, Shape, Structure};
-use crate::cuda::{Compiler, HOPPER_SHARED, HOPPER_SOURCE, Source, with_tiles};
+use crate::cuda::{
+    Compiler, DEFAULT_SHARED, HOPPER_SHARED, HOPPER_SOURCE, LARGEST_CLUSTER, Source, with_tiles,
+};
 use crate::ops::image::cuda::vector;
 use crate::{CudaPlan, View};
 
 /// The most vectors across a slab.
 pub(super) const MOST_SIDE: usize = 64;
-/// The shared memory that any GPU gives a block, and what it sets aside for each.
-const LEAST_SHARED: usize = 48 << 10;
+/// The shared memory that a GPU sets aside for each block.
 const RESERVED_SHARED: usize = 1 << 10;
 /// A slab has at least a cache line of each pixel, and enough elements to be worth a block's sums.
 const LEAST_CHANNELS: usize = 64;
 const LEAST_ELEMENTS: usize = 8 << 10;
 /// Each block pays for its sums, so it takes as much as lets two share a multiprocessor.
 const BLOCK_BYTES: usize = 88 << 10;
-const LARGEST_CLUSTER: usize = 8;
 
 pub(super) fn plan(op: GroupNorm, images: &View, compiler: &Compiler) -> Result<CudaPlan> {
     let ([samples, pixels, channels], dtype) = (images.dims()?, images.dtype());
@@ -44,8 +44,11 @@ pub(super) fn plan(op: GroupNorm, images: &View, compiler: &Compiler) -> Result<
     // The fields of `Shared` after the first, with their padding.
     let sums =
         (stacked + 2 * cluster) * slab * 8 / operands + 8 * slab / (channels / op.groups) + 4 * slab + 48;
-    let room =
-        if is_hopper { (HOPPER_SHARED + RESERVED_SHARED) / resident - RESERVED_SHARED } else { LEAST_SHARED };
+    let room = if is_hopper {
+        (HOPPER_SHARED + RESERVED_SHARED) / resident - RESERVED_SHARED
+    } else {
+        DEFAULT_SHARED
+    };
     let (turns, turn) =
         (pixels.div_ceil(cluster * stacked), side * stacked * operands * vector * dtype.size());
     let held = turns.min(room.saturating_sub(sums) / turn).max(1);

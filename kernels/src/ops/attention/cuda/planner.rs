@@ -127,7 +127,7 @@ impl<'a> Planner<'a> {
         let all =
             all.chain([("MASK_STEP", step(mask)), ("BIAS_STEP", step(bias))]).chain(defines.iter().copied());
         let is_wide = bias.as_ref().is_some_and(|bias| bias.view.dtype() == DType::F32);
-        all.fold(Source::new(), |source, (name, value)| source.text(&format!("#define {name} {value}")))
+        all.fold(Source::new(), |source, (name, value)| source.define(name, value))
             .text(&format!(
                 "typedef {element} Stored;\ntypedef {} Bias;",
                 if is_wide { c_type(DType::F32) } else { element }

@@ -95,9 +95,7 @@ fn definitions(segments: &[Segment], layout: &Layout, tiling: &Tiling, is_direct
         ("DIRECT", is_direct.into()),
         ("PREFETCH", (!is_direct && tiling.steps <= MOST_PREFETCHED_STEPS).into()),
     ];
-    let source = defines
-        .iter()
-        .fold(Source::new(), |source, (name, value)| source.text(&format!("#define {name} {value}")));
+    let source = defines.iter().fold(Source::new(), |source, (name, value)| source.define(name, *value));
     let nodes = Vec::from_iter(segments.iter().flat_map(|own| own.epilogue.expr().nodes.iter().copied()));
     with_functions(source.text(TILE_SOURCE).text(HOPPER_SOURCE), &nodes, 1, first.vector())
 }

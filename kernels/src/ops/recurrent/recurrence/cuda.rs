@@ -4,14 +4,12 @@ use hotloop_hl::cuda::{Args, Grid, Target};
 use hotloop_hl::{Result, ensure};
 
 use super::{Cell, Recurrence};
-use crate::cuda::{Compiler, Source, without_gpu};
+use crate::cuda::{Compiler, LARGEST_CLUSTER, Source, without_gpu};
 use crate::{CudaPlan, DType};
 
 /// The sequences of a cluster, and the units of a warp: the short side of a tensor core's tile.
 pub(super) const TILE: usize = 8;
-/// The most blocks of a cluster that every GPU with clusters can run.
-const LARGEST_CLUSTER: usize = 8;
-/// The widest layer whose matrix fits in such a cluster.
+/// The widest layer whose matrix fits in the largest cluster.
 const WIDEST: usize = 512;
 /// The most 16-byte fragments of the matrix that a thread keeps in registers.
 const HELD: usize = 40;
