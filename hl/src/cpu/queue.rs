@@ -175,7 +175,10 @@ impl Shared {
 
     /// Lets the queue go on after a change.
     fn move_on(&self, state: &mut MutexGuard<'_, State>) {
-        self.changed.notify_all();
+        // Waking an idle thread for nothing would cost a system call after each small operation.
+        if !state.entries.is_empty() {
+            self.changed.notify_all();
+        }
         if self.status.is_inline() {
             self.run_tasks(state);
         }
