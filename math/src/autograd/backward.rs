@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use hotloop_hl::{Result, ensure, error};
 use hotloop_kernels::DType;
-use rustc_hash::{FxHashMap, FxHashSet};
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::deferred::Deferred;
 use super::role::Note;
@@ -15,8 +16,8 @@ use crate::formula::map;
 use crate::region::{Phase, Region};
 use crate::site::Scope;
 
-/// The gradient of each leaf, by its id.
-pub(super) type Leaves = FxHashMap<u64, Tensor>;
+/// The gradient of each leaf, by its id. In this map they lie in the layers' order, in which an optimizer asks for them.
+pub(super) type Leaves = IndexMap<u64, Tensor, FxBuildHasher>;
 
 /// The gradients that have reached each output of each node so far.
 struct Frontier {
