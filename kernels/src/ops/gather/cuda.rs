@@ -15,8 +15,10 @@ const KEYS_ALONE: usize = 8192;
 /// Each block reads the counts of all others.
 const MOST_SORT_BLOCKS: usize = 128;
 
-/// Sorted rows that one thread adds up.
+/// The most terms that one thread adds up. Where that leaves a multiprocessor too few threads, they take fewer.
 const RUN: usize = 32;
+const BUSY_THREADS: usize = 512;
+const SHORTEST_SPAN: usize = 4;
 /// The runs are few, and small blocks spread them evenly.
 const RUN_THREADS: usize = 64;
 /// The pieces of the output that one thread zeroes.
@@ -81,17 +83,21 @@ pub(super) fn scatter_add(op: &ScatterAddRows, call: &Call, compiler: &Compiler)
     let (pairs, mut launches) = (call.inputs().as_chunks::<2>().0, Launches::new(compiler));
     let vector = pairs.iter().map(|[values, _]| row_vector(values.shape()[1], &[values])).min().unwrap_or(1);
     let (mut clearing, mut by_level) = (Vec::new(), Vec::<Vec<Job>>::new());
+    let pieces: usize = pairs.iter().map(|[values, _]| values.len() / vector).sum();
+    let enough = BUSY_THREADS * compiler.target().multiprocessors as usize;
     for (pair, ([values, _], &rows)) in pairs.iter().zip(&op.rows).enumerate() {
         let ([count, width], out) =
             (values.dims()?, if op.onto { Place::Input(2) } else { Place::Output(pair, 0) });
         let (mut terms, mut entries, mut stride) = (Place::Input(2 * pair), count, values.strides()[0]);
         for level in 0.. {
-            let runs = entries.div_ceil(RUN);
+            // Each level has two terms for each run of the one below.
+            let (runs, fewer) = (entries.div_ceil(RUN), (RUN / 2).pow(level as u32));
+            let span = (pieces / fewer / enough).next_power_of_two().clamp(SHORTEST_SPAN, RUN);
             let partials = (runs > 1).then(|| launches.scratch(2 * runs * width * 4));
             let fields =
                 Structure::default().address(terms).address(Place::Input(2 * pair + 1)).address(partials);
-            let fields = fields.address(out).words(&[stride, rows, width]);
-            let fields = fields.halves(&[count, entries, position_bits(count), level]);
+            let fields = fields.address(out).words(&[stride, rows, width, 2 * fewer]);
+            let fields = fields.halves(&[count, entries, position_bits(count), span]);
             if level == 0 && !op.onto {
                 clearing.push(Job {
                     blocks: (rows * width / vector).div_ceil(CLEARED * THREADS),
@@ -99,7 +105,10 @@ pub(super) fn scatter_add(op: &ScatterAddRows, call: &Call, compiler: &Compiler)
                 });
             }
             by_level.resize_with(by_level.len().max(level + 1), Vec::new);
-            by_level[level].push(Job { blocks: (runs * width / vector).div_ceil(RUN_THREADS), fields });
+            by_level[level].push(Job {
+                blocks: (entries.div_ceil(span) * width / vector).div_ceil(RUN_THREADS),
+                fields,
+            });
             let Some(partials) = partials else { break };
             (terms, entries, stride) = (partials, 2 * runs, width);
         }
