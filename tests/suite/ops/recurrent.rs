@@ -313,6 +313,21 @@ on_each_device! {
         }
     }
 
+    fn a_gate_near_one_keeps_the_gradient_of_a_long_memory(_) {
+        // With no weights, each step multiplies the cell by the forget gate, or a GRU's state by its update gate.
+        let (steps, bias) = (2000, 7.25f64);
+        let gate = 1.0 / (1.0 + (-bias).exp());
+        for (kind, state, result) in [(LSTM, 6, 2), (GRU, 5, 1)] {
+            let layer = Layer(kind, false);
+            let mut operands = layer.tensors(steps, 1, 8, DType::Bf16)?.map(|tensor| tensor.mul(0.0).unwrap());
+            operands[3] = operands[3].add(bias)?;
+            operands[state] = operands[state].tracked()?;
+            let gradients = layer.forward(&operands)?[result].sum()?.backward()?;
+            let found = Array::of(gradients.of(&operands[state])?)?.values;
+            assert_close(&found, &[gate.powi(steps as i32); 8], 5e-3, &format!("{kind:?}"));
+        }
+    }
+
     fn padding_reaches_no_reduction_or_gradient(_) {
         let x = Tensor::from_slice(&[-3.0, -1.0, f32::NAN, f32::INFINITY, f32::NAN, 7.0], [2, 3])?.tracked()?;
         let lengths = Tensor::from_slice(&[2u8, 0], [2])?;

@@ -85,9 +85,9 @@ CLUSTER_KERNEL recurrence_backward(const T *matrix, uint4 *kept, const T *of_out
         // An LSTM's last sum moves the hidden state instead.
         float factors[4][2], forget[2], through[2];
         UNROLL for (int i = 0; i < 2; i++) {
-            const float first = unpacked<false>(gates.x, i), third = unpacked<IS_GRU && IS_BF16>(gates.z, i);
-            const float last = unpacked<false>(gates.w, i), old = i ? before.y : before.x;
-            forget[i] = unpacked<false>(gates.y, i);
+            const float first = unpacked_sigmoid(gates.x, i), third = unpacked<IS_GRU && IS_BF16>(gates.z, i);
+            const float last = IS_GRU ? unpacked<false>(gates.w, i) : unpacked_sigmoid(gates.w, i), old = i ? before.y : before.x;
+            forget[i] = unpacked_sigmoid(gates.y, i);
             factors[1][i] = (IS_GRU ? old - last : old) * forget[i] * (1.0f - forget[i]);
             if constexpr (IS_GRU) {
                 factors[3][i] = (1.0f - forget[i]) * (1.0f - last * last);

@@ -190,6 +190,18 @@ template <int COUNT> struct Mail {
     }
 };
 
+// A sigmoid above a half is kept as minus its distance from 1. Rounded whole, a forget gate near 1 would lose its slope, and
+// put the gradient of a long memory out by the same factor in every step.
+INLINE u32 packed_sigmoids(const float (&gates)[2]) {
+    auto folded = [](float gate) { return gate > 0.5f ? copysignf(1.0f - gate, -1.0f) : gate; };
+    return packed<false>(folded(gates[0]), folded(gates[1]));
+}
+
+INLINE float unpacked_sigmoid(u32 word, int half) {
+    const float folded = unpacked<false>(word, half);
+    return word & 0x8000u << 16 * half ? 1.0f + folded : folded;
+}
+
 // What the forward pass keeps, in the order of the threads: each step's activated gates, and then the cells before
 // each step and after the last. Gates lie within [-1, 1], where f16 is the more precise of the narrow types. A GRU's third
 // sum has no such bound, and is kept as it is, in T.

@@ -104,9 +104,9 @@ CLUSTER_KERNEL recurrence_forward(const T *projected, const T *matrix, const T *
             hidden[i] = is_padding ? hidden[i] : next_hidden;
         }
         publish(step + 1);
-        auto word = [&](int gate) { return packed<false>(gates[gate][0], gates[gate][1]); };
         const u32 third = packed<IS_GRU && IS_BF16>(gates[2][0], gates[2][1]);
-        if (kept) *reserve.gates(step) = make_uint4(word(0), word(1), third, word(3));
+        const u32 last = IS_GRU ? packed<false>(gates[3][0], gates[3][1]) : packed_sigmoids(gates[3]);
+        if (kept) *reserve.gates(step) = make_uint4(packed_sigmoids(gates[0]), packed_sigmoids(gates[1]), third, last);
     }
     at.write(last_cell, cell);
     // No block may end while another's stores are on their way.
