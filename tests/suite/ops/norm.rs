@@ -155,6 +155,27 @@ on_each_device! {
         }
     }
 
+    fn a_sample_has_one_group_norm_wherever_it_lies_in_a_large_batch(device) {
+        // On a GPU each block or cluster then takes several slabs, the last kind of which overflows its shared memory.
+        for [repeats, pixels, channels] in [[300, 9, 40], [45, 2000, 96], [15, 20_001, 96]] {
+            let repeats = if device.is_cuda() { repeats } else { 2 };
+            let [x, gradient] = [(); 2].map(|()| Tensor::normal([3, pixels, channels], 1.0, 2.0).unwrap());
+            let weight = Tensor::uniform([channels], 0.5, 1.5)?.tracked()?;
+            let both_passes = |repeats: usize| -> Result<[Tensor; 3]> {
+                let batch = |three: &Tensor| Tensor::concat(&vec![three.cast(DType::Bf16)?; repeats], 0)?.transpose(1, 2);
+                let x = batch(&x)?.tracked()?;
+                let normed = x.group_norm(4, Some(&weight), None, 1e-5)?;
+                let gradients = normed.mul(batch(&gradient)?)?.sum()?.backward()?;
+                Ok([normed.detach(), gradients.of(&x)?.clone(), gradients.of(&weight)?.div(repeats as f64)?])
+            };
+            let (few, many) = (both_passes(1)?, both_passes(repeats)?);
+            for (few, many) in few.iter().zip(&many).take(2) {
+                assert_eq!(many.unflatten(0, [repeats, 3])?.sub(few)?.abs()?.max()?.item::<f32>()?, 0.0);
+            }
+            assert_close(&Array::of(&many[2])?.values, &Array::of(&few[2])?.values, 1e-4, "the weight's gradient");
+        }
+    }
+
     fn groups_that_do_not_fit_are_errors(_) {
         let x = Tensor::ones([2, 6, 3], DType::F32)?;
         assert_fails(x.group_norm(4, None, None, 1e-5), &["group_norm", "4 groups", "[2, 6, 3]"]);

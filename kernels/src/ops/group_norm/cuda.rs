@@ -19,6 +19,8 @@ const LEAST_CHANNELS: usize = 64;
 const LEAST_ELEMENTS: usize = 8 << 10;
 /// Each block pays for its sums, so it takes as much as lets two share a multiprocessor.
 const BLOCK_BYTES: usize = 88 << 10;
+/// `cp.async.wait_group` counts no further.
+const MOST_HELD: usize = 48;
 
 pub(super) fn plan(op: GroupNorm, images: &View, compiler: &Compiler) -> Result<CudaPlan> {
     let ([samples, pixels, channels], dtype) = (images.dims()?, images.dtype());
@@ -31,40 +33,47 @@ pub(super) fn plan(op: GroupNorm, images: &View, compiler: &Compiler) -> Result<
     let bytes = pixels * slab * operands * dtype.size();
     let cluster =
         if is_hopper { bytes.div_ceil(BLOCK_BYTES).next_power_of_two().min(LARGEST_CLUSTER) } else { 1 };
-    let (resident, threads) = match (bytes / cluster) >> 10 {
-        _ if !is_hopper => (2, 256),
-        ..=42 => (4, 128),
-        43..=64 if op.is_gradient => (3, 256),
-        43..=104 => (2, 256),
-        _ => (1, 512),
-    };
+    let (resident, threads) = if is_hopper && bytes / cluster > BLOCK_BYTES { (1, 512) } else { (2, 256) };
 
-    let side = slab / vector;
-    let stacked = (threads / side).min(pixels.div_ceil(cluster));
+    let (side, group) = (slab / vector, channels / op.groups);
+    let turns = pixels.div_ceil(cluster * (threads / side));
+    let (stacked, run) = (pixels.div_ceil(cluster * turns), vector.min(1 << group.trailing_zeros()));
     // The fields of `Shared` after the first, with their padding.
-    let sums =
-        (stacked + 2 * cluster) * slab * 8 / operands + 8 * slab / (channels / op.groups) + 4 * slab + 48;
+    let (sums, of_threads, of_channels) =
+        if op.is_gradient { (8, vector, slab.div_ceil(cluster)) } else { (16, vector / run, 0) };
+    let sums = sums
+        * (of_threads * (side * stacked + 1) + cluster.min(2) * cluster * (slab / group + of_channels))
+        + 8 * (slab / group + if op.is_gradient { slab } else { 1 })
+        + 48;
     let room = if is_hopper {
         (HOPPER_SHARED + RESERVED_SHARED) / resident - RESERVED_SHARED
     } else {
         DEFAULT_SHARED
     };
-    let (turns, turn) =
-        (pixels.div_ceil(cluster * stacked), side * stacked * operands * vector * dtype.size());
-    let held = turns.min(room.saturating_sub(sums) / turn).max(1);
+    let turn = side * stacked * operands * vector * dtype.size();
+    let held = (room.saturating_sub(sums) / turn).clamp(1, MOST_HELD.min(2 * turns));
+    // A slab that overflows leaves some slots to what is on its way.
+    let kept = if turns <= held { turns } else { held - held / 8 };
+    // A cluster's blocks lie in one GPC, whose size need be no multiple of theirs.
+    let usable = compiler.target().multiprocessors as usize * if cluster > 2 { 6 } else { 7 } / 7;
+    let slabs = samples * (channels / slab);
+    let clusters = slabs.div_ceil(slabs.div_ceil((resident * usable / cluster).max(1)));
 
     let constants = [
         ("CHANNELS", channels),
-        ("GROUP", channels / op.groups),
+        ("GROUP", group),
         ("V", vector),
+        ("RUN", run),
         ("SIDE", side),
         ("STACKED", stacked),
         ("HELD", held),
-        ("OVERFLOWS", usize::from(held < turns)),
+        ("KEPT", kept),
+        ("OVERFLOWS", usize::from(kept < turns)),
         ("RESIDENT", resident),
     ];
     let source = with_tiles(Source::new(), dtype).text(if cluster > 1 { HOPPER_SOURCE } else { "" });
     let source = source.element("T", dtype).define("CLUSTER", cluster).define("BACKWARD", operands - 1);
+    let source = source.constant("SHARED_BYTES", held * turn + sums);
     let source = constants.iter().fold(source, |source, (name, value)| source.constant(name, value));
     let (input, output) = (|at| Some(Place::Input(at)), |at| Some(Place::Output(at, 0)));
     let addresses = match op.is_gradient {
@@ -72,14 +81,10 @@ pub(super) fn plan(op: GroupNorm, images: &View, compiler: &Compiler) -> Result<
         true => [input(0), input(2), input(1), None, input(3), output(1), output(0)],
     };
     let argument = addresses.into_iter().fold(Structure::default(), Structure::address);
-    let argument = argument.halves(&[
-        resident * compiler.target().multiprocessors as usize / cluster,
-        pixels,
-        op.epsilon.to_bits() as usize,
-    ]);
+    let argument = argument.halves(&[slabs, pixels, op.epsilon.to_bits() as usize]);
     let shape = Shape {
-        blocks: samples * (channels / slab) * cluster,
-        threads: side * stacked,
+        blocks: clusters * cluster,
+        threads: (side * stacked).next_multiple_of(32),
         shared_bytes: held * turn + sums,
     };
     let mut launches = Launches::new(compiler);

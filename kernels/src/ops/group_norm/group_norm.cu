@@ -1,13 +1,17 @@
-// Group norm on channels-last images, or with BACKWARD its gradient. A cluster of CLUSTER blocks takes a slab of one
-// sample: all pixels of SIDE vectors of V channels, which are whole groups. Each thread's pixels pass through a ring of
-// HELD slots in shared memory, forwards for the sums and backwards for the results. So only if that OVERFLOWS are
-// some read twice.
+// Group norm on channels-last images, or with BACKWARD its gradient. A cluster of CLUSTER blocks takes one slab after another:
+// all pixels of a sample, in SIDE vectors of V channels, which are whole groups.
+//
+// Each thread's pixels pass through a ring of HELD slots in shared memory, and a freed slot is filled at once, so the next slab
+// arrives while this one is stored. The last KEPT pixels stay there between the sums and the results. If the slab OVERFLOWS, the
+// earlier ones then come a second time.
 
 #define EACH(i, count) UNROLL for (int i = 0; i < count; i++)
 
-constexpr int THREADS = SIDE * STACKED, SLAB = SIDE * V, SLABS = CHANNELS / SLAB, OPERANDS = BACKWARD ? 2 : 1;
-// The pixels that a thread has in flight, and those of the next wave that it asks for.
-constexpr int AHEAD = HELD < 12 / OPERANDS ? HELD : 12 / OPERANDS, HINTED = OVERFLOWS ? 0 : 8 / OPERANDS;
+constexpr int ACTIVE = SIDE * STACKED, THREADS = (ACTIVE + 31) / 32 * 32, OPERANDS = BACKWARD ? 2 : 1;
+constexpr int SLAB = SIDE * V, SLABS = CHANNELS / SLAB, GROUPS = SLAB / GROUP;
+// A vector is RUNS runs of RUN channels, none of which crosses a group's edge.
+constexpr int RUNS = V / RUN;
+constexpr u64 STRIDE = (u64)CLUSTER * STACKED * CHANNELS;
 // Deviations are multiplied by this power of two, so that their squares overflow late.
 constexpr f32 SHRINK = 0x1p-40f;
 
@@ -20,28 +24,34 @@ struct Arguments {
     // The gradients of the bias and the weight, as [samples, 2, CHANNELS].
     f32 *parts;
     T *result;
-    // The clusters that run at once.
-    u32 wave, pixels;
+    u32 slabs, pixels;
     f32 epsilon;
 };
 
 typedef Pack<T, V> Piece;
 #if BACKWARD
-typedef f32 Total;
+typedef float2 Sums;
 #else
 // In f64, the mean of squares less the squared mean keeps far more digits than 16-bit values have.
-typedef double Total;
+typedef double2 Sums;
 #endif
 
 struct Shared {
-    Piece held[HELD][OPERANDS][THREADS];
-    Total of_threads[STACKED][SLAB], of_blocks[CLUSTER][2][SLAB];
-    float2 of_groups[SLAB / GROUP];
-    f32 weights[SLAB];
-#if CLUSTER > 1
-    Barrier has_blocks;
+    Piece held[HELD][OPERANDS][ACTIVE];
+    // For each channel, or going forward each run. The padding spreads the banks.
+    Sums of_threads[BACKWARD ? V : RUNS][ACTIVE + 1];
+    // Slabs take turns in two sets of what the cluster's blocks send. No block sends for slab n + 2 before it has every block's
+    // sums of n + 1, and those come after that block has read n.
+    struct {
+        Sums of_groups[CLUSTER][GROUPS];
+#if BACKWARD
+        Sums of_channels[CLUSTER][(SLAB + CLUSTER - 1) / CLUSTER];
 #endif
+    } received[CLUSTER > 1 ? 2 : 1];
+    float2 weighted[BACKWARD ? SLAB : 1], of_groups[GROUPS];
+    u64 barriers[2];
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 INLINE void start_copy(Piece &to, const T *from) {
 #if __CUDA_ARCH__ >= 800
@@ -65,66 +75,147 @@ template <int PENDING> INLINE void wait_copies() {
 #endif
 }
 
-#if CLUSTER > 1
+// Where a thread stands in its slabs.
+struct Place {
+    u32 rank = blockIdx.x % CLUSTER, within = threadIdx.x % SIDE * V, first_pixel = rank * STACKED + threadIdx.x / SIDE;
+    // The pixels of any thread, and of this one.
+    int turns, own_turns;
+
+    INLINE Place(u32 pixels)
+        : turns(OVERFLOWS ? divide_up(pixels, CLUSTER * STACKED) : KEPT),
+          own_turns(threadIdx.x < ACTIVE ? divide_up(pixels - min(first_pixel, pixels), CLUSTER * STACKED) : 0) {}
+
+    INLINE u64 start(u32 slab, u32 pixels) const {
+        return ((u64)(slab / SLABS) * pixels + first_pixel) * CHANNELS + slab % SLABS * SLAB + within;
+    }
+};
+
+// A thread's queue of pixels, across all its slabs.
+struct Ring {
+    const Arguments &a;
+    const Place &at;
+    // The next pixel to fetch, and the slot that it goes to.
+    u32 slab = blockIdx.x / CLUSTER, slot = 0;
+    int item = 0;
+    u64 start = at.start(slab, a.pixels);
+
+    INLINE Ring(const Arguments &a, const Place &at) : a(a), at(at) {}
+
+    INLINE auto &pieces(int ahead) const { return shared_as<Shared>().held[slot + ahead - (slot + ahead < HELD ? 0 : HELD)]; }
+
+    // The values of the pixel that is AHEAD places behind the oldest.
+    template <int AHEAD> INLINE void read(f32 (&values)[OPERANDS][V]) const {
+        wait_copies<HELD - 1 - AHEAD>();
+        EACH(i, OPERANDS) load(pieces(AHEAD)[i][threadIdx.x].elements, values[i]);
+    }
+
+    // Replaces the oldest pixel.
+    INLINE void fetch() {
+        const int turn = OVERFLOWS && item >= at.turns ? item - at.turns : item;
+        if (slab < a.slabs && turn < at.own_turns)
+            EACH(i, OPERANDS) start_copy(pieces(0)[i][threadIdx.x], a.operands[i] + start + turn * STRIDE);
+        commit_copies();
+        slot = slot + 1 < HELD ? slot + 1 : 0;
+        if (++item == 2 * at.turns - KEPT) item = 0, slab += gridDim.x / CLUSTER, start = at.start(slab, a.pixels);
+    }
+
+    // These call `visit(values, turn)` for each of the thread's pixels in a slab. The last stores what that leaves in `values[0]`.
+    template <int AHEAD, class Visit> INLINE void sum_one(int turn, Visit visit) const {
+        f32 values[OPERANDS][V];
+        if (turn < at.own_turns) read<AHEAD>(values), visit(values, turn);
+    }
+
+    template <int AHEAD = 0, class Visit> INLINE void sum(Visit visit) {
+        if constexpr (AHEAD == 0) for (int turn = 0; turn < at.turns - KEPT; turn++) sum_one<0>(turn, visit), fetch();
+        sum_one<AHEAD>(at.turns - KEPT + AHEAD, visit);
+        if constexpr (AHEAD + 1 < KEPT) sum<AHEAD + 1>(visit);
+    }
+
+    template <class Visit> INLINE void write(T *to, Visit visit) {
+#pragma unroll 2
+        for (int count = 0; count < at.turns; count++) {
+            const int turn = count - KEPT + (count < KEPT ? at.turns : 0);
+            f32 values[OPERANDS][V];
+            if (turn < at.own_turns) read<0>(values), visit(values), store<PASSING>(to + turn * STRIDE, values[0]);
+            fetch();
+        }
+    }
+};
 
 // Blocks store their sums into each other's memory. Such a store counts itself off on the receiver's barrier, which
 // saves the fences of a cluster-wide one. No block ends before all that is sent to it has come.
-INLINE void open_exchange(Shared &s) {
-    if (threadIdx.x == 0) {
-        s.has_blocks.init(1);
-        s.has_blocks.arrive_expecting(sizeof(s.of_blocks));
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    }
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
+struct Exchange {
+    Shared &s;
+    u32 round = 0;
 
-INLINE void begin_exchange() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+    INLINE auto &received() const { return s.received[CLUSTER > 1 ? round % 2 : 0]; }
+#if CLUSTER > 1
+    INLINE Barrier &barrier(u32 n) const { return (Barrier &)s.barriers[n % 2]; }
 
-INLINE void send(Shared &s, Total &to, Total value) {
-#define SEND(type) "{ .reg .u32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;" \
-                   "st.async.shared::cluster.mbarrier::complete_tx::bytes." type " [to], %3, [done]; }"
-    const u32 address = shared_address(&to), barrier = shared_address(&s.has_blocks);
-    EACH(rank, CLUSTER) {
-        if constexpr (BACKWARD) asm volatile(SEND("b32")::"r"(address), "r"(barrier), "r"(rank), "r"(__float_as_uint(value)) : "memory");
-        else asm volatile(SEND("b64")::"r"(address), "r"(barrier), "r"(rank), "l"(__double_as_longlong(value)) : "memory");
-    }
-}
-
-INLINE void end_exchange(Shared &s) {
-    s.has_blocks.wait(0);
-    for (int at = threadIdx.x; at < 2 * SLAB; at += THREADS) {
-        Total total = 0;
-        EACH(rank, CLUSTER) total += s.of_blocks[rank][at / SLAB][at % SLAB];
-        s.of_blocks[0][at / SLAB][at % SLAB] = total;
-    }
-}
-
-#else
-
-INLINE void open_exchange(Shared &) {}
-INLINE void begin_exchange() {}
-INLINE void send(Shared &, Total &to, Total value) { to = value; }
-INLINE void end_exchange(Shared &) {}
-
-#endif
-
-// Adds up all threads' two sums for each channel, in a fixed order, into `of_blocks[0]`.
-INLINE void sum_channels(Shared &s, const Total (&sums)[2][V]) {
-    begin_exchange();
-    EACH(which, 2) {
-        // Transposed, for no bank conflicts.
-        EACH(v, V) s.of_threads[threadIdx.x / SIDE][v * SIDE + threadIdx.x % SIDE] = sums[which][v];
-        __syncthreads();
-        for (int at = threadIdx.x; at < SLAB; at += THREADS) {
-            Total totals[4] = {};
-            EACH(row, STACKED) totals[row % 4] += s.of_threads[row][at];
-            send(s, s.of_blocks[blockIdx.x % CLUSTER][which][at % SIDE * V + at / SIDE], (totals[0] + totals[1]) + (totals[2] + totals[3]));
+    INLINE Exchange(Shared &s) : s(s) {
+        if (threadIdx.x == 0) {
+            EACH(n, 2) barrier(n).init(1);
+            asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
         }
-        if (which == 0) __syncthreads();
+        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
     }
-    end_exchange(s);
-    __syncthreads();
+
+    INLINE void begin(u32 count) const {
+        if (round == 0) asm volatile("barrier.cluster.wait;" ::: "memory");
+        if (threadIdx.x == 0) barrier(round).arrive_expecting(CLUSTER * count * sizeof(Sums));
+    }
+
+    INLINE void send(Sums &to, u32 rank, Sums value) const {
+#define SEND(type, kind, bits) \
+    asm volatile("{ .reg .u32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;" \
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2." type " [to], {%3, %4}, [done]; }" \
+                 ::"r"(shared_address(&to)), "r"(shared_address(&barrier(round))), "r"(rank), kind(bits(value.x)), kind(bits(value.y)) : "memory")
+        if constexpr (BACKWARD) SEND("b32", "r", __float_as_uint);
+        else SEND("b64", "l", __double_as_longlong);
+    }
+
+    INLINE void end() const { barrier(round).wait(round / 2 % 2); }
+#else
+    INLINE Exchange(Shared &s) : s(s) {}
+    INLINE void begin(u32) const {}
+    INLINE void send(Sums &to, u32, Sums value) const { to = value; }
+    INLINE void end() const { __syncthreads(); }
+#endif
+};
+
+INLINE constexpr int power_of_two_within(int most) { return most < 2 ? 1 : 2 * power_of_two_within(most / 2); }
+
+// The block finds `count` sums, at most MOST, of TERMS terms each, in a fixed order. Several lanes may share one, and they then
+// share the COPIES calls of `take(sum, total, copy)`.
+template <int MOST, int TERMS, int COPIES = 1, class Term, class Take> INLINE void add_up(int count, Term term, Take take) {
+    constexpr int USEFUL = TERMS / 2 > COPIES ? TERMS / 2 : COPIES, SPARE = THREADS / MOST;
+    constexpr int LANES = power_of_two_within(SPARE < USEFUL && SPARE < 32 ? SPARE : USEFUL < 32 ? USEFUL : 32);
+    const int own = threadIdx.x % LANES;
+    for (int sum = threadIdx.x / LANES; sum - lane() / LANES < count; sum += THREADS / LANES) {
+        Sums total = {};
+#pragma unroll 8
+        for (int first = 0; first < TERMS; first += LANES)
+            if (sum < count && first + own < TERMS) {
+                const Sums value = term(sum, first + own);
+                total.x += value.x, total.y += value.y;
+            }
+        total = {across<LANES>(total.x, Sum()), across<LANES>(total.y, Sum())};
+        if (sum < count) for (int copy = own; copy < COPIES; copy += LANES) take(sum, total, copy);
+    }
 }
+
+// What a thread needs of its channels in one slab.
+struct Factors {
+    f32 weights[V], biases[V];
+    float2 statistics[RUNS];
+
+    INLINE Factors(const Arguments &a, const Place &at, u32 slab) {
+        const u32 channel = slab % SLABS * SLAB + at.within;
+        load(a.weight + channel, weights);
+        if (BACKWARD) EACH(run, RUNS) statistics[run] = a.statistics[(u64)slab * GROUPS + (at.within + run * RUN) / GROUP];
+        else load(a.bias + channel, biases);
+    }
+};
 
 extern "C" __global__ void
 #if CLUSTER > 1
@@ -132,108 +223,96 @@ __cluster_dims__(CLUSTER, 1, 1)
 #endif
 __launch_bounds__(THREADS, RESIDENT) group_norm(const __grid_constant__ Arguments a) {
     Shared &s = shared_as<Shared>();
-    open_exchange(s);
-    const u32 rank = blockIdx.x % CLUSTER, first_channel = blockIdx.x / CLUSTER % SLABS * SLAB, sample = blockIdx.x / CLUSTER / SLABS;
-    const u32 within = threadIdx.x % SIDE * V, channel = first_channel + within, first_pixel = rank * STACKED + threadIdx.x / SIDE;
-    const int turns = divide_up(a.pixels - min(first_pixel, a.pixels), CLUSTER * STACKED);
-    const u64 start = ((u64)sample * a.pixels + first_pixel) * CHANNELS + channel;
-    constexpr u64 STRIDE = (u64)CLUSTER * STACKED * CHANNELS;
-    float2 *statistics = a.statistics + ((u64)sample * CHANNELS + first_channel) / GROUP;
-
-    // The same thread of the next wave. Its first pixels are asked into the L2 cache while this one waits for the sums.
-    const u32 later = blockIdx.x / CLUSTER + a.wave;
-    const u64 later_start = ((u64)(later / SLABS) * a.pixels + first_pixel) * CHANNELS + later % SLABS * SLAB + within;
-    const int hinted = later < gridDim.x / CLUSTER && threadIdx.x % SIDE % 2 == 0 ? min(turns, HINTED) : 0;
-
-    const auto fetch = [&](int turn) {
-        if (turn >= 0 && turn < turns) EACH(i, OPERANDS) start_copy(s.held[(u32)turn % HELD][i][threadIdx.x], a.operands[i] + start + turn * STRIDE);
-        commit_copies();
-    };
-    // These call `visit(values)` for each of the thread's pixels. The second stores what that leaves in `values[0]`.
-    const auto sum_pixels = [&](auto visit) {
-#pragma unroll 2
-        for (int turn = 0; turn < turns; turn++) {
-            f32 values[OPERANDS][V];
-            wait_copies<AHEAD - 1>();
-            EACH(i, OPERANDS) load(s.held[(u32)turn % HELD][i][threadIdx.x].elements, values[i]);
-            visit(values);
-            fetch(turn + AHEAD);
-        }
-        for (int turn = 0; turn < hinted; turn++)
-            EACH(i, OPERANDS) asm volatile("prefetch.global.L2 [%0];" ::"l"(a.operands[i] + later_start + turn * STRIDE));
-    };
-    const auto write_pixels = [&](auto visit) {
-#pragma unroll 2
-        for (int turn = turns - 1; turn >= 0; turn--) {
-            f32 values[OPERANDS][V];
-            if (OVERFLOWS) wait_copies<HELD - 1>();
-            EACH(i, OPERANDS) load(s.held[(u32)turn % HELD][i][threadIdx.x].elements, values[i]);
-            visit(values);
-            store<PASSING>(a.result + start + turn * STRIDE, values[0]);
-            if (OVERFLOWS) fetch(turn - HELD);
-        }
-    };
-
+    Exchange exchange(s);
+    const Place at(a.pixels);
+    Ring ring(a, at);
+    const auto share = 1 / ((decltype(Sums::x))a.pixels * GROUP);
     pdl_wait();
-    EACH(turn, AHEAD) fetch(turn);
-    f32 weights[V], means[V], scales[V];
-    load(a.weight + channel, weights);
-    const Total share = 1 / ((Total)a.pixels * GROUP);
+    // These are asked for a slab ahead, since they queue behind the pixels.
+    Factors coming(a, at, blockIdx.x / CLUSTER);
+#pragma unroll 4
+    for (int slot = 0; slot < HELD; slot++) ring.fetch();
 
+    for (u32 slab = blockIdx.x / CLUSTER; slab < a.slabs; slab += gridDim.x / CLUSTER, exchange.round++) {
+        const Factors own = coming;
+        coming = Factors(a, at, min(slab + gridDim.x / CLUSTER, a.slabs - 1));
+        auto &received = exchange.received();
+        const auto send_group = [&](int group, Sums total, int rank) { exchange.send(received.of_groups[at.rank][group], rank, total); };
+        const auto of_block = [&](int group, int rank) { return received.of_groups[rank][group]; };
+        float2 of_runs[RUNS];
+        const auto spread_groups = [&] {
+            __syncthreads();
+            EACH(run, RUNS) of_runs[run] = s.of_groups[(at.within + run * RUN) / GROUP];
+        };
+        T *result = a.result + at.start(slab, a.pixels);
 #if !BACKWARD
-    // A thread sums around its first pixel, so that a large mean costs no digits.
-    f32 biases[V], origins[V] = {}, sums[V] = {}, squares[V] = {};
-    load(a.bias + channel, biases);
-    if (turns > 0) load(a.operands[0] + start, origins);
-    EACH(v, V) origins[v] *= SHRINK;
-    sum_pixels([&](const f32 (&values)[1][V]) {
-        EACH(v, V) {
-            const f32 gap = fmaf(values[0][v], SHRINK, -origins[v]);
-            sums[v] += gap, squares[v] = fmaf(gap, gap, squares[v]);
+        // A thread sums around its first pixel, so that a large mean costs no digits.
+        f32 origins[RUNS] = {}, sums[RUNS] = {}, squares[RUNS] = {};
+        ring.sum([&](const f32 (&values)[1][V], int turn) {
+            if (turn == 0) EACH(run, RUNS) origins[run] = values[0][run * RUN] * SHRINK;
+            EACH(run, RUNS) {
+                f32 sum = 0, square = 0;
+                EACH(v, RUN) {
+                    const f32 gap = fmaf(values[0][run * RUN + v], SHRINK, -origins[run]);
+                    sum = v ? sum + gap : gap, square = fmaf(gap, gap, square);
+                }
+                sums[run] += sum, squares[run] += square;
+            }
+        });
+        if (threadIdx.x < ACTIVE) EACH(run, RUNS) {
+            const double sum = (double)origins[run] * (at.own_turns * RUN) + sums[run];
+            s.of_threads[run][threadIdx.x] = {sum, (sum + sums[run]) * origins[run] + squares[run]};
         }
-    });
-    double moments[2][V];
-    EACH(v, V) {
-        moments[0][v] = (double)origins[v] * turns + sums[v];
-        moments[1][v] = (moments[0][v] + sums[v]) * origins[v] + squares[v];
-    }
-    sum_channels(s, moments);
-    for (int group = threadIdx.x; group < SLAB / GROUP; group += THREADS) {
-        double mean = 0, square = 0;
-#pragma unroll 8
-        for (int at = group * GROUP; at < (group + 1) * GROUP; at++) mean += s.of_blocks[0][0][at], square += s.of_blocks[0][1][at];
-        mean *= share;
-        const f32 variance = square * share - mean * mean;
-        // Squares that overflow even so give NaN. A factor of 0 would give zeros, and nothing would show it.
-        const f32 scale = variance < INF ? SHRINK * rsqrtf(fmaxf(variance, 0.0f) + a.epsilon * SHRINK * SHRINK) : NOT_A_NUMBER;
-        s.of_groups[group] = make_float2(mean * (1.0 / SHRINK), scale);
-        if (rank == 0) statistics[group] = s.of_groups[group];
-    }
-    __syncthreads();
-    EACH(v, V) means[v] = s.of_groups[(within + v) / GROUP].x, scales[v] = s.of_groups[(within + v) / GROUP].y * weights[v];
-    write_pixels([&](f32 (&values)[1][V]) { EACH(v, V) values[0][v] = fmaf(values[0][v] - means[v], scales[v], biases[v]); });
+        exchange.begin(GROUPS);
+        __syncthreads();
+        add_up<GROUPS, STACKED * GROUP / RUN, CLUSTER>(GROUPS, [&](u32 group, u32 term) {
+            const u32 run = group * (GROUP / RUN) + term % (GROUP / RUN);
+            return s.of_threads[run % RUNS][term / (GROUP / RUN) * SIDE + run / RUNS];
+        }, send_group);
+        exchange.end();
+        add_up<GROUPS, CLUSTER>(GROUPS, of_block, [&](int group, Sums total, int) {
+            const double mean = total.x * share;
+            const f32 variance = total.y * share - mean * mean;
+            // Squares that overflow even so give NaN. A factor of 0 would give zeros, and nothing would show it.
+            const f32 scale = variance < INF ? SHRINK * rsqrtf(fmaxf(variance, 0.0f) + a.epsilon * SHRINK * SHRINK) : NOT_A_NUMBER;
+            s.of_groups[group] = make_float2(mean * (1.0 / SHRINK), scale);
+            if (at.rank == 0) a.statistics[(u64)slab * GROUPS + group] = s.of_groups[group];
+        });
+        spread_groups();
+        ring.write(result, [&](f32 (&values)[1][V]) {
+            EACH(v, V) values[0][v] = fmaf(values[0][v] - of_runs[v / RUN].x, of_runs[v / RUN].y * own.weights[v], own.biases[v]);
+        });
 #else
-    f32 sums[2][V] = {};
-    EACH(v, V) means[v] = statistics[(within + v) / GROUP].x, scales[v] = statistics[(within + v) / GROUP].y;
-    if (threadIdx.x < SIDE) EACH(v, V) s.weights[within + v] = weights[v];
-    sum_pixels([&](const f32 (&values)[2][V]) {
-        EACH(v, V) sums[0][v] += values[1][v], sums[1][v] = fmaf(values[1][v], (values[0][v] - means[v]) * scales[v], sums[1][v]);
-    });
-    sum_channels(s, sums);
-    for (int group = threadIdx.x; group < SLAB / GROUP; group += THREADS) {
-        f32 mean = 0, along = 0;
-#pragma unroll 8
-        for (int at = group * GROUP; at < (group + 1) * GROUP; at++)
-            mean = fmaf(s.of_blocks[0][0][at], s.weights[at], mean), along = fmaf(s.of_blocks[0][1][at], s.weights[at], along);
-        s.of_groups[group] = make_float2(mean * share, along * share);
-    }
-    for (int at = threadIdx.x; rank == 0 && at < 2 * SLAB; at += THREADS)
-        a.parts[((u64)sample * 2 + at / SLAB) * CHANNELS + first_channel + at % SLAB] = s.of_blocks[0][at / SLAB][at % SLAB];
-    __syncthreads();
-    f32 offsets[V], slopes[V];
-    EACH(v, V) offsets[v] = s.of_groups[(within + v) / GROUP].x, slopes[v] = s.of_groups[(within + v) / GROUP].y * scales[v];
-    write_pixels([&](f32 (&values)[2][V]) {
-        EACH(v, V) values[0][v] = fmaf(means[v] - values[0][v], slopes[v], fmaf(values[1][v], weights[v], -offsets[v])) * scales[v];
-    });
+        const auto normed = [&](const f32 (&values)[2][V], int v) { return (values[0][v] - own.statistics[v / RUN].x) * own.statistics[v / RUN].y; };
+        Sums sums[V] = {};
+        ring.sum([&](const f32 (&values)[2][V], int) {
+            EACH(v, V) sums[v].x += values[1][v], sums[v].y = fmaf(values[1][v], normed(values, v), sums[v].y);
+        });
+        if (threadIdx.x < ACTIVE) EACH(v, V) s.of_threads[v][threadIdx.x] = sums[v];
+        if (threadIdx.x < SIDE) EACH(v, V) s.weighted[at.within + v].x = own.weights[v];
+        // Each block finishes every CLUSTER-th channel's sums.
+        const int channels = divide_up(SLAB - min(at.rank, SLAB), CLUSTER);
+        exchange.begin(GROUPS + channels);
+        __syncthreads();
+        add_up<SLAB, STACKED>(SLAB, [&](u32 channel, u32 row) { return s.of_threads[channel % V][row * SIDE + channel / V]; }, [&](u32 channel, Sums total, int) {
+            exchange.send(received.of_channels[at.rank][channel / CLUSTER], channel % CLUSTER, total);
+            s.weighted[channel] = {total.x * s.weighted[channel].x, total.y * s.weighted[channel].x};
+        });
+        __syncthreads();
+        add_up<GROUPS, GROUP, CLUSTER>(GROUPS, [&](int group, int channel) { return s.weighted[group * GROUP + channel]; }, send_group);
+        exchange.end();
+        add_up<GROUPS, CLUSTER>(GROUPS, of_block, [&](int group, Sums total, int) { s.of_groups[group] = {total.x * share, total.y * share}; });
+        spread_groups();
+        add_up<(SLAB + CLUSTER - 1) / CLUSTER, CLUSTER>(channels, [&](int index, int rank) { return received.of_channels[rank][index]; }, [&](int index, Sums total, int) {
+            f32 *parts = a.parts + (u64)(slab / SLABS) * 2 * CHANNELS + slab % SLABS * SLAB + index * CLUSTER + at.rank;
+            parts[0] = total.x, parts[CHANNELS] = total.y;
+        });
+        ring.write(result, [&](f32 (&values)[2][V]) {
+            EACH(v, V) {
+                const float2 means = of_runs[v / RUN];
+                values[0][v] = fmaf(-normed(values, v), means.y, fmaf(values[1][v], own.weights[v], -means.x)) * own.statistics[v / RUN].y;
+            }
+        });
 #endif
+    }
 }

@@ -34,6 +34,7 @@ impl GroupNorm {
         let takes = matches!(dtype, DType::Bf16 | DType::F16)
             && epsilon >= LEAST_EPSILON
             && [samples, pixels, channels, groups].iter().all(|size| (1..1 << 24).contains(size))
+            && samples * groups < 1 << 31
             && channels.is_multiple_of(groups)
             && narrowest_slab(channels, groups, dtype) <= cuda::MOST_SIDE * vector(channels, dtype);
         takes.then_some(GroupNorm { groups, epsilon, is_gradient: false })
