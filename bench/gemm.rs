@@ -352,10 +352,12 @@ fn group_norm() -> Result<()> {
             };
             Ok([backward(&inputs, images(&t[1])?, block)?, vec![block(&inputs.map(Tensor::clone))?]].concat())
         })?;
-        let (name, shares) = (format!("{:?}", shapes[0]), [100.0 * copy / forward, 100.0 * sum / gradient]);
+        let name = format!("{:?}", shapes[0]);
+        // The gradient moves three images, where a copy moves two.
+        let [of_copy, of_longer_copy, of_sum] =
+            [copy / forward, 1.5 * copy / gradient, sum / gradient].map(|share| 100.0 * share);
         println!(
-            "{name:<20} forward {forward:6.1} µs, {:3.0}%; gradient {gradient:6.1} µs, {:3.0}%; both with a bias and SiLU {in_block:6.1} µs",
-            shares[0], shares[1]
+            "{name:<20} forward {forward:6.1} µs, {of_copy:3.0}% of a copy's rate; gradient {gradient:6.1} µs, {of_longer_copy:3.0}%, or {of_sum:3.0}% of a sum's; both with a bias and SiLU {in_block:6.1} µs"
         );
     }
     Ok(())

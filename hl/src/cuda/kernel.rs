@@ -75,10 +75,27 @@ impl Gpu {
 
     /// Lets `kernel` ask for up to `bytes` of dynamic shared memory, past the default 48 KiB.
     pub fn allow_shared_memory(&self, kernel: Kernel, bytes: u32) -> Result<()> {
+        self.set_attribute(
+            kernel,
+            CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            bytes,
+        )
+    }
+
+    /// Lets `kernel` have clusters of more than 8 blocks, which not every GPU can run.
+    #[doc(hidden)]
+    pub fn allow_large_clusters(&self, kernel: Kernel) -> Result<()> {
+        self.set_attribute(
+            kernel,
+            CUfunction_attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+            1,
+        )
+    }
+
+    fn set_attribute(&self, kernel: Kernel, which: CUfunction_attribute, value: u32) -> Result<()> {
         let _current = self.enter()?;
-        let which = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the function is loaded or null, which the driver refuses.
-        Ok(unsafe { self.driver.cuFuncSetAttribute(kernel.function, which, bytes as i32) }?)
+        Ok(unsafe { self.driver.cuFuncSetAttribute(kernel.function, which, value as i32) }?)
     }
 }
 

@@ -38,7 +38,10 @@ crate::bindings! {
             CU_EVENT_BLOCKING_SYNC = 1,
             CU_EVENT_DISABLE_TIMING = 2,
         }
-        CUfunction_attribute { CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, }
+        CUfunction_attribute {
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
+            CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14,
+        }
         CUlaunchAttributeID {
             CU_LAUNCH_ATTRIBUTE_IGNORE = 0,
             CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,

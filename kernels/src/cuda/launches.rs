@@ -119,6 +119,14 @@ impl<'a> Launches<'a> {
         Ok(())
     }
 
+    /// Lets the latest launch have clusters of more than [`LARGEST_CLUSTER`](super::LARGEST_CLUSTER) blocks.
+    pub fn allow_large_clusters(&self) -> Result<()> {
+        self.compiler
+            .gpu()
+            .zip(self.all.last())
+            .map_or(Ok(()), |(gpu, last)| gpu.allow_large_clusters(last.0))
+    }
+
     /// Appends as few launches as hold `jobs`, of a kernel that takes the `Jobs` of `jobs.cuh`. `source` is what comes before
     /// that file, and the text after it.
     pub fn push_jobs(

@@ -5,7 +5,9 @@ use std::f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2};
 use hotloop::{DType, Result, Rotary, Tensor};
 
 use crate::support::assert_fails;
-use crate::support::check::{assert_close, assert_values, both_ways, with_all_passes, with_slope};
+use crate::support::check::{
+    assert_close, assert_near, assert_values, both_ways, with_all_passes, with_slope,
+};
 use crate::support::reference::{Array, Inputs};
 
 impl Array {
@@ -157,22 +159,24 @@ on_each_device! {
 
     fn a_sample_has_one_group_norm_wherever_it_lies_in_a_large_batch(device) {
         // On a GPU each block or cluster then takes several slabs, the last kind of which overflows its shared memory.
-        for [repeats, pixels, channels] in [[300, 9, 40], [45, 2000, 96], [15, 20_001, 96]] {
+        for [repeats, pixels, channels] in [[300, 9, 40], [100, 190, 96], [45, 783, 96], [45, 1500, 96], [15, 20_001, 96]] {
             let repeats = if device.is_cuda() { repeats } else { 2 };
-            let [x, gradient] = [(); 2].map(|()| Tensor::normal([3, pixels, channels], 1.0, 2.0).unwrap());
-            let weight = Tensor::uniform([channels], 0.5, 1.5)?.tracked()?;
-            let both_passes = |repeats: usize| -> Result<[Tensor; 3]> {
-                let batch = |three: &Tensor| Tensor::concat(&vec![three.cast(DType::Bf16)?; repeats], 0)?.transpose(1, 2);
+            let draw = || Tensor::normal([3, pixels, channels], 1.0, 2.0)?.cast(DType::Bf16);
+            let (x, gradient, weight) = (draw()?, draw()?, Tensor::uniform([channels], 0.5, 1.5)?.tracked()?);
+            let both_passes = |repeats: usize, dtype: DType| -> Result<[Tensor; 3]> {
+                let batch = |three: &Tensor| Tensor::concat(&vec![three.cast(dtype)?; repeats], 0)?.transpose(1, 2);
                 let x = batch(&x)?.tracked()?;
                 let normed = x.group_norm(4, Some(&weight), None, 1e-5)?;
                 let gradients = normed.mul(batch(&gradient)?)?.sum()?.backward()?;
                 Ok([normed.detach(), gradients.of(&x)?.clone(), gradients.of(&weight)?.div(repeats as f64)?])
             };
-            let (few, many) = (both_passes(1)?, both_passes(repeats)?);
+            let (few, many) = (both_passes(1, DType::Bf16)?, both_passes(repeats, DType::Bf16)?);
             for (few, many) in few.iter().zip(&many).take(2) {
                 assert_eq!(many.unflatten(0, [repeats, 3])?.sub(few)?.abs()?.max()?.item::<f32>()?, 0.0);
             }
             assert_close(&Array::of(&many[2])?.values, &Array::of(&few[2])?.values, 1e-4, "the weight's gradient");
+            // In f32, the expressions of layer norm serve.
+            assert_near(&few, &both_passes(1, DType::F32)?, 3e-3)?;
         }
     }
 
