@@ -61,7 +61,10 @@ pub fn examine() -> Checkup {
         }
         Err(reason) => Vec::from_iter(expects_gpu().then(|| reason.clone())),
     };
-    for error in devices.iter().filter_map(|report| report.error.clone()).chain(Device::table_error()) {
+    // An old card that drives the display is in nobody's way.
+    let is_spare = |report: &DeviceReport| is_too_old(report.device) && !cuda::usable_cards().is_empty();
+    let errors = devices.iter().filter(|report| !is_spare(report)).filter_map(|report| report.error.clone());
+    for error in errors.chain(Device::table_error()) {
         // A kernel that failed for want of a library adds nothing to that library's entry.
         if problems.iter().all(|known| known.message() != error.message()) {
             problems.push(error);
@@ -96,8 +99,17 @@ fn examine_library(library: Library) -> LibraryReport {
     LibraryReport { library, path, version, error }
 }
 
+fn is_too_old(device: Device) -> bool {
+    let capability = device.info().ok().and_then(|info| info.compute_capability);
+    capability.is_some_and(|(major, minor)| 10 * major + minor < cuda::OLDEST_ARCHITECTURE)
+}
+
 fn examine_device(device: Device) -> DeviceReport {
-    let error = run_kernel(device).err().map(|error| error.on(device));
+    let error = match is_too_old(device) {
+        true => Some(error!(Unavailable, "a GPU needs compute capability 7.0 or later")),
+        false => run_kernel(device).err(),
+    };
+    let error = error.map(|error| error.on(device));
     let free_memory = device.memory().ok().and_then(|memory| memory.free);
     DeviceReport { device, info: device.info().ok(), free_memory, error }
 }

@@ -1,5 +1,7 @@
 //! What a launcher tells a process about its place in the job.
 
+use std::fmt;
+
 use crate::{Result, ensure, error};
 
 /// The place of this process among those that `torchrun`, `mpirun` or `srun` started.
@@ -57,34 +59,48 @@ impl Placement {
         let local_rank = number(local_name)?.or(number("SLURM_LOCALID")?).unwrap_or(rank);
         Ok(Some(Placement { rank, local_rank, ranks }))
     }
+}
 
-    /// Tells NCCL the address of the rendezvous, unless the user has.
-    pub(crate) fn announce() -> Result<()> {
-        if variable("NCCL_COMM_ID").is_none() {
-            let address = rendezvous_address(&variable)?;
-            // SAFETY: NCCL takes the address in no other way. The write holds Rust's lock on the environment,
-            // and `Seat::for_process` tells its callers to come before C code that reads it on another thread.
-            unsafe { std::env::set_var("NCCL_COMM_ID", address) };
+/// Where the processes of a job meet.
+#[derive(Clone, Debug)]
+pub(crate) struct Address {
+    /// A name, or an IP address with no brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Address {
+    pub fn from_environment() -> Result<Address> {
+        Self::read(&variable)
+    }
+
+    /// `NCCL_COMM_ID`; or else the port after `MASTER_PORT`, since `torchrun` itself listens on that one.
+    fn read(get: Lookup) -> Result<Address> {
+        let at = |host: &str, port| Address { host: host.trim().trim_matches(['[', ']']).to_owned(), port };
+        if let Some(text) = get("NCCL_COMM_ID") {
+            let parts =
+                text.rsplit_once(':').and_then(|(host, port)| Some(at(host, port.trim().parse().ok()?)));
+            return parts.ok_or_else(|| error!(Invalid, "NCCL_COMM_ID={text} is not HOST:PORT"));
         }
-        Ok(())
+        let (Some(host), Some(port)) = (get("MASTER_ADDR"), get("MASTER_PORT")) else {
+            return Err(error!(
+                Invalid,
+                "the ranks have nowhere to meet: set MASTER_ADDR to the machine of rank 0, and MASTER_PORT"
+            ));
+        };
+        match port.trim().parse::<u16>() {
+            Ok(u16::MAX) => Ok(at(&host, u16::MAX - 1)),
+            Ok(port @ 1..) => Ok(at(&host, port + 1)),
+            _ => Err(error!(Invalid, "MASTER_PORT={port} is not a port from 1 to 65535")),
+        }
     }
 }
 
-/// The port after `MASTER_PORT`, since `torchrun` itself listens on that one.
-fn rendezvous_address(get: Lookup) -> Result<String> {
-    let (Some(host), Some(port)) = (get("MASTER_ADDR"), get("MASTER_PORT")) else {
-        return Err(error!(
-            Invalid,
-            "the ranks have nowhere to meet: set MASTER_ADDR to the machine of rank 0, and MASTER_PORT"
-        ));
-    };
-    let port = match port.trim().parse::<u16>() {
-        Ok(u16::MAX) => u16::MAX - 1,
-        Ok(port @ 1..) => port + 1,
-        _ => return Err(error!(Invalid, "MASTER_PORT={port} is not a port from 1 to 65535")),
-    };
-    let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
-    Ok(if is_bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Address { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
 }
 
 #[cfg(test)]
@@ -132,10 +148,12 @@ mod tests {
         assert!(
             read("RANK=2 WORLD_SIZE=2").unwrap_err().message().contains("RANK=2 is not below WORLD_SIZE=2")
         );
-        let place = |text| rendezvous_address(&lookup(text));
+        let place = |text| Address::read(&lookup(text)).map(|address| address.to_string());
         assert!(place("MASTER_PORT=1").unwrap_err().message().contains("set MASTER_ADDR"));
         assert!(place("MASTER_ADDR=::1 MASTER_PORT=70000").unwrap_err().message().contains("not a port"));
         assert_eq!(place("MASTER_ADDR=127.0.0.1 MASTER_PORT=29500").unwrap(), "127.0.0.1:29501");
         assert_eq!(place("MASTER_ADDR=::1 MASTER_PORT=65535").unwrap(), "[::1]:65534");
+        assert_eq!(place("MASTER_ADDR=a MASTER_PORT=1 NCCL_COMM_ID=[::1]:7").unwrap(), "[::1]:7");
+        assert!(place("NCCL_COMM_ID=node").unwrap_err().message().contains("not HOST:PORT"));
     }
 }

@@ -9,21 +9,26 @@ use crate::{Device, Error, Placement, Result, cuda, error};
 const VARIABLE: &str = "HOTLOOP_DEVICES";
 
 impl Device {
-    /// The first GPU if there is one, else the CPU. The reason for the choice is logged once.
+    /// The first GPU of compute capability 7.0 or later, else the CPU. The reason for the choice is logged once.
     ///
-    /// Under a launcher it is the GPU of the local rank, among those that the process sees. On a thread that
+    /// Under a launcher it is the GPU of the local rank, among such GPUs that the process sees. On a thread that
     /// is a rank already, it is that rank's device.
     pub fn best() -> Device {
         static BEST: OnceLock<Device> = OnceLock::new();
         if let Some(rank) = Communicator::current() {
             return rank.device();
         }
-        *BEST.get_or_init(|| match cuda::device_count() {
-            Ok(count) => {
+        *BEST.get_or_init(|| match cuda::device_count().map(|count| (count, cuda::usable_cards())) {
+            Ok((count, [])) => {
+                log::warn!("using the CPU: none of the {count} GPU(s) has compute capability 7.0 or later");
+                Device::CPU
+            }
+            Ok((count, cards)) => {
                 // Bad variables are reported when the process joins its job.
                 let placement = Placement::from_environment().ok().flatten();
-                let index = placement.map_or(0, |placement| placement.local_rank as u32 % count);
-                let reason = if placement.is_some() { "the local rank's" } else { "the first" };
+                // Slurm may show each task its own GPU alone, as number 0.
+                let index = cards[placement.map_or(0, |placement| placement.local_rank % cards.len())].0;
+                let reason = if placement.is_some() { "the local rank's" } else { "the first usable" };
                 log::info!("using cuda:{index}, {reason} of {count} GPU(s)");
                 Device::Cuda(index)
             }

@@ -53,7 +53,7 @@ impl Parallel {
     /// order. The first rank is the calling thread.
     ///
     /// When one rank fails or panics, the others fail in their next collective, and the first cause is returned.
-    /// Under a launcher, call it before starting threads that run C code, since it sets an environment variable.
+    /// With several GPUs, call it before starting threads that run C code, since it sets environment variables for NCCL.
     pub fn run<T: Send>(&self, body: impl Fn() -> Result<T> + Sync) -> Result<Vec<T>> {
         ensure!(Communicator::current().is_none(), "this thread is a rank of a job already");
         let mut seats = match self.seats()? {

@@ -2,8 +2,9 @@
 
 use hotloop_hl::doctor::examine;
 use hotloop_hl::library::{Library, Version};
-use hotloop_hl::{Buffer, Device, Stream, cuda};
+use hotloop_hl::{Buffer, Device, Error, Stream, cuda};
 
+use crate::parallel::stubs::{machine, nvrtc};
 use crate::support::child::{Child, in_child};
 use crate::support::{Outcome, assert_fails};
 
@@ -124,6 +125,140 @@ fn stub_siblings_that_differ_are_reported() -> Outcome {
         assert_fails(Library::Cublas.load(), &["12.4.0, which does not match 12.8.0", "b/libcublasLt.so.12"]);
         Ok(())
     })
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_parts_of_a_recent_cudnn_come_from_its_own_folder() -> Outcome {
+    const PARTS: [&str; 2] = ["b/libcudnn_engines_tensor_ir.so.9", "b/libcudnn_ext.so.9"];
+    let prepare = |child: &mut Child| {
+        stubs(child, &[])?;
+        PARTS.iter().try_for_each(|part| child.library(part, ""))?;
+        child.versioned("b/libcudnn.so.9", "cudnn", [9, 29, 0])
+    };
+    in_child(prepare, |_| {
+        Library::Cudnn.load()?;
+        let maps = std::fs::read_to_string("/proc/self/maps")?;
+        assert!(PARTS.iter().all(|part| maps.contains(part)), "{maps}");
+        Ok(())
+    })
+}
+
+/// A driver for CUDA 13 with `cards`; CUDA 13's NVRTC and cuBLASLt in `a`, and CUDA 12.4's in `b` if `has_12`.
+fn with_both_toolkits(child: &mut Child, cards: &str, has_12: bool) -> Outcome {
+    machine(child, 13000, cards)?;
+    nvrtc(child, "a", [13, 0], "75, 80, 90, 120")?;
+    child.versioned("a/libcublasLt.so.13", "cublasLt", [13, 0, 0])?;
+    child.versioned("a/libcudnn.so.9", "cudnn", [9, 11, 0])?;
+    if has_12 {
+        nvrtc(child, "b", [12, 4], "61, 70, 75, 80, 90")?;
+        child.versioned("b/libcublasLt.so.12", "cublasLt", [12, 4, 0])?;
+        child.versioned("b/libcudnn.so.9", "cudnn", [9, 10, 2])?;
+    }
+    Ok(())
+}
+
+/// On a machine with `cards`, NVRTC, cuBLASLt and cuDNN come from the folder `expected`.
+fn assert_chosen(cards: &str, has_12: bool, expected: &str) -> Outcome {
+    in_child(
+        |child| with_both_toolkits(child, cards, has_12),
+        |folder| {
+            for library in [Library::Nvrtc, Library::CublasLt, Library::Cudnn] {
+                assert_eq!(library.load()?.path().parent(), Some(&*folder.join(expected)), "{library:?}");
+            }
+            Ok(())
+        },
+    )
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_v100_gets_the_libraries_that_support_it() -> Outcome {
+    assert_chosen("90, 70", true, "b")
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_v100_does_not_take_cuda_13_from_the_card_beside_it() -> Outcome {
+    assert_chosen("90, 70", false, "a")
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_v100_with_only_cuda_13_is_told_what_to_install() -> Outcome {
+    in_child(
+        |child| with_both_toolkits(child, "70", false),
+        |_| {
+            let reason = "does not support compute capability 7.0";
+            assert_fails(Library::Nvrtc.load(), &["is for CUDA 13", reason, "nvidia-cuda-nvrtc-cu12"]);
+            assert_fails(Library::Cudnn.load(), &["is version 9.11.0", reason, "'nvidia-cudnn-cu12<9.11.0'"]);
+            Ok(())
+        },
+    )
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_nvrtc_that_is_older_than_the_card_is_passed_over() -> Outcome {
+    in_child(
+        |child| with_both_toolkits(child, "120", true).and(child.search(&["b", "a"])),
+        |_| {
+            assert_eq!(Library::Nvrtc.load()?.version()?.major, 13);
+            Ok(())
+        },
+    )
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_wheels_for_cuda_13_are_not_taken_for_cuda_12s() -> Outcome {
+    let prepare = |child: &mut Child| {
+        machine(child, 12080, "80")?;
+        child.search(&["site/nvidia/cu13/lib", "site/nvidia/cudnn/lib", "site/nvidia/nccl/lib"])?;
+        child.library("site/nvidia/cu13/lib/libcurand.so.10", "")?;
+        // NCCL's wheel for CUDA 12 has overwritten the other.
+        for (name, file, growth) in [("cudnn", "libcudnn.so.9", 0), ("nccl", "libnccl.so.2", 1)] {
+            let (site, file) = (child.folder().join("site"), format!("nvidia/{name}/lib/{file}"));
+            child.library(&format!("site/{file}"), "")?;
+            let (info, len) =
+                (site.join(format!("nvidia_{name}_cu13-1.dist-info")), site.join(&file).metadata()?.len());
+            std::fs::create_dir(&info)?;
+            std::fs::write(info.join("RECORD"), format!("{file},sha256=x,{}\r\n", len + growth))?;
+        }
+        Ok(())
+    };
+    in_child(prepare, |_| {
+        assert_fails(Library::Cudnn.load(), &["libcudnn.so.9 needs a newer driver", "nvidia-cudnn-cu12"]);
+        assert_fails(Library::Curand.load(), &["libcurand.so.10 needs a newer driver"]);
+        Ok(Library::Nccl.load().map(drop)?)
+    })
+}
+
+/// With `cards`, of which the first is too old, the best device is `best`.
+fn assert_old_card_is_passed_over(cards: &str, best: Device) -> Outcome {
+    in_child(
+        |child| with_both_toolkits(child, cards, true),
+        |_| {
+            assert_eq!((Device::best(), Library::Nvrtc.load()?.version()?.major), (best, 13));
+            let (checkup, is_about_age) =
+                (examine(), |error: &Error| error.message().contains("7.0 or later"));
+            assert!(checkup.devices[1].error.as_ref().is_some_and(is_about_age));
+            assert_eq!(checkup.problems.iter().any(is_about_age), best == Device::CPU);
+            Ok(())
+        },
+    )
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_card_that_is_too_old_leaves_the_work_to_the_next() -> Outcome {
+    assert_old_card_is_passed_over("61, 80", Device::Cuda(1))
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_card_that_is_too_old_and_alone_leaves_the_work_to_the_cpu() -> Outcome {
+    assert_old_card_is_passed_over("61", Device::CPU)
 }
 
 /// With a driver that does not start, the CPU is chosen, and the reason is given wherever a GPU is asked for.

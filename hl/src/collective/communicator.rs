@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::nccl::Nccl;
-use super::rendezvous::{Member, closed};
+use super::rendezvous::{Member, Stage, closed};
 use super::{Collective, Message, Number, Reduction, exchange};
 use crate::cuda::{FaultRecord, Launcher};
 use crate::{Access, Buffer, Device, Error, Event, Result, Stream, ensure, error};
@@ -31,6 +31,8 @@ struct Inner {
     nccl: Option<Arc<Nccl>>,
     is_closed: AtomicBool,
     in_flight: Mutex<VecDeque<Event>>,
+    /// How many collectives this rank has launched. Each has the same number on all ranks.
+    launched: AtomicU64,
 }
 
 thread_local! {
@@ -39,8 +41,8 @@ thread_local! {
 
 impl Communicator {
     pub(super) fn new(member: Member, nccl: Option<Arc<Nccl>>) -> Result<Communicator> {
-        let (is_closed, in_flight) = (AtomicBool::new(false), Mutex::default());
-        let own = Communicator(Arc::new(Inner { member, nccl, is_closed, in_flight }));
+        let (is_closed, in_flight, launched) = Default::default();
+        let own = Communicator(Arc::new(Inner { member, nccl, is_closed, in_flight, launched }));
         // NCCL connects each algorithm at its first use, with all ranks. That should not fall to a capture.
         let sizes: &[usize] =
             if own.can_be_captured() && own.ranks() > 1 { &[4, 1 << 19, 1 << 25] } else { &[4] };
@@ -138,12 +140,38 @@ impl Communicator {
     ///
     /// # Safety
     /// The ranges are as for [`queue`](Self::queue). They and the error record stay valid until the work has
-    /// run. Before each replay of a capture, [`pace`](Self::pace) has succeeded.
+    /// run. Each replay of a capture follows a successful [`pace`](Self::pace).
     #[doc(hidden)]
     pub unsafe fn launch(&self, stream: &Launcher, fault: FaultRecord, message: Message) -> Result<()> {
         let nccl = self.0.nccl.as_ref().ok_or_else(|| error!(Invalid, "these ranks do not use NCCL"))?;
         // SAFETY: the caller's promise.
-        self.guarded(message, || unsafe { nccl.launch(stream, fault, message) })
+        let launch = || unsafe { nccl.launch(stream, fault, message) };
+        self.guarded(message, || if stream.is_capturing() { launch() } else { self.together(1, launch) })
+    }
+
+    /// Calls `launch`, which launches a graph that holds `count` collectives.
+    #[doc(hidden)]
+    pub fn replay(&self, count: usize, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.together(count, launch)
+            .inspect_err(|cause| self.fail(cause))
+            .map_err(|error| error.during("step"))
+    }
+
+    /// Calls `launch`, which starts `count` collectives.
+    ///
+    /// Threads that use NCCL launch between two barriers. Loading a module, instantiating a graph or making a cuDNN
+    /// handle may wait for any GPU of the process, and hold up other threads' launches meanwhile. It would wait for
+    /// ever behind a collective that one thread has launched and another has not.
+    fn together(&self, count: usize, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Inner { member, nccl, launched, .. } = &*self.0;
+        let first = launched.fetch_add(count as u64, SeqCst);
+        if !member.are_threads || nccl.is_none() {
+            return launch();
+        }
+        let barrier = |stage| member.rendezvous.barrier(member, stage, first..first + count as u64);
+        barrier(Stage::Ready)?;
+        launch()?;
+        barrier(Stage::Launched)
     }
 
     /// A collective that fails on one rank leaves the others waiting, so it ends the job.

@@ -3,7 +3,9 @@
 //! Distinct GPUs and separate processes talk through NCCL. Threads that it cannot serve, on CPU devices or
 //! on one GPU, exchange copies. Training programs use all this through `hotloop::parallel`.
 
+mod bootstrap;
 mod communicator;
+mod environment;
 mod exchange;
 mod nccl;
 mod rendezvous;

@@ -1,9 +1,10 @@
-//! What the ranks of one process share: the first failure among them, and the rendezvous of each collective.
+//! What the ranks of one process share: the first failure among them, and where they wait for each other on the host.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Collective;
 use crate::trace::{self, Cause};
@@ -11,6 +12,14 @@ use crate::{Buffer, Device, Error, Result, error};
 
 pub(super) fn closed() -> Error {
     error!(Invalid, "this rank has left its job")
+}
+
+/// The error for `ranks` that have not come within `limit`.
+pub(super) fn absence(mut ranks: impl Iterator<Item = usize>, limit: Duration) -> Error {
+    const MOST_NAMED: usize = 8;
+    let mut names = Vec::from_iter(ranks.by_ref().take(MOST_NAMED).map(|rank| format!("rank {rank}")));
+    names.extend(Some(ranks.count()).filter(|&more| more > 0).map(|more| format!("{more} more")));
+    error!(Peer, "{} did not take part within {} s", names.join(" and "), limit.as_secs_f64())
 }
 
 /// One rank's place in its job.
@@ -21,6 +30,15 @@ pub(super) struct Member {
     pub rendezvous: Arc<Rendezvous>,
     /// How long it waits for the others.
     pub limit: Duration,
+    /// Whether all ranks are threads of this process.
+    pub are_threads: bool,
+}
+
+/// How far a rank has come with a launch through NCCL.
+#[derive(Clone, Copy)]
+pub(super) enum Stage {
+    Ready,
+    Launched,
 }
 
 /// What a rank gives to one collective.
@@ -36,6 +54,8 @@ struct State {
     /// For each rank, a complete round that it has yet to pick up.
     inboxes: Vec<Option<Arc<[Contribution]>>>,
     rounds: u64,
+    /// For each stage, how many collectives each rank has brought that far.
+    reached: [Vec<u64>; 2],
     has_left: Vec<bool>,
 }
 
@@ -51,6 +71,7 @@ impl Rendezvous {
             contributions: (0..ranks).map(|_| None).collect(),
             inboxes: vec![None; ranks],
             rounds: 0,
+            reached: [vec![0; ranks], vec![0; ranks]],
             has_left: vec![false; ranks],
         };
         Arc::new(Rendezvous { state: Mutex::new(state), changed: Condvar::new() })
@@ -96,31 +117,58 @@ impl Rendezvous {
             if let Some(contributions) = state.inboxes[rank].take() {
                 return Ok(contributions);
             }
-            let left = limit.saturating_sub(began.elapsed());
-            let passed = left.is_zero().then_some(limit.as_secs_f64());
-            if let Some(failure) = state.failure.clone().or_else(|| state.absence(passed)) {
-                state.failure = Some(failure.clone());
-                self.changed.notify_all();
-                return Err(failure);
-            }
-            self.changed.wait_for(&mut state, left);
+            let missing = (0..state.contributions.len()).filter(|&rank| state.contributions[rank].is_none());
+            let (missing, done) = (Vec::from_iter(missing), state.rounds);
+            self.wait_for(&mut state, &missing, done, began, limit)?;
         }
     }
-}
 
-impl State {
-    /// The error for a round that will not fill up: a rank has left, or the limit of `seconds` has passed.
-    fn absence(&self, seconds: Option<f64>) -> Option<Error> {
-        let missing = || (0..self.contributions.len()).filter(|&rank| self.contributions[rank].is_none());
-        if let Some(rank) = missing().find(|&rank| self.has_left[rank]) {
-            let (done, next) = (self.rounds, self.rounds + 1);
-            return Some(error!(
+    /// Says that `rank` has brought the collectives with these `numbers` to `stage`, and waits until every rank has
+    /// brought the first of them there. So ranks need not agree on which of them they launch together.
+    pub fn barrier(
+        &self,
+        &Member { rank, limit, .. }: &Member,
+        stage: Stage,
+        numbers: Range<u64>,
+    ) -> Result<()> {
+        let _wait = trace::wait(Cause::Collective);
+        let (mut state, began) = (self.state.lock(), Instant::now());
+        state.reached[stage as usize][rank] = numbers.end;
+        self.changed.notify_all();
+        loop {
+            let reached = &state.reached[stage as usize];
+            let missing = Vec::from_iter((0..reached.len()).filter(|&rank| reached[rank] <= numbers.start));
+            if missing.is_empty() {
+                return Ok(());
+            }
+            self.wait_for(&mut state, &missing, numbers.start, began, limit)?;
+        }
+    }
+
+    /// Waits for any change, unless the `missing` ranks will not come to the collective after `done` others.
+    fn wait_for(
+        &self,
+        state: &mut MutexGuard<'_, State>,
+        missing: &[usize],
+        done: u64,
+        began: Instant,
+        limit: Duration,
+    ) -> Result<()> {
+        let (left, next) = (limit.saturating_sub(began.elapsed()), done + 1);
+        let gone = missing.iter().find(|&&rank| state.has_left[rank]).map(|rank| {
+            error!(
                 Peer,
                 "rank {rank} finished after {done} collectives, but another rank calls number {next}"
-            ));
+            )
+        });
+        let overdue = || left.is_zero().then(|| absence(missing.iter().copied(), limit));
+        if let Some(failure) = state.failure.clone().or(gone).or_else(overdue) {
+            state.failure = Some(failure.clone());
+            self.changed.notify_all();
+            return Err(failure);
         }
-        let (seconds, names) = (seconds?, Vec::from_iter(missing().map(|rank| rank.to_string())));
-        Some(error!(Peer, "rank {} did not take part within {seconds} s", names.join(" and rank ")))
+        self.changed.wait_for(state, left);
+        Ok(())
     }
 }
 

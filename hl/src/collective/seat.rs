@@ -3,26 +3,65 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::Communicator;
 use super::nccl::{Api, Nccl, unique_id};
 use super::rendezvous::{Member, Rendezvous};
 use super::sys::ncclUniqueId;
+use super::{Communicator, bootstrap, environment};
 use crate::context::Context;
+use crate::library::{Library, Version};
+use crate::placement::Address;
 use crate::share::{Share, allow_fallback};
 use crate::{Device, Error, Placement, Result, ensure, error};
 
 const DEFAULT_LIMIT: Duration = Duration::from_secs(300);
+/// Earlier versions let a thread's kernel reach into another thread's buffers, which our pools do not allow.
+const NCCL_FOR_THREADS: Version = Version::new(2, 23, 0);
 
 /// One rank's place in a job, before its rendezvous with the others.
+///
+/// Making the seats of several GPUs sets environment variables for NCCL: do it before starting threads that run C code.
 #[must_use = "the other ranks wait for this one to join"]
 pub struct Seat {
     member: Member,
-    /// None where the ranks exchange copies.
-    id: Option<ncclUniqueId>,
+    link: Link,
+}
+
+#[derive(Clone)]
+enum Link {
+    Copies,
+    Nccl(ncclUniqueId),
+    /// NCCL, with the id that rank 0 serves there.
+    NcclAt(Address),
+}
+
+/// Why so many threads cannot use NCCL, if they cannot.
+fn check_nccl(threads: usize) -> Result<()> {
+    let nccl = Library::Nccl.load()?;
+    match nccl.version() {
+        Ok(version) if threads > 1 && version < NCCL_FOR_THREADS => Err(error!(
+            Unavailable,
+            "{} is version {version}, and the threads of one process need {NCCL_FOR_THREADS}; start a process for each \
+             GPU, or run `{}`",
+            nccl.path().display(),
+            Library::Nccl.install_command()
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// The id that rank 0 makes, on every rank.
+fn shared_id(address: &Address, member: &Member) -> Result<ncclUniqueId> {
+    if member.rank == 0 {
+        let id = unique_id()?;
+        return bootstrap::serve(address, member, &id.internal.map(|byte| byte as u8)).map(|()| id);
+    }
+    let bytes = bootstrap::fetch(address, member, size_of::<ncclUniqueId>())?;
+    Ok(ncclUniqueId { internal: std::array::from_fn(|at| bytes[at] as _) })
 }
 
 impl Seat {
-    /// A seat for each of `devices`, for as many threads of this process. Distinct GPUs use NCCL, where it is installed.
+    /// A seat for each of `devices`, for as many threads of this process. Distinct GPUs use NCCL, where 2.23 or
+    /// later is installed.
     pub fn for_threads(devices: &[Device]) -> Result<Vec<Seat>> {
         let first = devices.first().ok_or_else(|| error!(Invalid, "the list of devices is empty"))?;
         if let Some(other) = devices.iter().find(|device| device.is_cuda() != first.is_cuda()) {
@@ -31,27 +70,30 @@ impl Seat {
                 "{first} and {other} round differently, so their weights would drift apart"
             ));
         }
+        let ranks = devices.len();
+        let are_distinct_gpus = first.is_cuda() && devices.iter().collect::<HashSet<_>>().len() == ranks;
+        if are_distinct_gpus && ranks > 1 {
+            environment::prepare();
+        }
         devices.iter().try_for_each(|device| device.info().map(drop))?;
-        let are_distinct = devices.iter().collect::<HashSet<_>>().len() == devices.len();
         let has_nccl = || -> Result<bool> {
-            let Err(cause) = Api::get() else { return Ok(true) };
+            let Err(cause) = check_nccl(ranks) else { return Ok(true) };
             allow_fallback(Share::with(|share| share.strict), &cause)?;
             log::warn!("the GPUs exchange copies, which is slower: {cause}");
             Ok(false)
         };
-        let id = (first.is_cuda() && are_distinct && has_nccl()?).then(unique_id).transpose()?;
-        let (ranks, rendezvous) = (devices.len(), Rendezvous::new(devices.len()));
+        let link = if are_distinct_gpus && has_nccl()? { Link::Nccl(unique_id()?) } else { Link::Copies };
+        let (rendezvous, limit) = (Rendezvous::new(ranks), DEFAULT_LIMIT);
         let seat = |(rank, &device)| Seat {
-            member: Member { rank, ranks, device, rendezvous: rendezvous.clone(), limit: DEFAULT_LIMIT },
-            id,
+            member: Member { rank, ranks, device, rendezvous: rendezvous.clone(), limit, are_threads: true },
+            link: link.clone(),
         };
         Ok(devices.iter().enumerate().map(seat).collect())
     }
 
     /// This process's seat in a launcher's job, on `device` or else on [`Device::best`].
     ///
-    /// The rendezvous is at `MASTER_ADDR`, on the port after `MASTER_PORT`. NCCL reads that from the variable
-    /// `NCCL_COMM_ID`, which this sets if it is unset: call it before starting threads that run C code.
+    /// The ranks meet at `MASTER_ADDR`, on the port after `MASTER_PORT`; or at `NCCL_COMM_ID`, if that is set.
     pub fn for_process(placement: Placement, device: Option<Device>) -> Result<Seat> {
         let Placement { rank, ranks, .. } = placement;
         ensure!(rank < ranks, "there is no rank {rank} among {ranks}");
@@ -59,7 +101,8 @@ impl Seat {
             return Ok(Self::for_threads(&[device.unwrap_or_else(Device::best)])?.remove(0));
         }
         // First, since the driver starts threads.
-        Placement::announce()?;
+        environment::prepare();
+        let address = Address::from_environment()?;
         let device = device.unwrap_or_else(Device::best);
         if !device.is_cuda() {
             let reason =
@@ -71,8 +114,10 @@ impl Seat {
             ));
         }
         device.info()?;
-        let member = Member { rank, ranks, device, rendezvous: Rendezvous::new(ranks), limit: DEFAULT_LIMIT };
-        Ok(Seat { member, id: Some(unique_id()?) })
+        Api::get()?;
+        let (rendezvous, limit) = (Rendezvous::new(ranks), DEFAULT_LIMIT);
+        let member = Member { rank, ranks, device, rendezvous, limit, are_threads: false };
+        Ok(Seat { member, link: Link::NcclAt(address) })
     }
 
     /// Sets how long this rank waits for the others, at the start and in each collective: 5 minutes at first.
@@ -82,11 +127,16 @@ impl Seat {
 
     /// Connects to the other ranks, which call this too.
     pub fn join(self) -> Result<Communicator> {
-        let Seat { member, id } = self;
+        let Seat { member, link } = self;
         let (rank, device, rendezvous) = (member.rank, member.device, member.rendezvous.clone());
         let join = || {
-            let nccl = Context::of(device)?.gpu.zip(id);
-            let nccl = nccl.map(|(gpu, id)| Nccl::join(gpu, id, &member)).transpose()?;
+            let gpu = Context::of(device)?.gpu;
+            let id = match link {
+                Link::Copies => None,
+                Link::Nccl(id) => Some(id),
+                Link::NcclAt(address) => Some(shared_id(&address, &member)?),
+            };
+            let nccl = gpu.zip(id).map(|(gpu, id)| Nccl::join(gpu, id, &member)).transpose()?;
             Communicator::new(member, nccl)
         };
         join().map_err(|cause| {

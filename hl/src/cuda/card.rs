@@ -1,10 +1,26 @@
 //! Questions about a GPU that need no context, and so cost no memory on it.
 
 use std::ffi::CStr;
+use std::sync::LazyLock;
 
 use super::driver::{Driver, device_count};
 use super::sys::{CUdevice, CUdevice_attribute as Attribute};
 use crate::{DeviceInfo, Result, error};
+
+/// Before compute capability 7.0, a kernel's arguments cannot hold the optimizer's table of tensors.
+pub const OLDEST_ARCHITECTURE: u32 = 70;
+
+/// The number and the architecture of each GPU that is recent enough to train on.
+pub(crate) fn usable_cards() -> &'static [(u32, u32)] {
+    static CARDS: LazyLock<Vec<(u32, u32)>> = LazyLock::new(|| {
+        let card = |index| {
+            let (major, minor) = Card::at(index).and_then(Card::info).ok()?.compute_capability?;
+            Some((index, 10 * major + minor)).filter(|card| card.1 >= OLDEST_ARCHITECTURE)
+        };
+        (0..device_count().unwrap_or(0)).filter_map(card).collect()
+    });
+    &CARDS
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Card {

@@ -20,7 +20,8 @@ mod stream;
 mod sys;
 mod tensor_map;
 
-pub(crate) use card::Card;
+pub use card::OLDEST_ARCHITECTURE;
+pub(crate) use card::{Card, usable_cards};
 pub(crate) use cublas::CublasHandle;
 pub use driver::{device_count, driver_version};
 pub(crate) use driver::{driver_sees_no_gpu, supported_driver};

@@ -13,6 +13,7 @@ use crate::{Error, Priority, Result};
 pub struct Launcher {
     gpu: &'static Gpu,
     raw: CUstream,
+    is_capturing: bool,
     allows_pdl: bool,
 }
 
@@ -36,6 +37,11 @@ impl Launcher {
     /// The same stream, which the result does not keep alive.
     pub(super) fn alias(&self) -> Launcher {
         Launcher { ..*self }
+    }
+
+    /// Whether its work goes into one of our graphs, and does not run.
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.is_capturing
     }
 
     pub(super) fn allows_pdl(&self) -> bool {
@@ -123,6 +129,7 @@ impl OwnedStream {
     /// A stream to capture on. Graphs support programmatic dependent launch (PDL) from Hopper and CUDA 12.3 on.
     pub fn for_capture(gpu: &'static Gpu) -> Result<Self> {
         let mut stream = Self::new(gpu, false)?;
+        stream.launcher.is_capturing = true;
         stream.launcher.allows_pdl = gpu.target().architecture >= 90 && super::driver_version()? >= 12030;
         Ok(stream)
     }
@@ -130,7 +137,7 @@ impl OwnedStream {
     /// Stands for `raw`, which must outlive it.
     pub fn lent(gpu: &'static Gpu, raw: *mut c_void) -> Self {
         Self {
-            launcher: Launcher { gpu, raw: raw.cast(), allows_pdl: false },
+            launcher: Launcher { gpu, raw: raw.cast(), is_capturing: false, allows_pdl: false },
             is_lent: true,
             fault: OnceLock::new(),
         }

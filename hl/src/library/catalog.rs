@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use super::fit::Machine;
 use super::version::{Query, Version};
 use crate::{Error, Result, error};
 
@@ -96,14 +97,13 @@ impl Library {
         matches!(self, Library::Driver | Library::Nvrtc | Library::CublasLt)
     }
 
-    /// The command that installs a version which suits this machine's driver.
+    /// The command that installs a version which suits this machine's driver and cards.
     pub fn install_command(self) -> String {
         if self == Library::Driver {
             return "sudo apt install nvidia-driver (on Ubuntu: sudo ubuntu-drivers install)".to_owned();
         }
-        let package = self.entry().packages[usize::from(super::cuda_major() >= 13)];
         // Without the flag, pip leaves a version that is too old in place.
-        format!("pip install {package} --upgrade")
+        format!("pip install {} --upgrade", Machine::this().package(self))
     }
 
     pub(super) fn entry(self) -> Entry {
@@ -165,6 +165,8 @@ impl Library {
                     "libcudnn_heuristic.so.{}",
                     "libcudnn_engines_precompiled.so.{}",
                     "libcudnn_engines_runtime_compiled.so.{}",
+                    "libcudnn_engines_tensor_ir.so.{}",
+                    "libcudnn_ext.so.{}",
                 ],
                 packages: ["nvidia-cudnn-cu12", "nvidia-cudnn-cu13"],
             },

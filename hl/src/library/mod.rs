@@ -5,6 +5,7 @@
 
 mod bindings;
 mod catalog;
+mod fit;
 mod open;
 mod search;
 mod table;
@@ -56,11 +57,6 @@ impl Library {
             .or_insert_with(|| opened.map(|loaded| &*Box::leak(Box::new(loaded))))
             .clone()
     }
-}
-
-/// The newest major version of CUDA that the driver runs; with no driver, any.
-fn cuda_major() -> u32 {
-    Library::Driver.load().and_then(Loaded::version).map_or(u32::MAX, |version| version.major)
 }
 
 impl Loaded {

@@ -4,7 +4,8 @@ use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::{Library, Loaded, Version, cuda_major, search};
+use super::fit::Machine;
+use super::{Library, Loaded, Version, search};
 use crate::{Error, ErrorKind, Result, error};
 
 /// Why a library cannot be used.
@@ -17,15 +18,21 @@ pub(crate) struct Refusal {
 
 impl Library {
     pub(super) fn open(self) -> Result<Loaded, Refusal> {
-        let entry = self.entry();
         if self == Library::Driver {
-            return open_driver(entry.files[0].0);
+            return open_driver(self.entry().files[0].0);
         }
-        // A driver runs libraries of its own major version and older ones.
-        let newest = cuda_major();
-        let named =
-            |runs: bool| entry.files.iter().filter(move |file| (file.1 <= newest) == runs).map(|f| f.0);
-        let names: Vec<&str> = named(true).collect();
+        let machine = Machine::this();
+        match self.open_for(&machine) {
+            Err(refusal) if machine.cards.len() > 1 && refusal.error.kind() != ErrorKind::OutOfMemory => {
+                self.open_for(&Machine { takes_some: true, ..machine })
+            }
+            opened => opened,
+        }
+    }
+
+    fn open_for(self, machine: &Machine) -> Result<Loaded, Refusal> {
+        let entry = self.entry();
+        let names = Vec::from_iter(entry.files.iter().map(|file| file.0));
         let partner = self.partner();
         let mut folders = search::folders();
         folders.sort_by_key(|folder| partner.is_none_or(|partner| partner.path.parent() != Some(folder)));
@@ -33,8 +40,14 @@ impl Library {
         let (mut reasons, mut found) = (Vec::new(), None);
         for path in search::files(&folders, &names).chain(search::files(&folders, entry.outdated.as_slice()))
         {
+            let major = entry.files.iter().find(|file| path.ends_with(file.0)).map_or(0, |file| file.1);
+            if let Some(objection) = machine.objection_to_file(&path, major) {
+                reasons.push(format!("{} {objection}", path.display()));
+                found.get_or_insert((path, None));
+                continue;
+            }
             let (version, reason) = match self.open_file(&path) {
-                Ok(loaded) => match loaded.objection(partner) {
+                Ok(loaded) => match loaded.objection(partner).or_else(|| machine.objection_to(&loaded)) {
                     None => return Ok(loaded),
                     Some(objection) => (loaded.version.ok(), objection),
                 },
@@ -48,10 +61,6 @@ impl Library {
             reasons.push(format!("{} {reason}", path.display()));
             found.get_or_insert((path, version));
         }
-        for path in search::files(&folders, &named(false).collect::<Vec<_>>()) {
-            reasons.push(format!("{} needs a newer driver than this one for CUDA {newest}", path.display()));
-            found.get_or_insert((path, None));
-        }
 
         let verdict = if reasons.is_empty() { "was not found".to_owned() } else { reasons.join(", and ") };
         let folders: Vec<_> = folders.iter().map(|folder| folder.display().to_string()).collect();
@@ -61,7 +70,7 @@ impl Library {
             entry.name,
             entry.needed_for,
             self.install_command(),
-            named(true).chain(named(false)).collect::<Vec<_>>().join(", "),
+            names.join(", "),
             if folders.is_empty() { "no folder".to_owned() } else { folders.join(", ") }
         );
         Err(Refusal { error, found })

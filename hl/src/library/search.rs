@@ -67,7 +67,7 @@ fn python_prefixes() -> Vec<PathBuf> {
     prefixes
 }
 
-fn matching(folder: &Path, pattern: &str) -> Vec<PathBuf> {
+pub(super) fn matching(folder: &Path, pattern: &str) -> Vec<PathBuf> {
     let pattern = format!("{}/{pattern}", glob::Pattern::escape(&folder.to_string_lossy()));
     glob::glob(&pattern).map(|paths| paths.flatten().collect()).unwrap_or_default()
 }

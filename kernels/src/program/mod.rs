@@ -89,6 +89,8 @@ pub struct Program {
     segments: Vec<Range<usize>>,
     /// The ranks whose collectives are part of a graph.
     ranks: Option<Communicator>,
+    /// The instructions that are such collectives.
+    collectives: Vec<usize>,
     /// The addresses of each buffer.
     buffers: Vec<Range<usize>>,
     reads: Vec<Arc<Buffer>>,
@@ -213,12 +215,17 @@ impl Program {
         for end in (0..instructions.len()).filter(is_exchange).chain([instructions.len()]) {
             segments.push(segments.last().map_or(0, |before| before.end + 1)..end);
         }
-        let ranks = instructions.iter().find_map(|own| own.prepared.call.op_as::<Communicate>());
-        let ranks = ranks.map(|op| op.ranks.clone()).filter(Communicator::can_be_captured);
+        let captured = |index: usize| {
+            let Prepared { call, plan, .. } = &instructions[index].prepared;
+            call.op_as::<Communicate>().filter(|_| matches!(plan, Plan::Cuda(_)))
+        };
+        let collectives = Vec::from_iter((0..instructions.len()).filter(|&index| captured(index).is_some()));
+        let ranks = collectives.first().and_then(|&index| captured(index)).map(|op| op.ranks.clone());
         let (transfers, instructions) = (Transfers::new(stream)?, instructions.into());
         Ok(Program {
             segments,
             ranks,
+            collectives,
             stream: stream.clone(),
             instructions,
             waits: order::waits(&uses),

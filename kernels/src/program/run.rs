@@ -4,6 +4,7 @@ use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
+use hotloop_hl::collective::Communicator;
 use hotloop_hl::hooks::{self, Launched};
 use hotloop_hl::trace::Label;
 use hotloop_hl::{ALIGNMENT, Access, Buffer, Result, Stream, ensure};
@@ -66,6 +67,8 @@ impl Program {
             stream: &self.stream,
             instructions: &self.instructions,
             transfers: self.transfers,
+            ranks: self.ranks.as_ref(),
+            collectives: &self.collectives,
             access,
             labels: &self.labels,
             timed,
@@ -108,6 +111,8 @@ struct Run<'a> {
     stream: &'a Stream,
     instructions: &'a Arc<[Instruction]>,
     transfers: Transfers,
+    ranks: Option<&'a Communicator>,
+    collectives: &'a [usize],
     access: Access<'a>,
     labels: &'a Arc<[Label]>,
     /// Some while a profiler collects.
@@ -158,7 +163,11 @@ impl Run<'_> {
                     let Segment { graph, transfers: [feeds, results] } = &mut binding.graphs[*index];
                     self.transfers.aim(graph, feeds, &before)?;
                     self.transfers.aim(graph, results, &after)?;
-                    return graph.launch(stream);
+                    let count = self.collectives.iter().filter(|index| range.contains(index)).count();
+                    return match self.ranks.filter(|_| count > 0) {
+                        Some(ranks) => ranks.replay(count, || graph.launch(stream)),
+                        None => graph.launch(stream),
+                    };
                 }
                 moving.launch(stream, || self.transfers.launch(stream, &before))?;
                 for index in range {

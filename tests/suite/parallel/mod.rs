@@ -4,7 +4,9 @@ mod collectives;
 mod failures;
 mod gradients;
 mod large;
+mod nccl;
 mod split;
+pub mod stubs;
 
 use std::time::Duration;
 
