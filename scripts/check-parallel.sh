@@ -56,6 +56,10 @@ empty_shares() { large env every_reference_model_trains_with_an_empty_share; }
 torchrun_ranks() { large by_torchrun two_processes_train_gpt_mini_as_one_worker; }
 mpirun_ranks() { large by_mpirun two_processes_train_gpt_mini_as_one_worker; }
 slurm_ranks() { large by_slurm two_processes_run_every_collective_and_agree_on_faults; }
+ordered_sums() { large by_slurm two_processes_add_in_order; }
+every_type() { large by_slurm two_processes_exchange_every_type; }
+gradients() { large by_slurm two_processes_pass_gradients_through_collectives; }
+recording_alone() { large by_slurm two_processes_agree_while_one_records_again_alone; }
 differing_calls() { large by_slurm two_processes_whose_calls_differ_both_get_an_error; }
 silent_peer() { large by_slurm a_process_whose_peer_falls_silent_in_a_replay_gives_up_with_its_weights_whole; }
 absent_peer() { as_task 0 "${test[@]}" parallel::large::a_process_whose_peer_never_joins_gives_up && ends_with 0 0 30; }
@@ -125,6 +129,7 @@ if (($#)); then
 fi
 status=0
 side_by_side threads empty_shares torchrun_ranks mpirun_ranks slurm_ranks differing_calls silent_peer absent_peer || status=1
+side_by_side ordered_sums every_type gradients recording_alone || status=1
 side_by_side killed_rank stopped_rank unbroken_run profiled_threads profiled_ranks || status=1
 cmp "$work"/{stopped,unbroken}/model.safetensors || status=1
 side_by_side overhead || status=1

@@ -37,7 +37,10 @@ pub use alone::alone;
 use hotloop_hl::collective::Communicator;
 use hotloop_hl::{Result, Worker, error};
 use hotloop_math::collective::checksum;
-pub use hotloop_math::collective::{Reduction, all_gather, all_reduce, broadcast, reduce_scatter};
+pub use hotloop_math::collective::{
+    Reduction, all_gather, all_gather_shards, all_reduce, all_to_all, broadcast, ordered_sum,
+    ordered_sum_scatter, reduce_scatter, shard,
+};
 use hotloop_math::{DType, Operand, Tensor, no_grad};
 pub use start::Parallel;
 

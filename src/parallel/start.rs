@@ -19,6 +19,7 @@ pub struct Parallel {
     seed: Option<u64>,
     no_sync: bool,
     limit: Option<Duration>,
+    bf16_gradients: bool,
 }
 
 impl Parallel {
@@ -49,6 +50,12 @@ impl Parallel {
         Parallel { limit: Some(limit), ..self }
     }
 
+    /// Makes each rank round its gradients to bf16 before they travel, which is off at first. They are added in f32,
+    /// as in [`ordered_sum`](super::ordered_sum). All ranks must choose alike.
+    pub fn bf16_gradients(self, on: bool) -> Parallel {
+        Parallel { bf16_gradients: on, ..self }
+    }
+
     /// Runs `body` on each rank of this process, as a worker on that rank's device, and returns their results in
     /// order. The first rank is the calling thread.
     ///
@@ -58,7 +65,8 @@ impl Parallel {
         ensure!(Communicator::current().is_none(), "this thread is a rank of a job already");
         let mut seats = match self.seats()? {
             Ok(seats) => {
-                seats.into_iter().map(|seat| self.limit.iter().copied().fold(seat, Seat::time_limit))
+                let seats = seats.into_iter().map(|seat| seat.bf16_gradients(self.bf16_gradients));
+                seats.map(|seat| self.limit.iter().copied().fold(seat, Seat::time_limit))
             }
             Err(only) => return Ok(vec![self.as_worker(only, self.seed, &body)?]),
         };

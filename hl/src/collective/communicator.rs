@@ -29,6 +29,7 @@ pub struct Communicator(Arc<Inner>);
 struct Inner {
     member: Member,
     nccl: Option<Arc<Nccl>>,
+    sends_bf16_gradients: bool,
     is_closed: AtomicBool,
     in_flight: Mutex<VecDeque<Event>>,
     /// How many collectives this rank has launched. Each has the same number on all ranks.
@@ -40,9 +41,20 @@ thread_local! {
 }
 
 impl Communicator {
-    pub(super) fn new(member: Member, nccl: Option<Arc<Nccl>>) -> Result<Communicator> {
+    pub(super) fn new(
+        member: Member,
+        nccl: Option<Arc<Nccl>>,
+        sends_bf16_gradients: bool,
+    ) -> Result<Communicator> {
         let (is_closed, in_flight, launched) = Default::default();
-        let own = Communicator(Arc::new(Inner { member, nccl, is_closed, in_flight, launched }));
+        let own = Communicator(Arc::new(Inner {
+            member,
+            nccl,
+            sends_bf16_gradients,
+            is_closed,
+            in_flight,
+            launched,
+        }));
         // NCCL connects each algorithm at its first use, with all ranks. That should not fall to a capture.
         let sizes: &[usize] =
             if own.can_be_captured() && own.ranks() > 1 { &[4, 1 << 19, 1 << 25] } else { &[4] };
@@ -77,19 +89,27 @@ impl Communicator {
         self.0.member.device
     }
 
+    /// Whether the job's gradients travel as bf16. See [`Seat::bf16_gradients`](super::Seat::bf16_gradients).
+    #[doc(hidden)]
+    pub fn sends_bf16_gradients(&self) -> bool {
+        self.0.sends_bf16_gradients
+    }
+
     /// Whether its collectives go through NCCL, and so can be part of a graph. Others need the calling thread.
     #[doc(hidden)]
     pub fn can_be_captured(&self) -> bool {
         self.0.nccl.is_some()
     }
 
-    /// Queues `collective` of all of `from` into all of `to`, which may be the same buffer.
+    /// Queues `collective` of all of `from` into all of `to`. In an all-reduce or a broadcast, that may be the same buffer.
     ///
     /// Without NCCL, the call waits until all ranks have made it, though not for their streams.
     pub fn run(&self, stream: &Stream, collective: Collective, from: &Buffer, to: &Buffer) -> Result<()> {
         let check = || {
             let expected = collective.result_len(from.len(), self.ranks())?;
             ensure!(to.len() == expected, "the result has {expected} bytes, not {}", to.len());
+            let is_apart = from.is_empty() || from.address() != to.address();
+            ensure!(is_apart || collective != Collective::AllToAll, "the result needs a buffer of its own");
             ensure!(
                 [from, to].iter().all(|buffer| buffer.device() == self.device()),
                 "this rank cannot use buffers on {} and {}",

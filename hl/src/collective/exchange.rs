@@ -3,6 +3,8 @@
 //!
 //! The threads wait only at the rendezvous. Their streams wait for the copies, through events.
 
+use half::{bf16, f16};
+
 use super::rendezvous::{Contribution, Member};
 use super::{Collective, Message, Number, Reduction};
 use crate::cuda::{Args, Grid};
@@ -37,6 +39,13 @@ pub(super) unsafe fn run(
         Collective::Broadcast(root) => return copy(&parts[root], 0, to, len),
         Collective::AllGather => {
             return parts.iter().enumerate().try_for_each(|(rank, part)| copy(part, 0, to + rank * len, len));
+        }
+        Collective::AllToAll => {
+            let len = len / parts.len();
+            return parts
+                .iter()
+                .enumerate()
+                .try_for_each(|(peer, part)| copy(part, rank * len, to + peer * len, len));
         }
         Collective::AllReduce(number, how) => (number, how, 0, len),
         Collective::ReduceScatter(number, how) => {
@@ -82,11 +91,14 @@ impl Reduce {
                     Number::F32 => self.on_cpu(|a, b| a + b, f32::max, f32::min),
                     Number::I32 => self.on_cpu(i32::wrapping_add, i32::max, i32::min),
                     Number::I64 => self.on_cpu(i64::wrapping_add, i64::max, i64::min),
+                    Number::F16 => self.on_cpu(|a, b| a + b, f16::max, f16::min),
+                    Number::Bf16 => self.on_cpu(|a, b| a + b, bf16::max, bf16::min),
+                    Number::U8 => self.on_cpu(u8::wrapping_add, u8::max, u8::min),
+                    Number::I8 => self.on_cpu(i8::wrapping_add, i8::max, i8::min),
                 }
             });
         };
-        let kernel =
-            gpu.kernel(SOURCE, ["combine_f32", "combine_i32", "combine_i64"][self.number as usize])?;
+        let kernel = gpu.kernel(SOURCE, &format!("combine_{:?}", self.number).to_lowercase())?;
         let (grid, mut args) = (Grid::linear(self.count.div_ceil(256).min(4096), 256)?, Args::new());
         args.address(self.to).address(self.from).size(self.count).size(self.how as usize);
         // SAFETY: the arguments match the kernel; the rest is the caller's promise.

@@ -28,6 +28,14 @@ pub enum Number {
     I32,
     /// `i64`. Sums wrap round.
     I64,
+    /// `f16`. Each partial sum is rounded to it.
+    F16,
+    /// `bf16`. Each partial sum is rounded to it.
+    Bf16,
+    /// `u8`. Sums wrap round.
+    U8,
+    /// `i8`. Sums wrap round.
+    I8,
 }
 
 /// How the ranks' elements are combined.
@@ -36,9 +44,9 @@ pub enum Number {
 pub enum Reduction {
     /// Their sum.
     Sum,
-    /// The largest.
+    /// The largest. NaN counts only where all ranks have it.
     Max,
-    /// The smallest.
+    /// The smallest. NaN counts only where all ranks have it.
     Min,
 }
 
@@ -54,10 +62,13 @@ pub enum Collective {
     AllGather,
     /// Each rank gets the bytes of this one.
     Broadcast(usize),
+    /// Each rank's bytes are cut into equal parts, and rank `i` gets part `i` of each, in the order of the ranks.
+    AllToAll,
 }
 
 impl Collective {
-    const NAMES: [&'static str; 4] = ["all_reduce", "reduce_scatter", "all_gather", "broadcast"];
+    const NAMES: [&'static str; 5] =
+        ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all"];
 
     /// The name in errors and profiles.
     pub fn name(self) -> &'static str {
@@ -77,6 +88,7 @@ impl Collective {
         match self {
             Collective::AllReduce(number, _) => whole(number, 1),
             Collective::ReduceScatter(number, _) => whole(number, ranks),
+            Collective::AllToAll => whole(Number::U8, ranks).map(|_| len),
             Collective::AllGather => {
                 len.checked_mul(ranks).ok_or_else(|| crate::error!(Invalid, "the result is too large"))
             }
@@ -93,13 +105,19 @@ impl Collective {
             Collective::ReduceScatter(..) => 1,
             Collective::AllGather => 2,
             Collective::Broadcast(_) => 3,
+            Collective::AllToAll => 4,
         }
     }
 }
 
 impl Number {
     fn size(self) -> usize {
-        if self == Number::I64 { 8 } else { 4 }
+        match self {
+            Number::U8 | Number::I8 => 1,
+            Number::F16 | Number::Bf16 => 2,
+            Number::F32 | Number::I32 => 4,
+            Number::I64 => 8,
+        }
     }
 }
 
@@ -112,7 +130,7 @@ pub struct Message {
     pub from: usize,
     /// How many it gives.
     pub len: usize,
-    /// The address of the result. It is `from`, if the two have one size, or else apart from those bytes.
+    /// The address of the result. It is apart from those bytes; or, in an all-reduce or a broadcast, it may be `from`.
     pub to: usize,
 }
 

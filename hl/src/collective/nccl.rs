@@ -41,6 +41,10 @@ entry_points! {
         from: *const c_void, to: *mut c_void, count: usize, number: ncclDataType_t, root: c_int,
         comm: ncclComm_t, stream: cudaStream_t,
     );
+    fn ncclSend(from: *const c_void, count: usize, number: ncclDataType_t, peer: c_int, comm: ncclComm_t, stream: cudaStream_t);
+    fn ncclRecv(to: *mut c_void, count: usize, number: ncclDataType_t, peer: c_int, comm: ncclComm_t, stream: cudaStream_t);
+    fn ncclGroupStart();
+    fn ncclGroupEnd();
 }
 
 const IN_PROGRESS: i32 = ncclResult_t::ncclInProgress as i32;
@@ -72,8 +76,8 @@ pub(super) fn unique_id() -> Result<ncclUniqueId> {
 }
 
 /// Success, or work that goes on in the background.
-fn begun(result: Result<(), CallError>) -> Result<()> {
-    result.or_else(|failure| if failure.status == Some(IN_PROGRESS) { Ok(()) } else { Err(failure.into()) })
+fn begun(result: Result<(), CallError>) -> Result<(), CallError> {
+    result.or_else(|failure| if failure.status == Some(IN_PROGRESS) { Ok(()) } else { Err(failure) })
 }
 
 pub(super) struct Nccl {
@@ -151,6 +155,23 @@ impl Nccl {
                 Collective::AllGather => api.ncclAllGather(from, to, len, bytes, comm, raw),
                 Collective::Broadcast(root) => {
                     api.ncclBroadcast(from, to, len, bytes, root as c_int, comm, raw)
+                }
+                Collective::AllToAll => {
+                    let part = len / self.ranks;
+                    let swap = |peer: usize| {
+                        begun(api.ncclSend(
+                            from.byte_add(peer * part),
+                            part,
+                            bytes,
+                            peer as c_int,
+                            comm,
+                            raw,
+                        ))?;
+                        begun(api.ncclRecv(to.byte_add(peer * part), part, bytes, peer as c_int, comm, raw))
+                    };
+                    api.ncclGroupStart()?;
+                    // A group must be ended after an error too.
+                    (0..self.ranks).try_for_each(swap).and(api.ncclGroupEnd())
                 }
             }
         };
@@ -268,7 +289,7 @@ impl Nccl {
             // SAFETY: no other thread can get the communicator any more, and these are its last uses.
             unsafe {
                 if !is_clean {
-                    return begun(api.ncclCommAbort(comm));
+                    return Ok(begun(api.ncclCommAbort(comm))?);
                 }
                 begun(api.ncclCommFinalize(comm))?;
                 let mut status = IN_PROGRESS;
@@ -276,7 +297,7 @@ impl Nccl {
                     std::thread::sleep(Duration::from_millis(1));
                     api.ncclCommGetAsyncError(comm, (&raw mut status).cast())?;
                 }
-                begun(if status == 0 { api.ncclCommDestroy(comm) } else { api.ncclCommAbort(comm) })
+                Ok(begun(if status == 0 { api.ncclCommDestroy(comm) } else { api.ncclCommAbort(comm) })?)
             }
         };
         let report = move || _ = close().inspect_err(|cause| log::debug!("could not close NCCL: {cause}"));
@@ -297,6 +318,10 @@ impl Number {
             Number::F32 => ncclDataType_t::ncclFloat32,
             Number::I32 => ncclDataType_t::ncclInt32,
             Number::I64 => ncclDataType_t::ncclInt64,
+            Number::F16 => ncclDataType_t::ncclFloat16,
+            Number::Bf16 => ncclDataType_t::ncclBfloat16,
+            Number::U8 => ncclDataType_t::ncclUint8,
+            Number::I8 => ncclDataType_t::ncclInt8,
         }
     }
 }

@@ -24,6 +24,7 @@ const NCCL_FOR_THREADS: Version = Version::new(2, 23, 0);
 pub struct Seat {
     member: Member,
     link: Link,
+    bf16_gradients: bool,
 }
 
 #[derive(Clone)]
@@ -87,6 +88,7 @@ impl Seat {
         let seat = |(rank, &device)| Seat {
             member: Member { rank, ranks, device, rendezvous: rendezvous.clone(), limit, are_threads: true },
             link: link.clone(),
+            bf16_gradients: false,
         };
         Ok(devices.iter().enumerate().map(seat).collect())
     }
@@ -117,7 +119,7 @@ impl Seat {
         Api::get()?;
         let (rendezvous, limit) = (Rendezvous::new(ranks), DEFAULT_LIMIT);
         let member = Member { rank, ranks, device, rendezvous, limit, are_threads: false };
-        Ok(Seat { member, link: Link::NcclAt(address) })
+        Ok(Seat { member, link: Link::NcclAt(address), bf16_gradients: false })
     }
 
     /// Sets how long this rank waits for the others, at the start and in each collective: 5 minutes at first.
@@ -125,9 +127,15 @@ impl Seat {
         Seat { member: Member { limit, ..self.member }, ..self }
     }
 
+    /// Makes optimizers send this rank's gradients as bf16. All ranks must choose alike.
+    #[doc(hidden)]
+    pub fn bf16_gradients(self, on: bool) -> Seat {
+        Seat { bf16_gradients: on, ..self }
+    }
+
     /// Connects to the other ranks, which call this too.
     pub fn join(self) -> Result<Communicator> {
-        let Seat { member, link } = self;
+        let Seat { member, link, bf16_gradients } = self;
         let (rank, device, rendezvous) = (member.rank, member.device, member.rendezvous.clone());
         let join = || {
             let gpu = Context::of(device)?.gpu;
@@ -137,7 +145,7 @@ impl Seat {
                 Link::NcclAt(address) => Some(shared_id(&address, &member)?),
             };
             let nccl = gpu.zip(id).map(|(gpu, id)| Nccl::join(gpu, id, &member)).transpose()?;
-            Communicator::new(member, nccl)
+            Communicator::new(member, nccl, bf16_gradients)
         };
         join().map_err(|cause| {
             rendezvous.fail(error!(Peer, "rank {rank} could not join: {}", cause.message()));

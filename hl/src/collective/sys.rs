@@ -10,10 +10,13 @@ crate::bindings! {
     constants {}
     enums {
         ncclDataType_t {
+            ncclInt8 = 0,
             ncclUint8 = 1,
             ncclInt32 = 2,
             ncclInt64 = 4,
+            ncclFloat16 = 6,
             ncclFloat32 = 7,
+            ncclBfloat16 = 9,
         }
         ncclRedOp_t {
             ncclSum = 0,

@@ -44,7 +44,7 @@ pub(super) struct Watch {
     /// Two i32 for each signature.
     signatures: Buffer,
     /// The error for calls that differ, by [`Collective::index`].
-    mismatches: [FaultCode; 4],
+    mismatches: [FaultCode; Collective::NAMES.len()],
 }
 
 impl Watch {

@@ -97,6 +97,7 @@ fn one_nccl_rank_runs_every_collective() {
         let own = Seat::for_threads(&[device])?.remove(0).join()?;
         assert!(own.can_be_captured());
         let _current = Communicator::make_current(Some(&own));
+        super::shards::check_all()?;
         Ok(check_collectives()?)
     });
 }
@@ -150,12 +151,11 @@ fn a_mean_over_ranks_goes_by_their_counts() -> Outcome {
 fn collectives_that_cannot_work_say_why() -> Outcome {
     threads(Device::CPU, 2).run(|| {
         let three = Tensor::ones([3], DType::F32)?.tracked()?;
-        assert_fails(
-            parallel::reduce_scatter(&three, Reduction::Sum),
-            &["[3] does not divide among 2 ranks"],
-        );
+        assert_fails(parallel::all_to_all(&three), &["[3] does not divide among 2 ranks"]);
+        assert_fails(parallel::all_gather_shards(&three, 8), &["shard has 4 of the 8 rows, not shape [3]"]);
+        assert_fails(parallel::reduce_scatter(&three.sum()?, Reduction::Sum), &["a scalar has no axis"]);
+        assert_fails(parallel::ordered_sum(&three.cast(DType::I32)?), &["expected floats, not i32"]);
         assert_fails(parallel::broadcast(&three, 2), &["broadcast: there is no rank 2 among 2"]);
-        assert_fails(parallel::all_gather(&three)?.sum()?.backward(), &["all_gather has no gradient"]);
         assert_fails(parallel::all_gather(&three.to_device(fresh_cpu())?), &["cannot use stream"]);
         assert_fails(Parallel::new().run(|| Ok(())), &["a rank of a job already"]);
         Ok(())

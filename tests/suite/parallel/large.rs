@@ -7,7 +7,7 @@ use hotloop::parallel::{self, Parallel, rank};
 use hotloop::{DType, Device, ErrorKind, Execution, Params, Precision, Sgd, Step, Tensor, Worker};
 
 use super::gradients::{self, Task, scrambled};
-use super::{collectives, failures, poisoned, threads};
+use super::{collectives, failures, poisoned, shards, threads};
 use crate::support::Outcome;
 
 const LIMIT: Duration = Duration::from_secs(5);
@@ -59,6 +59,48 @@ fn two_processes_run_every_collective_and_agree_on_faults() -> Outcome {
         gradients::check_mean_by_count()?;
         gradients::check_unused_parameters()?;
         gradients::check_faults_skip_everywhere()
+    })?;
+    Ok(())
+}
+
+/// Each in a job of its own, so that NCCL makes its connections for an all-to-all both inside a capture and outside.
+#[test]
+#[ignore = "needs a launcher and an NVIDIA GPU"]
+fn two_processes_add_in_order() -> Outcome {
+    for execution in [Execution::Eager, Execution::Replay] {
+        poisoned(&Parallel::new(), || shards::check_ordered_sums(execution))?;
+        println!("{execution:?} adds in order");
+    }
+    poisoned(&Parallel::new().bf16_gradients(true), shards::check_bf16_gradients)?;
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a launcher and an NVIDIA GPU"]
+fn two_processes_exchange_every_type() -> Outcome {
+    poisoned(&Parallel::new(), || shards::check_buffers().and_then(|()| shards::check_types()))?;
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a launcher and an NVIDIA GPU"]
+fn two_processes_pass_gradients_through_collectives() -> Outcome {
+    poisoned(&Parallel::new(), || shards::check_gradients(Execution::Replay))?;
+    Ok(())
+}
+
+/// Rank 1 meets a new shape in every other step, while rank 0 replays its first graph.
+#[test]
+#[ignore = "needs a launcher and an NVIDIA GPU"]
+fn two_processes_agree_while_one_records_again_alone() -> Outcome {
+    Parallel::new().run(|| {
+        let mut step = Step::new(|[x]| parallel::all_reduce(&x.sum()?, parallel::Reduction::Sum));
+        for fewer in [0, 1, 0, 2, 1] {
+            let sum = step.run([Tensor::ones([4 - fewer * rank()], DType::F32)?])?;
+            assert_eq!(sum.item::<f32>()?, (8 - fewer) as f32);
+        }
+        assert_eq!(step.recordings(), 1 + 2 * rank());
+        Ok(())
     })?;
     Ok(())
 }

@@ -5,6 +5,7 @@ mod failures;
 mod gradients;
 mod large;
 mod nccl;
+mod shards;
 mod split;
 pub mod stubs;
 

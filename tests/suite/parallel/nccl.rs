@@ -128,6 +128,21 @@ fn stub_ranks_say_what_is_wrong_with_their_port() -> Outcome {
 
 #[test]
 #[ignore = "needs a C compiler"]
+fn stub_all_to_all_gives_each_rank_its_part_of_every_other() -> Outcome {
+    in_child(stubs::cluster, |_| {
+        let Some((_, job)) = launched() else { return Launcher::new(3)?.run(&[]) };
+        job.run(|| {
+            let own = Vec::from_iter((0..6).map(|at| (10 * rank() + at) as i32));
+            let expected = [0, 1, 10, 11, 20, 21].map(|first| first + 2 * rank() as i32);
+            assert_eq!(parallel::all_to_all(&Tensor::from_slice(&own, [6])?)?.to_vec::<i32>()?, expected);
+            Ok(())
+        })?;
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
 fn stub_rank_records_again_alone() -> Outcome {
     in_child(stubs::cluster, |_| {
         let Some((_, job)) = launched() else { return Launcher::new(2)?.run(&[]) };

@@ -14,7 +14,8 @@ use crate::op::exactly;
 use crate::{Call, CpuPlan, CudaPlan, DType, Frame, Op, View, Views};
 
 /// A collective of one dense input. An all-reduce and a broadcast change it in place. An all-gather gives the
-/// ranks' inputs along a new first axis, and a reduce-scatter this rank's part of the first axis.
+/// ranks' inputs along a new first axis, a reduce-scatter this rank's part of the first axis, and an all-to-all
+/// that part of each rank's input, joined.
 #[derive(Clone, Debug)]
 pub struct Communicate {
     /// The ranks.
@@ -24,6 +25,20 @@ pub struct Communicate {
 }
 
 impl Communicate {
+    /// What ranks combine the elements of `dtype` as, if they can do that without converting them.
+    pub fn number(dtype: DType) -> Option<Number> {
+        match dtype {
+            DType::F32 => Some(Number::F32),
+            DType::F16 => Some(Number::F16),
+            DType::Bf16 => Some(Number::Bf16),
+            DType::U8 => Some(Number::U8),
+            DType::I8 => Some(Number::I8),
+            DType::I32 => Some(Number::I32),
+            DType::I64 => Some(Number::I64),
+            DType::Bool | DType::U16 => None,
+        }
+    }
+
     fn message(collective: Collective, len: usize, frame: &Frame) -> Message {
         let from = frame.inputs[0];
         Message { collective, from, len, to: frame.outputs.first().copied().unwrap_or(from) }
@@ -63,15 +78,18 @@ unsafe impl Op for Communicate {
         let ([input], ranks) = (exactly(inputs)?, self.ranks.ranks());
         ensure!(input.is_dense() && input.offset() == 0, "expected a dense input, found {input:?}");
         if let Collective::AllReduce(number, _) | Collective::ReduceScatter(number, _) = self.collective {
-            let pairs = [(Number::F32, DType::F32), (Number::I32, DType::I32), (Number::I64, DType::I64)];
-            ensure!(pairs.contains(&(number, input.dtype())), "{input:?} does not hold {number:?} elements");
+            ensure!(
+                Self::number(input.dtype()) == Some(number),
+                "{input:?} does not hold {number:?} elements"
+            );
         }
         let shape = match (self.collective, input.shape()) {
             (Collective::AllGather, shape) => [&[ranks], shape].concat(),
             (Collective::ReduceScatter(..), [rows, rest @ ..]) if rows.is_multiple_of(ranks) => {
                 [&[rows / ranks], rest].concat()
             }
-            (Collective::ReduceScatter(..), shape) => {
+            (Collective::AllToAll, shape @ [rows, ..]) if rows.is_multiple_of(ranks) => shape.to_vec(),
+            (Collective::ReduceScatter(..) | Collective::AllToAll, shape) => {
                 return Err(error!(
                     Invalid,
                     "the first axis of {shape:?} does not divide among {ranks} ranks"
@@ -83,7 +101,7 @@ unsafe impl Op for Communicate {
     }
 
     fn updates(&self) -> usize {
-        usize::from(!matches!(self.collective, Collective::AllGather | Collective::ReduceScatter(..)))
+        usize::from(matches!(self.collective, Collective::AllReduce(..) | Collective::Broadcast(_)))
     }
 
     fn has_effects(&self) -> bool {

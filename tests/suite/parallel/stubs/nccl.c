@@ -98,3 +98,23 @@ int ncclAllGather(const void *from, char *to, size_t len, int type, Comm *comm) 
         if (collect(comm, rank, -1, to + rank * len, len) < 0) return REMOTE_ERROR;
     return 0;
 }
+
+// A group's sends go at once, and its receives at its end.
+static __thread struct { Comm *comm; void *to; size_t len; int peer; } receives[8];
+static __thread int sends, waiting, meets;
+
+int ncclGroupStart() { sends = waiting = 0; return 0; }
+int ncclSend(const void *from, size_t len, int type, int peer, Comm *comm) {
+    if (!sends++) meets = begin(comm);
+    if (meets) post(comm, peer, from, len);
+    return 0;
+}
+int ncclRecv(void *to, size_t len, int type, int peer, Comm *comm) {
+    receives[waiting++] = (__typeof__(*receives)){comm, to, len, peer};
+    return 0;
+}
+int ncclGroupEnd() {
+    for (__typeof__(*receives) *own = receives; meets && own < receives + waiting; own++)
+        if (collect(own->comm, own->peer, own->comm->rank, own->to, own->len) < 0) return REMOTE_ERROR;
+    return 0;
+}

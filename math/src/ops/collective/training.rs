@@ -1,0 +1,64 @@
+//! The collectives that optimizers and runs make: buckets of gradients, the loss with the faults, and checksums.
+
+use hotloop_hl::Result;
+use hotloop_hl::collective::{Communicator, Reduction};
+use hotloop_kernels::ops::collective::{OwnFault, Pack};
+use hotloop_kernels::ops::elementwise::{Builder, Combine};
+use hotloop_kernels::ops::indices::CheckIndices;
+use hotloop_kernels::{DType, View};
+
+use super::{all_reduce, ordered_sum};
+use crate::dispatch::apply_n;
+use crate::formula::Formula;
+use crate::region::Phase;
+use crate::{State, Tensor};
+
+/// The f32 sums over all ranks of `factor` times each gradient, through one sum that a recorded step starts
+/// as soon as the gradients exist. Each is laid out as the weights beside it, and an absent one counts as zeros.
+#[track_caller]
+pub fn sum_bucket(factor: &Tensor, parts: &[(&State, Option<&Tensor>)]) -> Result<Vec<Tensor>> {
+    let mut inputs = vec![factor.detach()];
+    for (weights, gradient) in parts {
+        inputs.extend(gradient.map(|gradient| gradient.as_gradient_of(weights)).transpose()?);
+    }
+    let op =
+        Pack { parts: parts.iter().map(|(weights, own)| (weights.view().len(), own.is_some())).collect() };
+    let (starts, _phase) = (op.starts(), Phase::Collective.enter());
+    let [bucket] = apply_n(op, &Vec::from_iter(&inputs))?;
+    let bucket = match Communicator::current().is_some_and(|own| own.sends_bf16_gradients()) {
+        true => ordered_sum(&bucket.cast(DType::Bf16)?)?,
+        false => all_reduce(&bucket, Reduction::Sum)?,
+    };
+    let view = |((weights, _), start): (&(&State, _), usize)| {
+        Ok(bucket.with_view(View::strided(DType::F32, weights.shape(), weights.view().strides(), start)?))
+    };
+    parts.iter().zip(starts).map(view).collect()
+}
+
+/// The sums over all ranks of the f32 `loss` and of the f32 vector `others`. If any rank's stream holds an error,
+/// all of them do before that loss is ready.
+#[track_caller]
+pub fn sum_with_faults(ranks: &Communicator, loss: &Tensor, others: &Tensor) -> Result<(Tensor, Tensor)> {
+    let (rank, ranks) = (ranks.rank(), ranks.ranks());
+    let [flags] = apply_n(OwnFault { rank, ranks }, &[loss])?;
+    let sums = all_reduce(&Tensor::concat(&[&flags, &loss.reshape([1])?, others], 0)?, Reduction::Sum)?;
+    let message = "rank {0} met bad data, so all ranks skipped the update";
+    let check = CheckIndices { name: "update", message, bound: 1, inclusive: false, ignore: None };
+    let [_, count] = apply_n(check, &[&sums.slice(0, ..ranks)?.cast(DType::I64)?])?;
+    // Adding a zero that comes from the check puts the update after it.
+    let loss = sums.index(0, ranks)?.add(count.mul(0)?)?;
+    Ok((loss, sums.slice(0, ranks + 1..)?))
+}
+
+/// An i64 scalar that depends on every bit of `state`, and on where each element lies.
+#[track_caller]
+pub fn checksum(state: &State) -> Result<Tensor> {
+    let (bytes, builder) = (state.view().byte_end(), Builder::new());
+    let word = if bytes.is_multiple_of(4) { DType::I32 } else { DType::U8 };
+    let shape = [bytes / word.size()];
+    let bits = state.get()?.with_view(View::dense(word, &shape)?);
+    let mut formula = Formula::new("checksum", &builder, &shape, state.device());
+    // An odd factor loses no bit in arithmetic that wraps round.
+    let term = formula.input(&bits)? * (formula.position(0)? * 2i64 + 1i64);
+    formula.reduce(term, DType::I64, Combine::Sum, &[0])?.reshape([])
+}
