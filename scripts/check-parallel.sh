@@ -87,6 +87,10 @@ stopped_rank() {
     ends_with 1 143 20 && ((first == 0)) && by_slurm "${train[@]}" --out "$work/stopped"
 }
 
+doctor() { "$@" | awk '{ print } /^2 ranks met/ { met = 1 } END { exit !met }'; }
+doctor_threads() { doctor ./hotloop doctor --device cuda:0,cuda:0; }
+doctor_ranks() { doctor by_torchrun ./hotloop doctor; }
+
 unbroken_run() { by_slurm "${train[@]}" --out "$work/unbroken"; }
 
 profiled() {
@@ -129,7 +133,7 @@ if (($#)); then
 fi
 status=0
 side_by_side threads empty_shares torchrun_ranks mpirun_ranks slurm_ranks differing_calls silent_peer absent_peer || status=1
-side_by_side ordered_sums every_type gradients recording_alone || status=1
+side_by_side ordered_sums every_type gradients recording_alone doctor_threads doctor_ranks || status=1
 side_by_side killed_rank stopped_rank unbroken_run profiled_threads profiled_ranks || status=1
 cmp "$work"/{stopped,unbroken}/model.safetensors || status=1
 side_by_side overhead || status=1

@@ -59,7 +59,7 @@ pub mod cuda {
 
 /// The checks of `hotloop doctor`: which devices and libraries this machine has, and whether they work.
 pub mod doctor {
-    pub use hotloop_hl::doctor::{Checkup, DeviceReport, LibraryReport, examine};
+    pub use hotloop_hl::doctor::{Checkup, DeviceReport, LibraryReport, examine, examine_only};
 }
 
 /// NVIDIA's libraries. Nothing is linked: each is found and opened when it is first needed.

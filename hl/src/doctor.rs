@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::collective::Communicator;
 use crate::library::{Library, Version};
 use crate::{Buffer, Device, DeviceInfo, Error, Generator, Result, Worker, cuda, error, random};
 
@@ -9,7 +10,7 @@ use crate::{Buffer, Device, DeviceInfo, Error, Generator, Result, Worker, cuda, 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Checkup {
-    /// The CPU, and then each GPU.
+    /// The CPU, and then each GPU that was examined.
     pub devices: Vec<DeviceReport>,
     /// One entry for each of [`Library::ALL`].
     pub libraries: Vec<LibraryReport>,
@@ -49,9 +50,14 @@ pub struct LibraryReport {
 
 /// Opens every library, and runs one small kernel on each device.
 pub fn examine() -> Checkup {
+    examine_only(|_| true)
+}
+
+/// As [`examine`], but leaves out each GPU that is not `wanted`, such as one that another process works on.
+pub fn examine_only(wanted: impl Fn(Device) -> bool) -> Checkup {
     let gpus = cuda::device_count();
     let libraries: Vec<_> = Library::ALL.iter().map(|&library| examine_library(library)).collect();
-    let gpu_devices = (0..*gpus.as_ref().unwrap_or(&0)).map(Device::Cuda);
+    let gpu_devices = (0..*gpus.as_ref().unwrap_or(&0)).map(Device::Cuda).filter(|&gpu| wanted(gpu));
     let devices: Vec<_> = std::iter::once(Device::CPU).chain(gpu_devices).map(examine_device).collect();
 
     let mut problems: Vec<Error> = match &gpus {
@@ -118,6 +124,8 @@ fn examine_device(device: Device) -> DeviceReport {
 fn run_kernel(device: Device) -> Result<()> {
     const COUNT: usize = 1000;
     const SEED: u64 = 1;
+    // A rank would draw from its own part of the sequence.
+    let _no_rank = Communicator::make_current(None);
     let _worker = Worker::on(device).seed(SEED).bind()?;
     let stream = Worker::stream()?;
     let (buffer, mut bytes) = (Buffer::zeroed(&stream, 4 * COUNT)?, [0; 4 * COUNT]);

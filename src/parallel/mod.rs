@@ -31,6 +31,7 @@
 //! ```
 
 mod alone;
+mod links;
 mod start;
 
 pub use alone::alone;
@@ -42,6 +43,7 @@ pub use hotloop_math::collective::{
     ordered_sum_scatter, reduce_scatter, shard,
 };
 use hotloop_math::{DType, Operand, Tensor, no_grad};
+pub use links::{Links, check_links};
 pub use start::Parallel;
 
 use crate::Params;

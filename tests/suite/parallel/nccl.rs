@@ -143,6 +143,23 @@ fn stub_all_to_all_gives_each_rank_its_part_of_every_other() -> Outcome {
 
 #[test]
 #[ignore = "needs a C compiler"]
+fn stub_link_that_spoils_one_number_on_one_rank_fails_the_check_on_all() -> Outcome {
+    in_child(stubs::cluster, |_| {
+        if let Some((_, job)) = launched() {
+            assert_fails(
+                job.run(parallel::check_links),
+                &["an eager sum of 65537 numbers came out wrong on rank 1"],
+            );
+            return Ok(());
+        }
+        let launcher = Launcher::new(2)?;
+        let both = [launcher.start(0, &[])?, launcher.start(1, &[("STUB_SPOILS", "1")])?];
+        both.into_iter().try_for_each(stubs::Process::passes)
+    })
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
 fn stub_rank_records_again_alone() -> Outcome {
     in_child(stubs::cluster, |_| {
         let Some((_, job)) = launched() else { return Launcher::new(2)?.run(&[]) };
