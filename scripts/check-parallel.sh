@@ -95,7 +95,8 @@ unbroken_run() { by_slurm "${train[@]}" --out "$work/unbroken"; }
 
 profiled() {
     "${@:2}" --steps 10 --model gpt-mini --batch 16 --data "$self" --json --profile "$work/$1" 2>"$work/$1.table" &&
-        python3 "$(dirname "$self")/check-overlap.py" "$work/$1/trace.json"
+        python3 "$(dirname "$self")/check-overlap.py" "$work/$1/trace.json" &&
+        grep -A 4 '^2 rank(s): .* waited longest for rank' "$work/$1.table"
 }
 profiled_threads() { profiled threads ./hotloop train --device cuda:0,cuda:0; }
 profiled_ranks() { profiled ranks by_torchrun ./hotloop train; }

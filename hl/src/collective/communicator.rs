@@ -13,7 +13,9 @@ use super::nccl::Nccl;
 use super::rendezvous::{Member, Stage, closed};
 use super::{Collective, Message, Number, Reduction, exchange};
 use crate::cuda::{FaultRecord, Launcher};
-use crate::{Access, Buffer, Device, Error, Event, Result, Stream, ensure, error};
+use crate::trace::Label;
+use crate::trace::records::Participant;
+use crate::{Access, Buffer, Device, Error, Event, Result, Stream, ensure, error, hooks};
 
 /// How many replays may be queued. After an abort, each of them still has to pass through NCCL's queues.
 const RUN_AHEAD: usize = 3;
@@ -147,9 +149,11 @@ impl Communicator {
     pub unsafe fn queue(&self, stream: &Stream, access: Access<'_>, message: Message) -> Result<()> {
         let Inner { member: member @ Member { rank, device, .. }, nccl, .. } = &*self.0;
         ensure!(stream.device() == *device, "rank {rank} is on {device}, and cannot use {stream:?}");
+        let _named = hooks::plain(message.collective.name(), message.len);
         if nccl.is_none() {
             // SAFETY: the caller's promise.
-            return self.guarded(message, || unsafe { exchange::run(member, stream, access, message) });
+            let exchange = || unsafe { exchange::run(member, stream, access, message) };
+            return self.guarded(message, || self.together(&[Label::NONE], exchange));
         }
         let fault = stream.fault_record()?;
         // SAFETY: the caller's promise; a stream frees its error record only after its work.
@@ -166,29 +170,35 @@ impl Communicator {
         let nccl = self.0.nccl.as_ref().ok_or_else(|| error!(Invalid, "these ranks do not use NCCL"))?;
         // SAFETY: the caller's promise.
         let launch = || unsafe { nccl.launch(stream, fault, message) };
-        self.guarded(message, || if stream.is_capturing() { launch() } else { self.together(1, launch) })
+        self.guarded(message, || {
+            if stream.is_capturing() { launch() } else { self.together(&[Label::NONE], launch) }
+        })
     }
 
-    /// Calls `launch`, which launches a graph that holds `count` collectives.
+    /// Calls `launch`, which launches a graph that holds a collective for each of `labels`.
     #[doc(hidden)]
-    pub fn replay(&self, count: usize, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.together(count, launch)
+    pub fn replay(&self, labels: &[Label], launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.together(labels, launch)
             .inspect_err(|cause| self.fail(cause))
             .map_err(|error| error.during("step"))
     }
 
-    /// Calls `launch`, which starts `count` collectives.
+    /// Calls `launch`, which starts a collective for each of `labels`.
     ///
     /// Threads that use NCCL launch between two barriers. Loading a module, instantiating a graph or making a cuDNN
     /// handle may wait for any GPU of the process, and hold up other threads' launches meanwhile. It would wait for
     /// ever behind a collective that one thread has launched and another has not.
-    fn together(&self, count: usize, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn together(&self, labels: &[Label], launch: impl FnOnce() -> Result<()>) -> Result<()> {
         let Inner { member, nccl, launched, .. } = &*self.0;
-        let first = launched.fetch_add(count as u64, SeqCst);
-        if !member.are_threads || nccl.is_none() {
+        let &Member { job, rank, ranks, device, are_threads, limit, .. } = member;
+        let first = launched.fetch_add(labels.len() as u64, SeqCst);
+        if hooks::is_on() {
+            hooks::collectives(Participant { job, rank, ranks, device, are_threads, limit }, first, labels);
+        }
+        if !are_threads || nccl.is_none() {
             return launch();
         }
-        let barrier = |stage| member.rendezvous.barrier(member, stage, first..first + count as u64);
+        let barrier = |stage| member.rendezvous.barrier(member, stage, first..first + labels.len() as u64);
         barrier(Stage::Ready)?;
         launch()?;
         barrier(Stage::Launched)

@@ -24,6 +24,8 @@ pub(super) fn absence(mut ranks: impl Iterator<Item = usize>, limit: Duration) -
 
 /// One rank's place in its job.
 pub(super) struct Member {
+    /// The same on all ranks once they have joined, and different in each job.
+    pub job: u64,
     pub rank: usize,
     pub ranks: usize,
     pub device: Device,

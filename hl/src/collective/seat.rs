@@ -1,6 +1,7 @@
 //! Setting a job's ranks up: who takes part, and whether they talk through NCCL.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use super::nccl::{Api, Nccl, unique_id};
@@ -50,13 +51,19 @@ fn check_nccl(threads: usize) -> Result<()> {
     }
 }
 
-/// The id that rank 0 makes, on every rank.
-fn shared_id(address: &Address, member: &Member) -> Result<ncclUniqueId> {
+fn fresh_job() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+/// Gives every rank the job's number, and returns the id that rank 0 makes.
+fn share_id(address: &Address, member: &mut Member) -> Result<ncclUniqueId> {
     if member.rank == 0 {
         let id = unique_id()?;
-        return bootstrap::serve(address, member, &id.internal.map(|byte| byte as u8)).map(|()| id);
+        let bytes = [&id.internal.map(|byte| byte as u8)[..], &member.job.to_le_bytes()].concat();
+        return bootstrap::serve(address, member, &bytes).map(|()| id);
     }
-    let bytes = bootstrap::fetch(address, member, size_of::<ncclUniqueId>())?;
+    let bytes = bootstrap::fetch(address, member, size_of::<ncclUniqueId>() + size_of::<u64>())?;
+    member.job = u64::from_le_bytes(std::array::from_fn(|at| bytes[size_of::<ncclUniqueId>() + at]));
     Ok(ncclUniqueId { internal: std::array::from_fn(|at| bytes[at] as _) })
 }
 
@@ -84,9 +91,17 @@ impl Seat {
             Ok(false)
         };
         let link = if are_distinct_gpus && has_nccl()? { Link::Nccl(unique_id()?) } else { Link::Copies };
-        let (rendezvous, limit) = (Rendezvous::new(ranks), DEFAULT_LIMIT);
+        let (job, rendezvous, limit) = (fresh_job(), Rendezvous::new(ranks), DEFAULT_LIMIT);
         let seat = |(rank, &device)| Seat {
-            member: Member { rank, ranks, device, rendezvous: rendezvous.clone(), limit, are_threads: true },
+            member: Member {
+                job,
+                rank,
+                ranks,
+                device,
+                rendezvous: rendezvous.clone(),
+                limit,
+                are_threads: true,
+            },
             link: link.clone(),
             bf16_gradients: false,
         };
@@ -117,8 +132,8 @@ impl Seat {
         }
         device.info()?;
         Api::get()?;
-        let (rendezvous, limit) = (Rendezvous::new(ranks), DEFAULT_LIMIT);
-        let member = Member { rank, ranks, device, rendezvous, limit, are_threads: false };
+        let (job, rendezvous, limit) = (fresh_job(), Rendezvous::new(ranks), DEFAULT_LIMIT);
+        let member = Member { job, rank, ranks, device, rendezvous, limit, are_threads: false };
         Ok(Seat { member, link: Link::NcclAt(address), bf16_gradients: false })
     }
 
@@ -135,14 +150,14 @@ impl Seat {
 
     /// Connects to the other ranks, which call this too.
     pub fn join(self) -> Result<Communicator> {
-        let Seat { member, link, bf16_gradients } = self;
+        let Seat { mut member, link, bf16_gradients } = self;
         let (rank, device, rendezvous) = (member.rank, member.device, member.rendezvous.clone());
         let join = || {
             let gpu = Context::of(device)?.gpu;
             let id = match link {
                 Link::Copies => None,
                 Link::Nccl(id) => Some(id),
-                Link::NcclAt(address) => Some(shared_id(&address, &member)?),
+                Link::NcclAt(address) => Some(share_id(&address, &mut member)?),
             };
             let nccl = gpu.zip(id).map(|(gpu, id)| Nccl::join(gpu, id, &member)).transpose()?;
             Communicator::new(member, nccl, bf16_gradients)

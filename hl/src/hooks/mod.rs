@@ -16,7 +16,8 @@ use crate::cpu::Status;
 use crate::cuda::{Gpu, Launcher};
 use crate::error::readable;
 use crate::trace::records::{
-    self, Allocation, Launch, OWN_LAUNCHES, SpanKind, Work, WorkKind, now, thread_id,
+    self, Allocation, CollectiveCall, Launch, OWN_LAUNCHES, Participant, SpanKind, Work, WorkKind, now,
+    thread_id,
 };
 use crate::trace::{Label, MemoryPlan, Operation, epoch};
 use crate::{Device, Result};
@@ -237,6 +238,21 @@ pub(crate) fn allocation(device: Device, address: usize, len: usize, live: usize
     records::with(epoch(), |records| {
         if records.admit() {
             records.allocations.push(Allocation { device, time: now(), address, len, live, label });
+        }
+    });
+}
+
+/// Notes that the thread's operation or replay launches collectives, numbered from `first`, with these labels.
+/// [`Label::NONE`] stands for the thread's own.
+#[cold]
+pub(crate) fn collectives(by: Participant, first: u64, labels: &[Label]) {
+    let (Current { call, label: own, .. }, thread) = (CURRENT.get(), thread_id());
+    records::with(epoch(), |records| {
+        for (number, &label) in (first..).zip(labels) {
+            let label = if label == Label::NONE { own } else { label };
+            if records.admit() {
+                records.collectives.push(CollectiveCall { by, number, call, label, thread });
+            }
         }
     });
 }

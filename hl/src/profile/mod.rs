@@ -25,6 +25,8 @@ mod ceiling;
 mod collect;
 mod idle;
 mod memory;
+mod merge;
+mod ranks;
 mod session;
 mod summary;
 mod timeline;
@@ -32,6 +34,7 @@ mod tracks;
 mod view;
 
 pub use idle::IdleTime;
+pub use ranks::RankSummary;
 pub use session::{Profiler, Session, step, step_ran};
 pub use summary::{DeviceSummary, OperationTime, Profile};
 

@@ -86,7 +86,8 @@ impl Profiler {
 
     /// Writes the profile to `folder` as soon as it is complete. See [`Profile::write`].
     ///
-    /// A process that a launcher gave a rank above 0 writes to `rankN` within it.
+    /// A process that a launcher gave a rank above 0 writes to `rankN` within it, where rank 0 finds its timeline
+    /// and merges it with its own.
     pub fn output(mut self, folder: impl Into<PathBuf>) -> Self {
         let rank = Placement::from_environment().ok().flatten().map(|placement| placement.rank);
         let mut folder = folder.into();
@@ -177,7 +178,7 @@ impl Running {
             let steps = self.steps;
             records.notes.push(format!("the session ended after {steps} of the {skip} steps to skip"));
         }
-        let profile = Profile::new(records, self.may_measure);
+        let profile = Profile::new(records, self.may_measure, output.as_deref());
         let written = output.as_ref().map_or(Ok(()), |folder| profile.write(folder));
         if self.automatic {
             announce(&profile, output.as_deref(), &written);

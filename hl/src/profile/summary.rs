@@ -1,9 +1,12 @@
 //! A finished profile, and its sums for each device.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 
 use super::ceiling::Ceilings;
 use super::idle::{self, IdleTime};
+use super::merge::{self, Remote};
+use super::ranks::{self, RankSummary};
 use super::timeline::{Piece, Timeline};
 use crate::Device;
 use crate::trace::Operation;
@@ -14,7 +17,10 @@ use crate::trace::records::Records;
 #[debug("{self}")]
 pub struct Profile {
     pub(super) timeline: Timeline,
+    /// The work of the job's other processes.
+    pub(super) remotes: Vec<Remote>,
     devices: Vec<DeviceSummary>,
+    ranks: Vec<RankSummary>,
 }
 
 /// Where one device's time went. Times are sums over the whole profile.
@@ -110,8 +116,32 @@ fn operation_times(timeline: &Timeline, pieces: &[Piece], ceilings: &Ceilings) -
 }
 
 impl Profile {
-    pub(super) fn new(records: Records, may_measure: bool) -> Profile {
+    /// The processes of a job exchange their timelines through `folder`.
+    pub(super) fn new(records: Records, may_measure: bool, folder: Option<&Path>) -> Profile {
         let (mut timeline, mut notes, mut devices) = (Timeline::new(records), Vec::new(), Vec::new());
+        let (own, parts) = ranks::parts(&timeline).unzip();
+        let (mut parts, mut remotes) = (parts.unwrap_or_default(), Vec::new());
+        match folder.zip(own.filter(|own| !own.are_threads)) {
+            Some((folder, own)) if own.rank > 0 => {
+                let failure = merge::hand_in(folder, own, &parts[0], &timeline).err();
+                notes.extend(failure.map(|cause| format!("rank 0 lacks this timeline: {cause}")));
+            }
+            Some((folder, own)) => {
+                let others = merge::collect(folder, own, &parts[0], timeline.records.start);
+                let missing = own.ranks - 1 - others.len();
+                notes.extend((missing > 0).then(|| {
+                    format!(
+                        "{missing} rank(s) left no timeline in {}; all need that folder and one schedule",
+                        folder.display()
+                    )
+                }));
+                for (part, remote) in others {
+                    parts.push(part);
+                    remotes.push(remote);
+                }
+            }
+            None => {}
+        }
         for (&device, pieces) in &timeline.devices {
             let operation = |piece: &Piece| timeline.records.operation(piece.work.label);
             let ceilings = if may_measure || !device.is_cuda() {
@@ -139,7 +169,7 @@ impl Profile {
             notes.push(format!("{dropped} records were dropped, so some work is missing or has no name"));
         }
         timeline.records.notes.append(&mut notes);
-        Profile { timeline, devices }
+        Profile { timeline, remotes, devices, ranks: ranks::summaries(&parts) }
     }
 
     /// How many steps it holds.
@@ -155,6 +185,18 @@ impl Profile {
     /// The devices that ran anything.
     pub fn devices(&self) -> &[DeviceSummary] {
         &self.devices
+    }
+
+    /// The ranks that ran collectives: this process's, and on a launcher's rank 0 with an
+    /// [`output`](super::Profiler::output), those of the other processes too.
+    pub fn ranks(&self) -> &[RankSummary] {
+        &self.ranks
+    }
+
+    /// The rank that the others waited for the longest, if any waited.
+    pub fn straggler(&self) -> Option<&RankSummary> {
+        let waited_for = self.ranks.iter().filter(|own| own.waited_for_ms > 0.0);
+        waited_for.max_by(|a, b| a.waited_for_ms.total_cmp(&b.waited_for_ms))
     }
 
     /// How many records there was no room for.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -131,6 +131,29 @@ pub(crate) struct Allocation {
     pub label: Label,
 }
 
+/// A rank of a job.
+#[derive(Clone, Copy)]
+pub(crate) struct Participant {
+    /// The same on all ranks of a job, and different in each job.
+    pub job: u64,
+    pub rank: usize,
+    pub ranks: usize,
+    pub device: Device,
+    pub are_threads: bool,
+    /// How long it waits for the others.
+    pub limit: Duration,
+}
+
+/// One rank's part in a collective. Its work has this label, and a launch with this call.
+pub(crate) struct CollectiveCall {
+    pub by: Participant,
+    /// The same on all ranks.
+    pub number: u64,
+    pub call: u64,
+    pub label: Label,
+    pub thread: u32,
+}
+
 #[derive(Default)]
 pub(crate) struct Records {
     pub epoch: u32,
@@ -144,6 +167,7 @@ pub(crate) struct Records {
     pub launches: Vec<Launch>,
     pub work: Vec<Work>,
     pub allocations: Vec<Allocation>,
+    pub collectives: Vec<CollectiveCall>,
     /// When each step ended, and the thread that said so.
     pub steps: Vec<(u64, u32)>,
     pub threads: BTreeMap<u32, String>,
@@ -169,13 +193,15 @@ impl Records {
         self.launches.clear();
         self.work.clear();
         self.allocations.clear();
+        self.collectives.clear();
         self.steps.clear();
         self.names.clear();
         (self.start, self.full_at, self.dropped) = (now(), None, 0);
     }
 
     fn len(&self) -> usize {
-        self.spans.len() + self.launches.len() + self.work.len() + self.allocations.len() + self.steps.len()
+        let others = self.allocations.len() + self.collectives.len() + self.steps.len();
+        self.spans.len() + self.launches.len() + self.work.len() + others
     }
 
     /// Whether there is room for one more record of the calling thread. Counts it as dropped if not.

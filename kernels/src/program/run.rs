@@ -163,9 +163,10 @@ impl Run<'_> {
                     let Segment { graph, transfers: [feeds, results] } = &mut binding.graphs[*index];
                     self.transfers.aim(graph, feeds, &before)?;
                     self.transfers.aim(graph, results, &after)?;
-                    let count = self.collectives.iter().filter(|index| range.contains(index)).count();
-                    return match self.ranks.filter(|_| count > 0) {
-                        Some(ranks) => ranks.replay(count, || graph.launch(stream)),
+                    let collectives = self.collectives.iter().filter(|index| range.contains(index));
+                    let labels = Vec::from_iter(collectives.map(|&index| label(self.labels, index)));
+                    return match self.ranks.filter(|_| !labels.is_empty()) {
+                        Some(ranks) => ranks.replay(&labels, || graph.launch(stream)),
                         None => graph.launch(stream),
                     };
                 }

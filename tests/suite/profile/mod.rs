@@ -2,6 +2,7 @@
 
 mod causes;
 mod gpu;
+mod ranks;
 mod report;
 mod session;
 

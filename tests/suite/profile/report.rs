@@ -10,7 +10,7 @@ use super::{AWKWARD, alone, profiled, trainer};
 use crate::support::Outcome;
 
 /// The page's `main` element once its script has run.
-fn drawn(folder: &Path) -> Outcome<String> {
+pub fn drawn(folder: &Path) -> Outcome<String> {
     let output = Command::new("chromium")
         .args(["--headless", "--no-sandbox", "--disable-gpu", "--window-size=1300,900", "--dump-dom"])
         .args(["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"])
@@ -27,7 +27,7 @@ fn between<'a>(text: &'a str, start: &str, end: &str) -> &'a str {
     found.unwrap_or_else(|| panic!("no {start} in {text}")).0
 }
 
-fn section<'a>(page: &'a str, name: &str) -> &'a str {
+pub fn section<'a>(page: &'a str, name: &str) -> &'a str {
     between(page, &format!("<section class=\"{name}\">"), "</section>")
 }
 

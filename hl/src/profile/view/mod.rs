@@ -11,36 +11,34 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{DeviceSummary, IdleTime, OperationTime, Profile};
+use super::{DeviceSummary, IdleTime, OperationTime, Profile, RankSummary};
 use crate::trace::Operation;
 use crate::{Error, Result};
 
 /// Goes up when a field of the summary goes or changes its meaning.
 const SUMMARY_VERSION: u32 = 1;
 
-type Writer = fn(&Profile, &mut dyn Write) -> io::Result<()>;
-
 impl Profile {
     /// Writes `trace.json`, for Perfetto, and `report.html` to `folder`, which is made if need be. Each file appears
     /// whole or not at all.
     pub fn write(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let folder = folder.as_ref();
-        for (name, writer) in [("trace.json", trace::write as Writer), ("report.html", report::write)] {
-            let path = folder.join(name);
-            let attempt = || {
-                std::fs::create_dir_all(folder)?;
-                let draft = tempfile::Builder::new()
-                    .permissions(Permissions::from_mode(0o666))
-                    .tempfile_in(folder)?;
-                let mut out = BufWriter::new(draft);
-                writer(self, &mut out)?;
-                out.into_inner()?.persist(&path)?;
-                Ok(())
-            };
-            attempt().map_err(|cause: io::Error| Error::io(&path, &cause).during("profile"))?;
-        }
-        Ok(())
+        write_whole(&folder.as_ref().join("trace.json"), |out| trace::write(self, out))?;
+        write_whole(&folder.as_ref().join("report.html"), |out| report::write(self, out))
     }
+}
+
+pub(super) fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let attempt = || {
+        let folder = path.parent().unwrap_or(path);
+        std::fs::create_dir_all(folder)?;
+        let draft =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+        let mut out = BufWriter::new(draft);
+        write(&mut out)?;
+        out.into_inner()?.persist(path)?;
+        Ok(())
+    };
+    attempt().map_err(|cause: io::Error| Error::io(path, &cause).during("profile"))
 }
 
 /// What the trace and the report say of an operation.
@@ -79,9 +77,18 @@ fn summary(profile: &Profile) -> Value {
             "idle": Value::from_iter(own.idle.iter().map(idle)),
         })
     };
+    let rank = |own: &RankSummary| {
+        json!({
+            "rank": own.rank, "device": own.device.to_string(), "collectives": own.collectives,
+            "communication_ms": own.communication_ms, "exposed_ms": own.exposed_ms,
+            "waiting_ms": own.waiting_ms, "waited_for_ms": own.waited_for_ms,
+        })
+    };
     json!({
         "version": SUMMARY_VERSION, "steps": profile.steps(), "elapsed_ms": profile.elapsed_ms(),
         "dropped": profile.dropped(), "notes": profile.notes(),
         "devices": Value::from_iter(profile.devices().iter().map(device)),
+        "ranks": Value::from_iter(profile.ranks().iter().map(rank)),
+        "straggler": profile.straggler().map(|own| own.rank),
     })
 }

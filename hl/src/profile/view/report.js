@@ -272,12 +272,27 @@ function tables(parent, device) {
   );
 }
 
+function ranks(parent) {
+  const each = (ms) => figure(ms / steps);
+  const remark = data.straggler === null ? "" : `the others waited longest for rank ${data.straggler}`;
+  table(
+    card(parent, "ranks", "Communication", remark),
+    6,
+    ["rank", "collectives", "in them, ms", "not hidden, ms", "waiting, ms", "waited for, ms", "device"],
+    data.ranks.map((own) => [
+      own.rank, each(own.collectives), each(own.communication_ms), each(own.exposed_ms), each(own.waiting_ms),
+      each(own.waited_for_ms), own.device,
+    ]),
+  );
+}
+
 const main = document.querySelector("main");
 const length = duration(data.elapsed_ms / steps);
 const extent = data.steps > 1 ? `${data.steps} steps of ${length}; times and counts are for one step` : length;
 add(add(main, "h1", {}, "Hotloop profile"), "small", {}, extent);
 for (const note of data.notes) add(main, "p", { class: "note" }, note);
 timeline(add(main, "div", { class: "grid" }));
+if (data.ranks.length) ranks(add(main, "div", { class: "grid" }));
 for (const device of data.devices) {
   const busy = `busy ${percent(device.busy_ms, data.elapsed_ms)} of the time`;
   const named = `${percent(device.named_ms, device.busy_ms)} of that in named operations`;

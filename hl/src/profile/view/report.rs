@@ -34,14 +34,15 @@ impl Used<'_> {
 }
 
 /// When the page's timeline ends early.
-fn cut(timeline: &Timeline) -> Option<u64> {
+fn cut(Profile { timeline, remotes, .. }: &Profile) -> Option<u64> {
     let work = timeline.devices.values().flatten().map(|piece| piece.work.start);
+    let work = work.chain(remotes.iter().flat_map(|remote| &remote.slices).map(|(_, (start, _), ..)| *start));
     let mut starts: Vec<u64> = work.chain(timeline.records.spans.iter().map(|span| span.start)).collect();
     (starts.len() > MOST_SLICES).then(|| *starts.select_nth_unstable(MOST_SLICES).1)
 }
 
 /// Each slice is its start and length in microseconds, its kind, its name and its operation.
-fn tracks(timeline: &Timeline, until: u64, used: &mut Used) -> Value {
+fn tracks(Profile { timeline, remotes, .. }: &Profile, until: u64, used: &mut Used) -> Value {
     let mut slice = |start: u64, end: u64, kind: &str, name: &str, label: Label| {
         let origin = timeline.records.start;
         json!([(start - origin) as f64 / 1e3, (end - start) as f64 / 1e3, kind, name, used.place(label)])
@@ -71,6 +72,17 @@ fn tracks(timeline: &Timeline, until: u64, used: &mut Used) -> Value {
     tracks.extend(
         streams.into_iter().map(|((device, stream), slices)| (format!("{device} stream {stream}"), slices)),
     );
+    for remote in remotes {
+        let mut streams = BTreeMap::<u64, Vec<Value>>::new();
+        for (stream, (start, end), name, phase, _) in
+            remote.slices.iter().filter(|(_, own, ..)| own.0 < until)
+        {
+            streams.entry(*stream).or_default().push(slice(*start, *end, phase, name, Label::NONE));
+        }
+        tracks.extend(
+            streams.into_iter().map(|(stream, slices)| (format!("{} stream {stream}", remote.name), slices)),
+        );
+    }
     tracks.retain(|track| !track.1.is_empty());
     Value::from_iter(tracks.into_iter().map(|(name, slices)| json!({"name": name, "slices": slices})))
 }
@@ -96,12 +108,12 @@ fn memory(MemoryUse { recorded, levels, at_peak }: MemoryUse, used: &mut Used) -
 
 pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let (timeline, mut data) = (&profile.timeline, summary(profile));
-    let (mut used, cut) = (Used { timeline, places: BTreeMap::new(), list: Vec::new() }, cut(timeline));
+    let (mut used, cut) = (Used { timeline, places: BTreeMap::new(), list: Vec::new() }, cut(profile));
     for (index, (&device, pieces)) in timeline.devices.iter().enumerate() {
         data["devices"][index]["layers"] = layers(timeline, pieces);
         data["devices"][index]["memory"] = memory(MemoryUse::new(timeline, device, pieces), &mut used);
     }
-    data["tracks"] = tracks(timeline, cut.unwrap_or(u64::MAX), &mut used);
+    data["tracks"] = tracks(profile, cut.unwrap_or(u64::MAX), &mut used);
     data["cut"] = cut.is_some().into();
     data["operations"] = used.list.into();
     write!(

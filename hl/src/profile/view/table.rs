@@ -21,6 +21,11 @@ fn figure(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
+/// How many for each step.
+fn count(total: u64, steps: f64) -> String {
+    format!("{}", (total as f64 / steps * 100.0).round() / 100.0)
+}
+
 fn percent(part: f64, whole: f64) -> String {
     format!("{:.1}%", 100.0 * part / whole.max(f64::MIN_POSITIVE))
 }
@@ -49,7 +54,6 @@ fn rate(row: &OperationTime) -> String {
 fn device(f: &mut Formatter<'_>, profile: &Profile, own: &DeviceSummary) -> fmt::Result {
     let (steps, elapsed) = (profile.steps().max(1) as f64, profile.elapsed_ms());
     let each = |total: f64| figure(total / steps);
-    let count = |total: u64| format!("{}", (total as f64 / steps * 100.0).round() / 100.0);
     let DeviceSummary { device, busy_ms, named_ms, operations, idle, ceilings } = own;
     write!(f, "\n\n{device}: busy for {} ms ({}), ", each(*busy_ms), percent(*busy_ms, elapsed))?;
     write!(f, "{} of that in named operations", percent(*named_ms, *busy_ms))?;
@@ -78,7 +82,7 @@ fn device(f: &mut Formatter<'_>, profile: &Profile, own: &DeviceSummary) -> fmt:
             to_win.map_or(String::new(), each),
             each(row.time_ms),
             percent(row.time_ms, elapsed),
-            count(row.calls),
+            count(row.calls, steps),
             rate(row),
             row.floor_ms.map_or(String::new(), |floor| percent(floor, row.time_ms)),
             cell(&row.name),
@@ -93,11 +97,39 @@ fn device(f: &mut Formatter<'_>, profile: &Profile, own: &DeviceSummary) -> fmt:
     let mut rows = vec![["idle ms", "share", "waits", "waited ms", "cause"].map(String::from)];
     rows.extend(idle.iter().map(|row| {
         let [waits, waited] =
-            if row.waits > 0 { [count(row.waits), each(row.waited_ms)] } else { Default::default() };
+            if row.waits > 0 { [count(row.waits, steps), each(row.waited_ms)] } else { Default::default() };
         [each(row.idle_ms), percent(row.idle_ms, elapsed), waits, waited, row.cause.to_string()]
     }));
     writeln!(f)?;
     columns(f, 4, &rows)
+}
+
+fn ranks(f: &mut Formatter<'_>, profile: &Profile) -> fmt::Result {
+    let (steps, all) = (profile.steps().max(1) as f64, profile.ranks());
+    let each = |total: f64| figure(total / steps);
+    let exposed = all.iter().map(|own| own.exposed_ms).sum::<f64>() / all.len() as f64;
+    write!(f, "\n\n{} rank(s): {} ms of communication ", all.len(), each(exposed))?;
+    write!(f, "({}) was not hidden, on average", percent(exposed, profile.elapsed_ms()))?;
+    if let Some(slowest) = profile.straggler() {
+        write!(f, "; the others waited longest for rank {}", slowest.rank)?;
+    }
+    let titles = ["rank", "collectives", "ms in them", "not hidden", "waiting", "waited for", "device"];
+    let mut rows = vec![titles.map(String::from)];
+    rows.extend(all.iter().map(|own| {
+        let [during, exposed, waiting, waited_for] =
+            [own.communication_ms, own.exposed_ms, own.waiting_ms, own.waited_for_ms].map(each);
+        [
+            own.rank.to_string(),
+            count(own.collectives, steps),
+            during,
+            exposed,
+            waiting,
+            waited_for,
+            own.device.to_string(),
+        ]
+    }));
+    writeln!(f)?;
+    columns(f, 6, &rows)
 }
 
 impl fmt::Display for Profile {
@@ -112,6 +144,7 @@ impl fmt::Display for Profile {
         if self.devices().is_empty() {
             write!(f, "\nno device ran anything")?;
         }
-        self.devices().iter().try_for_each(|own| device(f, self, own))
+        self.devices().iter().try_for_each(|own| device(f, self, own))?;
+        if self.ranks().is_empty() { Ok(()) } else { ranks(f, self) }
     }
 }

@@ -1,4 +1,4 @@
-//! `trace.json`: Chrome's trace format, with the host and each device as a process.
+//! `trace.json`: Chrome's trace format, with the host, each device and each rank of another process as a process.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, Write};
@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::{details, summary};
 use crate::Device;
 use crate::profile::Profile;
+use crate::profile::merge::Remote;
 use crate::profile::timeline::{Piece, Timeline};
 use crate::trace::records::{Launch, SpanKind, WorkKind};
 
@@ -23,6 +24,13 @@ struct Events<'a> {
 
 /// A process and a thread.
 type Track = (usize, u64);
+
+/// A kernel may begin as its predecessor ends, but a viewer drops slices that cross on one track.
+fn uncrossed(free_from: &mut u64, start: u64, end: u64) -> u64 {
+    let start = if end > *free_from { start.max(*free_from) } else { start };
+    *free_from = end.max(*free_from);
+    start
+}
 
 impl Events<'_> {
     fn add(&mut self, event: Value) -> io::Result<()> {
@@ -86,16 +94,37 @@ impl Events<'_> {
         Ok(())
     }
 
-    fn device(&mut self, pid: usize, device: Device, pieces: &[Piece]) -> io::Result<()> {
-        let timeline = self.timeline;
-        self.title("process_name", (pid, 0), &device.to_string())?;
-        let streams: BTreeSet<u64> = pieces.iter().map(|piece| piece.work.stream).collect();
+    /// Names a process, and gives each of its streams a track.
+    fn process(&mut self, pid: usize, name: &str, streams: BTreeSet<u64>) -> io::Result<HashMap<u64, Track>> {
+        self.title("process_name", (pid, 0), name)?;
         // A viewer takes a thread's number for the whole system's, so the streams' lie above those.
         let track = |stream: u64| (pid, ((pid as u64) << 22) + streams.range(..stream).count() as u64);
         let tracks: HashMap<u64, Track> = streams.iter().map(|&stream| (stream, track(stream))).collect();
         for stream in &streams {
             self.title("thread_name", tracks[stream], &format!("stream {stream}"))?;
         }
+        Ok(tracks)
+    }
+
+    fn remote(&mut self, pid: usize, Remote { name, slices }: &Remote) -> io::Result<()> {
+        let tracks = self.process(pid, name, slices.iter().map(|slice| slice.0).collect())?;
+        let mut free_from = HashMap::new();
+        for (stream, (start, end), name, phase, layer) in slices {
+            let start = uncrossed(free_from.entry(stream).or_insert(0), *start, *end);
+            self.slice(
+                tracks[stream],
+                [name, "rank"],
+                [start, *end],
+                json!({"phase": phase, "layer": layer}),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn device(&mut self, pid: usize, device: Device, pieces: &[Piece]) -> io::Result<()> {
+        let timeline = self.timeline;
+        let tracks =
+            self.process(pid, &device.to_string(), pieces.iter().map(|piece| piece.work.stream).collect())?;
         let plans = timeline.records.plans.iter();
         let in_use: HashMap<_, _> = plans.flat_map(|plan| plan.in_use.iter().copied()).collect();
         let (mut launches, mut level, mut free_from) = (HashSet::new(), None, HashMap::new());
@@ -108,10 +137,7 @@ impl Events<'_> {
                 args["bytes"] = json!(work.bytes);
             }
             let category = if work.kind == WorkKind::Kernel { "kernel" } else { "copy" };
-            // A kernel may begin as its predecessor ends, but a viewer drops slices that cross on one track.
-            let free_from = free_from.entry(work.stream).or_insert(0);
-            let start = if work.end > *free_from { work.start.max(*free_from) } else { work.start };
-            *free_from = work.end.max(*free_from);
+            let start = uncrossed(free_from.entry(work.stream).or_insert(0), work.start, work.end);
             self.slice(tracks[&work.stream], [timeline.name(work), category], [start, work.end], args)?;
             if let Some(launch) = launch.filter(|launch| launches.insert(launch.id)) {
                 self.arrow(launch, tracks[&work.stream], start)?;
@@ -133,6 +159,9 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     events.host()?;
     for (index, (&device, pieces)) in profile.timeline.devices.iter().enumerate() {
         events.device(HOST + 1 + index, device, pieces)?;
+    }
+    for (index, remote) in profile.remotes.iter().enumerate() {
+        events.remote(HOST + 1 + profile.timeline.devices.len() + index, remote)?;
     }
     writeln!(out, "\n],\n\"displayTimeUnit\": \"ns\",\n\"hotloop\": {}}}", summary(profile))
 }
