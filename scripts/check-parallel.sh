@@ -56,6 +56,10 @@ empty_shares() { large env every_reference_model_trains_with_an_empty_share; }
 torchrun_ranks() { large by_torchrun two_processes_train_gpt_mini_as_one_worker; }
 mpirun_ranks() { large by_mpirun two_processes_train_gpt_mini_as_one_worker; }
 slurm_ranks() { large by_slurm two_processes_run_every_collective_and_agree_on_faults; }
+ordered_sums() { large by_slurm two_processes_add_in_order; }
+every_type() { large by_slurm two_processes_exchange_every_type; }
+gradients() { large by_slurm two_processes_pass_gradients_through_collectives; }
+recording_alone() { large by_slurm two_processes_agree_while_one_records_again_alone; }
 differing_calls() { large by_slurm two_processes_whose_calls_differ_both_get_an_error; }
 silent_peer() { large by_slurm a_process_whose_peer_falls_silent_in_a_replay_gives_up_with_its_weights_whole; }
 absent_peer() { as_task 0 "${test[@]}" parallel::large::a_process_whose_peer_never_joins_gives_up && ends_with 0 0 30; }
@@ -83,11 +87,16 @@ stopped_rank() {
     ends_with 1 143 20 && ((first == 0)) && by_slurm "${train[@]}" --out "$work/stopped"
 }
 
+doctor() { "$@" | awk '{ print } /^2 ranks met/ { met = 1 } END { exit !met }'; }
+doctor_threads() { doctor ./hotloop doctor --device cuda:0,cuda:0; }
+doctor_ranks() { doctor by_torchrun ./hotloop doctor; }
+
 unbroken_run() { by_slurm "${train[@]}" --out "$work/unbroken"; }
 
 profiled() {
     "${@:2}" --steps 10 --model gpt-mini --batch 16 --data "$self" --json --profile "$work/$1" 2>"$work/$1.table" &&
-        python3 "$(dirname "$self")/check-overlap.py" "$work/$1/trace.json"
+        python3 "$(dirname "$self")/check-overlap.py" "$work/$1/trace.json" &&
+        grep -A 4 '^2 rank(s): .* waited longest for rank' "$work/$1.table"
 }
 profiled_threads() { profiled threads ./hotloop train --device cuda:0,cuda:0; }
 profiled_ranks() { profiled ranks by_torchrun ./hotloop train; }
@@ -125,6 +134,7 @@ if (($#)); then
 fi
 status=0
 side_by_side threads empty_shares torchrun_ranks mpirun_ranks slurm_ranks differing_calls silent_peer absent_peer || status=1
+side_by_side ordered_sums every_type gradients recording_alone doctor_threads doctor_ranks || status=1
 side_by_side killed_rank stopped_rank unbroken_run profiled_threads profiled_ranks || status=1
 cmp "$work"/{stopped,unbroken}/model.safetensors || status=1
 side_by_side overhead || status=1

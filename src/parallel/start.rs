@@ -19,6 +19,7 @@ pub struct Parallel {
     seed: Option<u64>,
     no_sync: bool,
     limit: Option<Duration>,
+    bf16_gradients: bool,
 }
 
 impl Parallel {
@@ -49,16 +50,23 @@ impl Parallel {
         Parallel { limit: Some(limit), ..self }
     }
 
+    /// Makes each rank round its gradients to bf16 before they travel, which is off at first. They are added in f32,
+    /// as in [`ordered_sum`](super::ordered_sum). All ranks must choose alike.
+    pub fn bf16_gradients(self, on: bool) -> Parallel {
+        Parallel { bf16_gradients: on, ..self }
+    }
+
     /// Runs `body` on each rank of this process, as a worker on that rank's device, and returns their results in
     /// order. The first rank is the calling thread.
     ///
     /// When one rank fails or panics, the others fail in their next collective, and the first cause is returned.
-    /// Under a launcher, call it before starting threads that run C code, since it sets an environment variable.
+    /// With several GPUs, call it before starting threads that run C code, since it sets environment variables for NCCL.
     pub fn run<T: Send>(&self, body: impl Fn() -> Result<T> + Sync) -> Result<Vec<T>> {
         ensure!(Communicator::current().is_none(), "this thread is a rank of a job already");
         let mut seats = match self.seats()? {
             Ok(seats) => {
-                seats.into_iter().map(|seat| self.limit.iter().copied().fold(seat, Seat::time_limit))
+                let seats = seats.into_iter().map(|seat| seat.bf16_gradients(self.bf16_gradients));
+                seats.map(|seat| self.limit.iter().copied().fold(seat, Seat::time_limit))
             }
             Err(only) => return Ok(vec![self.as_worker(only, self.seed, &body)?]),
         };

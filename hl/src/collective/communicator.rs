@@ -4,16 +4,18 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::nccl::Nccl;
-use super::rendezvous::{Member, closed};
+use super::rendezvous::{Member, Stage, closed};
 use super::{Collective, Message, Number, Reduction, exchange};
 use crate::cuda::{FaultRecord, Launcher};
-use crate::{Access, Buffer, Device, Error, Event, Result, Stream, ensure, error};
+use crate::trace::Label;
+use crate::trace::records::Participant;
+use crate::{Access, Buffer, Device, Error, Event, Result, Stream, ensure, error, hooks};
 
 /// How many replays may be queued. After an abort, each of them still has to pass through NCCL's queues.
 const RUN_AHEAD: usize = 3;
@@ -29,8 +31,11 @@ pub struct Communicator(Arc<Inner>);
 struct Inner {
     member: Member,
     nccl: Option<Arc<Nccl>>,
+    sends_bf16_gradients: bool,
     is_closed: AtomicBool,
     in_flight: Mutex<VecDeque<Event>>,
+    /// How many collectives this rank has launched. Each has the same number on all ranks.
+    launched: AtomicU64,
 }
 
 thread_local! {
@@ -38,9 +43,20 @@ thread_local! {
 }
 
 impl Communicator {
-    pub(super) fn new(member: Member, nccl: Option<Arc<Nccl>>) -> Result<Communicator> {
-        let (is_closed, in_flight) = (AtomicBool::new(false), Mutex::default());
-        let own = Communicator(Arc::new(Inner { member, nccl, is_closed, in_flight }));
+    pub(super) fn new(
+        member: Member,
+        nccl: Option<Arc<Nccl>>,
+        sends_bf16_gradients: bool,
+    ) -> Result<Communicator> {
+        let (is_closed, in_flight, launched) = Default::default();
+        let own = Communicator(Arc::new(Inner {
+            member,
+            nccl,
+            sends_bf16_gradients,
+            is_closed,
+            in_flight,
+            launched,
+        }));
         // NCCL connects each algorithm at its first use, with all ranks. That should not fall to a capture.
         let sizes: &[usize] =
             if own.can_be_captured() && own.ranks() > 1 { &[4, 1 << 19, 1 << 25] } else { &[4] };
@@ -75,19 +91,27 @@ impl Communicator {
         self.0.member.device
     }
 
+    /// Whether the job's gradients travel as bf16. See [`Seat::bf16_gradients`](super::Seat::bf16_gradients).
+    #[doc(hidden)]
+    pub fn sends_bf16_gradients(&self) -> bool {
+        self.0.sends_bf16_gradients
+    }
+
     /// Whether its collectives go through NCCL, and so can be part of a graph. Others need the calling thread.
     #[doc(hidden)]
     pub fn can_be_captured(&self) -> bool {
         self.0.nccl.is_some()
     }
 
-    /// Queues `collective` of all of `from` into all of `to`, which may be the same buffer.
+    /// Queues `collective` of all of `from` into all of `to`. In an all-reduce or a broadcast, that may be the same buffer.
     ///
     /// Without NCCL, the call waits until all ranks have made it, though not for their streams.
     pub fn run(&self, stream: &Stream, collective: Collective, from: &Buffer, to: &Buffer) -> Result<()> {
         let check = || {
             let expected = collective.result_len(from.len(), self.ranks())?;
             ensure!(to.len() == expected, "the result has {expected} bytes, not {}", to.len());
+            let is_apart = from.is_empty() || from.address() != to.address();
+            ensure!(is_apart || collective != Collective::AllToAll, "the result needs a buffer of its own");
             ensure!(
                 [from, to].iter().all(|buffer| buffer.device() == self.device()),
                 "this rank cannot use buffers on {} and {}",
@@ -125,9 +149,11 @@ impl Communicator {
     pub unsafe fn queue(&self, stream: &Stream, access: Access<'_>, message: Message) -> Result<()> {
         let Inner { member: member @ Member { rank, device, .. }, nccl, .. } = &*self.0;
         ensure!(stream.device() == *device, "rank {rank} is on {device}, and cannot use {stream:?}");
+        let _named = hooks::plain(message.collective.name(), message.len);
         if nccl.is_none() {
             // SAFETY: the caller's promise.
-            return self.guarded(message, || unsafe { exchange::run(member, stream, access, message) });
+            let exchange = || unsafe { exchange::run(member, stream, access, message) };
+            return self.guarded(message, || self.together(&[Label::NONE], exchange));
         }
         let fault = stream.fault_record()?;
         // SAFETY: the caller's promise; a stream frees its error record only after its work.
@@ -138,12 +164,44 @@ impl Communicator {
     ///
     /// # Safety
     /// The ranges are as for [`queue`](Self::queue). They and the error record stay valid until the work has
-    /// run. Before each replay of a capture, [`pace`](Self::pace) has succeeded.
+    /// run. Each replay of a capture follows a successful [`pace`](Self::pace).
     #[doc(hidden)]
     pub unsafe fn launch(&self, stream: &Launcher, fault: FaultRecord, message: Message) -> Result<()> {
         let nccl = self.0.nccl.as_ref().ok_or_else(|| error!(Invalid, "these ranks do not use NCCL"))?;
         // SAFETY: the caller's promise.
-        self.guarded(message, || unsafe { nccl.launch(stream, fault, message) })
+        let launch = || unsafe { nccl.launch(stream, fault, message) };
+        self.guarded(message, || {
+            if stream.is_capturing() { launch() } else { self.together(&[Label::NONE], launch) }
+        })
+    }
+
+    /// Calls `launch`, which launches a graph that holds a collective for each of `labels`.
+    #[doc(hidden)]
+    pub fn replay(&self, labels: &[Label], launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.together(labels, launch)
+            .inspect_err(|cause| self.fail(cause))
+            .map_err(|error| error.during("step"))
+    }
+
+    /// Calls `launch`, which starts a collective for each of `labels`.
+    ///
+    /// Threads that use NCCL launch between two barriers. Loading a module, instantiating a graph or making a cuDNN
+    /// handle may wait for any GPU of the process, and hold up other threads' launches meanwhile. It would wait for
+    /// ever behind a collective that one thread has launched and another has not.
+    fn together(&self, labels: &[Label], launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Inner { member, nccl, launched, .. } = &*self.0;
+        let &Member { job, rank, ranks, device, are_threads, limit, .. } = member;
+        let first = launched.fetch_add(labels.len() as u64, SeqCst);
+        if hooks::is_on() {
+            hooks::collectives(Participant { job, rank, ranks, device, are_threads, limit }, first, labels);
+        }
+        if !are_threads || nccl.is_none() {
+            return launch();
+        }
+        let barrier = |stage| member.rendezvous.barrier(member, stage, first..first + labels.len() as u64);
+        barrier(Stage::Ready)?;
+        launch()?;
+        barrier(Stage::Launched)
     }
 
     /// A collective that fails on one rank leaves the others waiting, so it ends the job.

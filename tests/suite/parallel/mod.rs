@@ -4,7 +4,10 @@ mod collectives;
 mod failures;
 mod gradients;
 mod large;
+mod nccl;
+mod shards;
 mod split;
+pub mod stubs;
 
 use std::time::Duration;
 
