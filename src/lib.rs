@@ -98,8 +98,8 @@ pub use hotloop_math::AttentionKernel;
 pub use hotloop_math::{
     Attention, Axes, Axis, Backward, BatchNorm, ConvNdOptions, ConvOptions, CrossEntropy, DType, Element,
     Execution, Gradients, IntoTerm, Modes, ModesGuard, Offload, Operand, Outputs, Pass, PendingRead,
-    PoolOptions, Resize, Rotary, Scalar, Scope, Size2d, SplitMatrix, State, Step, Switch, Tensor, Term,
-    VariadicStep, View, bf16, checkpoint, eval_mode, f16, no_grad,
+    PoolOptions, Resize, Rotary, Scalar, Scope, Size2d, SplitMatrix, State, Step, StepMemory, Switch, Tensor,
+    Term, VariadicStep, View, bf16, checkpoint, eval_mode, f16, no_grad,
 };
 pub use nn::*;
 pub use optim::{AdamW, Sgd};

@@ -23,6 +23,9 @@ pub struct Options {
     /// How the frozen weights under LoRA are stored [default: in the precision]
     #[arg(long)]
     pub base: Option<BaseName>,
+    /// The most memory that the process takes of each device; steps recompute activations to stay within it [default: what is free]
+    #[arg(long, value_name = "GIB", value_parser = gibibytes)]
+    memory: Option<usize>,
     /// Makes the feed-forward layers' weights 2:4 sparse
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "auto")]
     pub sparse: Option<SparseMatmuls>,
@@ -115,10 +118,16 @@ pub fn not_negative(text: &str) -> Result<f64, &'static str> {
     number.ok_or("expected a number that is not negative")
 }
 
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse::<f64>().ok().filter(|&number| number > 0.0).ok_or("expected a number above 0")
+}
+
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds =
-        text.parse::<f64>().ok().filter(|&seconds| seconds > 0.0).ok_or("expected a number above 0")?;
-    Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    Ok(Duration::try_from_secs_f64(positive(text)?).unwrap_or(Duration::MAX))
+}
+
+fn gibibytes(text: &str) -> Result<usize, &'static str> {
+    Ok((positive(text)? * f64::from(1 << 30)) as usize)
 }
 
 impl Options {
@@ -130,7 +139,11 @@ impl Options {
             Devices::Best { must_be_gpu: true } if device_count().is_err() => Parallel::on([Device::Cuda(0)]),
             Devices::Best { .. } => Parallel::new(),
         };
-        Ok(job.seed(seed).sync(false).time_limit(self.rank_time_limit).run(body)?.swap_remove(0))
+        let limited = || {
+            self.memory.iter().try_for_each(|&bytes| Worker::device().set_process_memory_limit(bytes))?;
+            body()
+        };
+        Ok(job.seed(seed).sync(false).time_limit(self.rank_time_limit).run(limited)?.swap_remove(0))
     }
 
     /// This process's devices, as `--device` lists them.

@@ -177,3 +177,18 @@ fn hub_model_learns_an_answer_in_a_few_steps() {
     let generate = format!("generate {model} --adapter tuned --chat --prompt Hello --max-tokens 16");
     assert_eq!(expect(folder.path(), &generate, 0, ""), "Ahoy, matey!\n");
 }
+
+#[test]
+fn a_memory_limit_changes_no_weight_and_one_that_is_too_low_names_one_that_fits() {
+    let folder = with_chats(200, "Aye");
+    let (folder, train) = (folder.path(), format!("{TRAIN} --steps 2 --batch 32"));
+    let refused = command(folder, &format!("{train} --memory 0.002")).output().unwrap();
+    let log = String::from_utf8_lossy(&refused.stderr);
+    let limit = log.split("memory limit of ").nth(1).and_then(|rest| rest.split(' ').next()).expect(&log);
+    expect(folder, &format!("{train} --memory {limit} --out fitted"), 0, "it recomputes");
+    expect(folder, &format!("{train} --out free"), 0, "");
+    let [fitted, free] =
+        ["fitted", "free"].map(|out| fs::read(folder.join(out).join("model.safetensors")).unwrap());
+    assert!(fitted == free);
+    expect(folder, &format!("{train} --memory 0"), 2, "above 0");
+}

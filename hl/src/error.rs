@@ -164,10 +164,19 @@ macro_rules! ensure {
 }
 
 /// A byte count in the largest binary unit that it fills.
-pub(crate) fn readable(bytes: usize) -> String {
+#[doc(hidden)]
+pub fn readable(bytes: usize) -> String {
     const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
     match bytes.checked_ilog2().unwrap_or(0) as usize / 10 {
         0 => format!("{bytes} B"),
         power => format!("{:.1} {}", bytes as f64 / (1u64 << (10 * power)) as f64, UNITS[power - 1]),
     }
+}
+
+/// A limit that allows for `bytes`, in GiB as the command takes it: rounded up to three digits.
+#[doc(hidden)]
+pub fn readable_limit(bytes: usize) -> String {
+    let gib = bytes.max(1) as f64 / f64::from(1 << 30);
+    let decimals = (2 - gib.log10().floor() as i32).max(0);
+    format!("{:.*} GiB", decimals as usize, (gib * 10f64.powi(decimals)).ceil() / 10f64.powi(decimals))
 }

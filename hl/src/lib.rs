@@ -32,7 +32,7 @@ mod worker;
 pub use context::{MemoryStats, Shortage};
 pub use cpu::CpuThreads;
 pub use device::{Device, DeviceInfo};
-pub use error::{Error, ErrorKind, Result, panic_text};
+pub use error::{Error, ErrorKind, Result, panic_text, readable, readable_limit};
 pub use mapped::MappedFile;
 pub use memory::{ALIGNMENT, Access, Buffer, Download, Filling, HostBuffer};
 pub use placement::Placement;

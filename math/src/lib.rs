@@ -52,5 +52,5 @@ pub use sharing::PendingRead;
 pub use site::Scope;
 pub use split::SplitMatrix;
 pub use state::State;
-pub use step::{Execution, Outputs, Pass, Step, Switch, VariadicStep};
+pub use step::{Execution, Outputs, Pass, Step, StepMemory, Switch, VariadicStep};
 pub use tensor::Tensor;

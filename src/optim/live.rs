@@ -10,7 +10,7 @@ use super::accumulate::Pending;
 use super::rule::{Slot, States};
 use super::tally::Total;
 use super::zeros::zero_state;
-use super::{Rule, Settings, check_setting};
+use super::{Rule, Settings, check_setting, room};
 use crate::Param;
 
 pub(super) struct Live {
@@ -109,6 +109,30 @@ impl Live {
         rates.chain([Ok(default.clone())]).collect()
     }
 
+    /// Makes the built-in rules' moments for the parameters that have `gradients`, if those and any sums for a part that
+    /// `waits` fit. A step that only accumulates is then planned for the memory that the update leaves.
+    pub fn make_moments(
+        &self,
+        gradients: &Gradients,
+        default_rule: &dyn Rule,
+        settings: &Settings,
+        waits: bool,
+    ) -> Result<()> {
+        let (mut missing, mut counts) = (Vec::new(), Vec::new());
+        for (position, param) in
+            self.params.iter().enumerate().filter(|own| own.1.gradient(gradients).is_some())
+        {
+            let rule = self.groups[position].and_then(|group| settings.groups[group].rule.as_deref());
+            let names = rule.unwrap_or(default_rule).fused()?.map_or(&[][..], |(_, names)| names);
+            let (states, before) = (&self.states[position], missing.len());
+            missing.extend(names.iter().filter(|name| !states.has(name)).map(|name| (states, param, name)));
+            let lacks_sum = waits && !self.pending.sums.contains_key(&(0, position));
+            counts.push((param, missing.len() - before + usize::from(lacks_sum)));
+        }
+        room::check(&self.params, &counts)?;
+        missing.into_iter().try_for_each(|(states, param, name)| states.moment(param, name).map(drop))
+    }
+
     fn raise(&self, verdicts: &[Tensor]) -> Result<()> {
         if verdicts.is_empty() {
             return Ok(());
@@ -123,6 +147,7 @@ impl Live {
         default_rule: &dyn Rule,
         settings: &Settings,
     ) -> Result<()> {
+        self.make_moments(gradients, default_rule, settings, false)?;
         let Total { gradients, used, loss, mut scale, verdict } =
             self.pending.take(&self.params, gradients)?;
         let present: Vec<&Tensor> = gradients.iter().flatten().collect();

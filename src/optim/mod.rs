@@ -5,6 +5,7 @@ mod accumulate;
 mod buckets;
 mod builtin;
 mod live;
+mod room;
 mod rule;
 mod saved;
 mod schedule;
@@ -163,7 +164,10 @@ impl<R: Rule> Optimizer<R> {
     /// show what it averaged over, parts of different sizes need [`Gradients::with_weight`].
     #[track_caller]
     pub fn accumulate(&self, gradients: Gradients) -> Result<()> {
-        self.with_live(|live| live.pending.add(&live.params, &gradients, &live.step.get()?))
+        self.with_live(|live| {
+            live.make_moments(&gradients, &self.rule, &self.settings, true)?;
+            live.pending.add(&live.params, &gradients, &live.step.get()?)
+        })
     }
 
     /// Changes the learning rate of the parameters whose group has none of its own. Recorded steps see it.

@@ -60,6 +60,10 @@ impl States {
         self.0.lock().iter().find(|(own, _)| own == name).map(|(_, state)| state.clone())
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.0.lock().iter().any(|(own, _)| own == name)
+    }
+
     /// The state called `name`, which starts as zeros that are laid out as the weights.
     pub fn moment(&self, param: &Param, name: &str) -> Result<State> {
         self.find_or(name, || param.master_state().zeros_like(DType::F32))

@@ -98,6 +98,11 @@ impl Param {
         &self.0.shape
     }
 
+    /// The type that layers compute in.
+    pub(crate) fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
     /// The value to compute with, in the set's precision, and pruned if it is sparse. It is tracked unless the
     /// parameter is frozen.
     #[track_caller]

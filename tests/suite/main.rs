@@ -16,6 +16,7 @@ mod endurance;
 mod errors;
 mod failures;
 mod fallbacks;
+mod fitting;
 mod gemm;
 mod images;
 mod libraries;

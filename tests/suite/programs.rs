@@ -137,6 +137,30 @@ fn check(first: u64, on_gpu: bool) -> Outcome {
     Ok(())
 }
 
+/// On a CPU device of its own, since a limit holds for all of a device's threads.
+#[test]
+fn fitting_into_less_memory_changes_no_bit() {
+    crate::support::on_cpu(|device| {
+        let mut fitted = 0;
+        for seed in 0..60 {
+            device.set_memory_limit(None)?;
+            device.reset_peak_memory()?;
+            let expected = values(&outcome(seed, 36, DType::F32, with_all_passes)?)?;
+            device.set_memory_limit(Some(device.memory()?.peak / 10 * 9))?;
+            match outcome(seed, 36, DType::F32, with_all_passes) {
+                Ok(found) => {
+                    device.set_memory_limit(None)?;
+                    assert!(values(&found)? == expected, "seed {seed}");
+                    fitted += 1;
+                }
+                Err(error) => assert!(error.to_string().contains("out of memory"), "{error}"),
+            }
+        }
+        assert!(fitted >= 20, "only {fitted} fitted");
+        Ok(())
+    });
+}
+
 on_each_device! {
     fn first_quarter(device) { check(0, device.is_cuda())?; }
     fn second_quarter(device) { check(1, device.is_cuda())?; }

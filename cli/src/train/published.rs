@@ -43,7 +43,7 @@ pub struct Tuning {
     /// Rows that pass through the model at once; fewer take less memory [default: 8192 tokens, 4096 for a wide model, 2048 on a CPU]
     #[arg(long, value_name = "N")]
     micro_batch: Option<NonZeroUsize>,
-    /// Computes each block's activations again in the backward pass: less memory, and more time
+    /// Computes each block's activations again in the backward pass, even where they would fit
     #[arg(long)]
     recompute: bool,
 }

@@ -5,7 +5,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::Context;
 use super::shortage::Schedule;
 use crate::error::readable;
-use crate::{Device, Error, Result, cpu, error};
+use crate::{Device, Error, Result, cpu, ensure, error};
+
+/// What a process takes of a GPU besides its buffers: the driver's context, NVIDIA's libraries, kernels and graphs.
+const GPU_ALLOWANCE: usize = 896 << 20;
+/// The part of that which may come after a step has been planned.
+const GPU_MARGIN: usize = 384 << 20;
 
 /// The bytes that Hotloop holds on one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +26,8 @@ pub struct MemoryStats {
     pub free: Option<usize>,
     /// The cap on `live`. See [`Device::set_memory_limit`].
     pub limit: Option<usize>,
+    /// What [`Device::set_process_memory_limit`] has set aside beyond that cap, or else 0.
+    pub allowance: usize,
 }
 
 pub(crate) struct Account {
@@ -28,6 +35,7 @@ pub(crate) struct Account {
     peak: AtomicUsize,
     /// `usize::MAX` if there is none.
     limit: AtomicUsize,
+    allowance: AtomicUsize,
     /// The bytes of a CPU device's dropped buffers that queued work still uses.
     pub retiring: AtomicUsize,
     pub shortage: Schedule,
@@ -39,6 +47,7 @@ impl Default for Account {
             live: 0.into(),
             peak: 0.into(),
             limit: usize::MAX.into(),
+            allowance: 0.into(),
             retiring: 0.into(),
             shortage: Schedule::default(),
         }
@@ -91,7 +100,8 @@ impl Device {
             Some(gpu) => gpu.reserved_bytes()?.unwrap_or(live),
             None => live + account.retiring.load(Relaxed),
         };
-        Ok(MemoryStats { live, peak, reserved, free: context.free_bytes()?, limit: account.limit() })
+        let (limit, allowance) = (account.limit(), account.allowance.load(Relaxed));
+        Ok(MemoryStats { live, peak, reserved, free: context.free_bytes()?, limit, allowance })
     }
 
     /// Restarts [`MemoryStats::peak`] from the bytes that are live now.
@@ -103,11 +113,37 @@ impl Device {
 
     /// Caps the live bytes of this device, for all threads, or lifts the cap. An allocation past it
     /// fails as if memory had run out, and a GPU gives back what it has cached past it at each wait.
+    /// A step that is recorded later recomputes activations to stay within it.
     pub fn set_memory_limit(self, bytes: Option<usize>) -> Result<()> {
         let (context, limit) = (Context::of(self)?, bytes.unwrap_or(usize::MAX));
         context.gpu.map_or(Ok(()), |gpu| gpu.keep_at_most(limit))?;
         context.account.limit.store(limit, Relaxed);
+        context.account.allowance.store(0, Relaxed);
         Ok(())
+    }
+
+    /// As [`set_memory_limit`](Self::set_memory_limit), for all that the process takes of a GPU: 896 MiB of `bytes` are
+    /// set aside for the driver and NVIDIA's libraries. On a CPU nothing is.
+    pub fn set_process_memory_limit(self, bytes: usize) -> Result<()> {
+        let allowance = if self.is_cuda() { GPU_ALLOWANCE } else { 0 };
+        let [limit, least] = [bytes, allowance].map(readable);
+        ensure!(
+            bytes >= allowance,
+            "a memory limit of {limit} is less than the {least} that CUDA itself takes"
+        );
+        self.set_memory_limit(Some(bytes - allowance))?;
+        Context::of(self)?.account.allowance.store(allowance, Relaxed);
+        Ok(())
+    }
+
+    /// How many bytes more it is safe to plan on: those within the cap, and within the free and cached memory but for a
+    /// margin for NVIDIA's libraries.
+    #[doc(hidden)]
+    pub fn memory_room(self) -> Result<usize> {
+        let MemoryStats { live, reserved, free, limit, .. } = self.memory()?;
+        let available = free.unwrap_or(usize::MAX).saturating_add(reserved.saturating_sub(live));
+        let margin = if self.is_cuda() { GPU_MARGIN } else { 0 };
+        Ok(available.saturating_sub(margin).min(limit.map_or(usize::MAX, |limit| limit.saturating_sub(live))))
     }
 
     /// Waits for the frees that are still queued, and returns all freed memory to the system.
@@ -141,7 +177,7 @@ impl Context {
     pub fn out_of_memory(&self, asked: usize) -> Error {
         let free = self.free_bytes().ok().flatten();
         let free = free.map_or(String::new(), |free| format!("{} free, ", readable(free)));
-        let limit = self.account.limit();
+        let limit = self.account.limit().map(|limit| limit + self.account.allowance.load(Relaxed));
         error!(
             OutOfMemory,
             "{} is out of memory: asked for {}, {free}{} held by live tensors{}",

@@ -8,6 +8,7 @@ use hotloop_kernels::program::Program;
 
 use super::arena::Block;
 use super::list::{List, Origin};
+use super::placement::levels;
 use crate::profile::{describe, shape_of};
 use crate::region::Phase;
 use crate::site;
@@ -62,15 +63,7 @@ impl Labels {
         let transfers = Operation { name: "step inputs and results".to_owned(), ..Operation::default() };
         let labels: Arc<[Label]> = operations.chain([transfers]).map(Operation::label).collect();
 
-        let mut changes = vec![0isize; calls.len() + 2];
-        for (block, _) in &self.blocks {
-            changes[block.first] += block.len as isize;
-            changes[block.last + 1] -= block.len as isize;
-        }
-        let levels = changes.iter().scan(0, |level, change| {
-            *level += change;
-            Some(*level as usize)
-        });
+        let levels = levels(self.blocks.iter().map(|own| &own.0), calls.len());
         let in_use: Vec<_> = labels[..calls.len()].iter().copied().zip(levels).collect();
         let peak = (0..in_use.len()).max_by_key(|&node| in_use[node].1).unwrap_or(0);
         let at_peak = self.blocks.iter().filter(|(block, _)| (block.first..=block.last).contains(&peak));

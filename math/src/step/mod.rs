@@ -3,11 +3,13 @@
 
 mod arena;
 mod check;
+mod fit;
 mod labels;
 mod list;
 mod lower;
 mod outputs;
 mod passes;
+mod placement;
 pub(crate) mod recorder;
 mod recordings;
 mod regroup;
@@ -18,6 +20,7 @@ mod switch;
 mod variadic;
 mod verify;
 
+pub use fit::StepMemory;
 use hotloop_hl::Result;
 pub(crate) use list::ValueId;
 pub use outputs::Outputs;
@@ -47,6 +50,9 @@ pub enum Execution {
 /// an input or a [`State`](crate::State). To notice a mistake there, the closure is [run again](Step::check_every)
 /// now and then. Random operations draw new numbers in each run. Results are untracked, and later runs do not
 /// overwrite them. [`VariadicStep`] takes any number of inputs.
+///
+/// A recording that is too large for the device's free memory, or for [its limit](hotloop_hl::Device::set_memory_limit),
+/// recomputes activations until it fits. That changes no bit.
 ///
 /// ```
 /// # use hotloop_math::{State, Step, Tensor};
@@ -117,6 +123,11 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
     /// Records the step for such inputs ahead of time. Nothing runs, and no state changes.
     pub fn prepare(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<()> {
         self.0.prepare(&inputs)
+    }
+
+    /// [Prepares](Self::prepare) the step for such inputs, and tells what it takes of memory and what it recomputes to fit.
+    pub fn memory(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<StepMemory> {
+        self.0.memory(&inputs)
     }
 
     /// How many recordings the step holds.

@@ -1,29 +1,27 @@
 //! One recording made ready to run: its kernels prepared, and its values given places.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use hotloop_hl::trace::{self, Cause};
 use hotloop_hl::{Buffer, ErrorKind, Result, Stream, Worker};
 use hotloop_kernels::program::{Feed, Instruction, Place, Program};
-use hotloop_kernels::{Call, Prepared, Tuning, View};
-use rustc_hash::{FxHashMap, FxHashSet};
+use hotloop_kernels::{Prepared, View};
 
-use super::arena::{Block, lay_out};
+use super::fit::{StepMemory, fit, fits};
 use super::labels::Labels;
 use super::list::{Node, Origin};
-use super::lower::{Lowered, lower};
+use super::lower::Lowered;
 use super::passes::{Pass, Passes};
+use super::placement::{Placement, Placer};
 use super::recorder::Recording;
-use super::streams::{self, Slot};
 use crate::dispatch::with_buffers;
 use crate::tensor::Data;
-use crate::{Modes, State, Tensor};
+use crate::{State, Tensor};
 
 pub(super) struct Replay {
     /// As it was before the passes.
     pub recording: Recording,
-    pub arena_len: usize,
+    pub memory: StepMemory,
     program: Program,
     labels: Labels,
     is_bound: bool,
@@ -33,70 +31,33 @@ pub(super) struct Replay {
     result_views: Vec<View>,
 }
 
-/// Prepares each node. For a GPU that means compiling, which several threads do at once.
-fn prepare_all<'a>(nodes: &'a [Node], stream: &Stream, tuning: Tuning) -> Result<Vec<Prepared>> {
-    let (next, mut order) = (AtomicUsize::new(0), Vec::from_iter(0..nodes.len()));
-    if stream.gpu().is_some() {
-        // The first of each kind go first. Otherwise all threads would wait for one layer's slow kernel, and the next
-        // slow one would start only after it.
-        let mut seen = FxHashSet::default();
-        let kind = |call: &'a Call| (call.op().name(), Vec::from_iter(call.inputs().iter().map(View::shape)));
-        order.sort_by_cached_key(|&index| !seen.insert(kind(&nodes[index].call)));
-    }
-    let slots = Vec::from_iter(nodes.iter().map(|_| OnceLock::<Result<Prepared>>::new()));
-    let work = || {
-        // The first node with each interned call, which is known by the address of its views.
-        let mut firsts = FxHashMap::default();
-        while let Some(&index) = order.get(next.fetch_add(1, Ordering::Relaxed)) {
-            let call = &nodes[index].call;
-            let first = &slots[*firsts.entry(call.inputs().as_ptr()).or_insert(index)];
-            let shared = first.get().and_then(|first| first.as_ref().ok()?.shared());
-            slots[index].get_or_init(|| shared.map_or_else(|| call.clone().prepare(stream, tuning), Ok));
-        }
-    };
-    let threads = stream.gpu().map_or(1, |_| hotloop_hl::cpu_threads().min(nodes.len() / 2));
-    std::thread::scope(|scope| {
-        (1..threads).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
-        work();
-    });
-    slots.into_iter().filter_map(OnceLock::into_inner).collect()
-}
-
-/// A block for each value, empty unless it is the first in a place of the arena; then one for each workspace.
-fn blocks(lowered @ Lowered { list, homes }: &Lowered, prepared: &[Prepared], slots: &[Slot]) -> Vec<Block> {
-    let mut blocks = vec![Block { len: 0, first: 0, last: 0 }; list.values.len()];
-    let until = |index: usize| slots.get(index).map_or(index, |slot| slot.until);
-    for (index, node) in list.nodes.iter().enumerate() {
-        for &value in node.results.iter().filter(|&&value| homes[value] == value) {
-            let len = list.values[value].len;
-            blocks[value] = Block { len, first: slots[index].needs_from(index, len), last: until(index) };
-        }
-    }
-    for (value, index) in list.readings().filter(|&(value, _)| lowered.buffer(value).is_none()) {
-        let block = &mut blocks[homes[value]];
-        (block.len, block.last) = (list.values[homes[value]].len, block.last.max(until(index)));
-    }
-    for (index, len) in prepared.iter().map(Prepared::workspace).enumerate() {
-        blocks.push(Block { len, first: slots[index].needs_from(index, len), last: until(index) });
-    }
-    blocks
-}
-
 impl Replay {
-    pub fn new(recording: Recording, stream: &Stream, passes: Passes) -> Result<Replay> {
-        let mut lowered = lower(passes.run(recording.list.clone(), |_, _| {})?)?;
-        let tuning = match (passes.has(Pass::Tuning), Modes::current().deterministic) {
-            (false, _) => Tuning::Off,
-            (true, true) => Tuning::BitEqual,
-            (true, false) => Tuning::Any,
-        };
-        let mut prepared = prepare_all(&lowered.list.nodes, stream, tuning)?;
-        let side_streams =
-            if passes.has(Pass::Streams) && passes.target.is_some() { streams::SIDE_STREAMS } else { 0 };
-        let slots = streams::arrange(&mut lowered, &mut prepared, side_streams);
+    /// `arena` is the step's, which goes if memory is short.
+    pub fn new(
+        recording: Recording,
+        stream: &Stream,
+        passes: Passes,
+        arena: &mut Option<Buffer>,
+    ) -> Result<Replay> {
+        let (placer, device) = (Placer::new(stream, passes), stream.device());
+        let compile = || passes.run(recording.list.clone(), |_, _| {});
+        let mut placement = placer.place(compile()?)?;
+        let mut memory = StepMemory::unfitted(placement.len);
+        let held = arena.as_ref().filter(|own| own.device() == device).map_or(0, Buffer::len);
+        if passes.has(Pass::Fit)
+            && placement.len > held
+            && !fits(&recording.list, placement.len, device.memory_room()?.saturating_add(held))
+        {
+            *arena = None;
+            device.release_cached_memory()?;
+            (placement, memory) =
+                fit(&compile()?, placement, placer, device).map_err(|error| error.during("step"))?;
+            if !memory.recomputed.is_empty() {
+                log::info!("to fit on {device}, {memory}");
+            }
+        }
+        let Placement { lowered, prepared, slots, blocks, offsets, .. } = placement;
         let Lowered { list, homes } = &lowered;
-        let blocks = blocks(&lowered, &prepared, &slots);
-        let (offsets, arena_len) = lay_out(&blocks)?;
 
         let mut buffers = Vec::new();
         let own_place = |value: usize| match lowered.buffer(value).filter(|_| homes[value] == value) {
@@ -133,7 +94,7 @@ impl Replay {
         }
         let program = Program::new(stream, &buffers, instructions, feeds.len(), results)?;
         let labels = Labels::new(list, &blocks);
-        Ok(Replay { recording, arena_len, program, labels, is_bound: false, feeds, result_views })
+        Ok(Replay { recording, memory, program, labels, is_bound: false, feeds, result_views })
     }
 
     pub fn bind(&mut self, arena: &Buffer) -> Result<()> {

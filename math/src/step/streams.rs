@@ -73,7 +73,8 @@ fn dependencies(Lowered { list, homes }: &Lowered, prepared: &[Prepared]) -> Vec
     all
 }
 
-fn duration(cost: &Cost) -> f64 {
+/// In microseconds.
+pub(super) fn duration(cost: &Cost) -> f64 {
     LAUNCH + (cost.flops as f64 / FLOPS).max(cost.bytes as f64 / BYTES)
 }
 

@@ -2,9 +2,10 @@
 
 use hotloop_hl::cuda::Target;
 use hotloop_hl::profile::{self, Cause};
-use hotloop_hl::{Buffer, Result, Stream, Worker, ensure, error};
+use hotloop_hl::{Buffer, ErrorKind, Result, Stream, Worker, ensure, error};
 use smallvec::SmallVec;
 
+use super::fit::{StepMemory, fits};
 use super::passes::{Hopper, Passes};
 use super::recorder::{self, Recording};
 use super::recordings::{Key, Recordings, dense_views};
@@ -106,9 +107,15 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     pub fn prepare(&mut self, inputs: &[impl AsRef<Tensor>]) -> Result<()> {
         let inputs = &borrowed(inputs)[..];
         let stream = stream_for(inputs)?;
-        self.select(inputs, &stream)?;
-        let (replay, arena) = self.latest(&stream)?;
+        let is_new = self.select(inputs, &stream)?;
+        let (replay, arena) = self.latest(&stream, is_new)?;
         replay.bind(arena)
+    }
+
+    /// As [`Step::memory`](super::Step::memory).
+    pub fn memory(&mut self, inputs: &[impl AsRef<Tensor>]) -> Result<StepMemory> {
+        self.prepare(inputs)?;
+        Ok(self.recordings.latest().memory.clone())
     }
 
     /// As [`Step::recordings`](super::Step::recordings).
@@ -180,7 +187,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         }
         self.recordings.count_run(is_new || is_checked);
         let stepwise = self.execution == Execution::Stepwise;
-        let (replay, arena) = self.latest(&stream)?;
+        let (replay, arena) = self.latest(&stream, is_new)?;
         replay.run(inputs, arena, &stream, stepwise)
     }
 
@@ -191,21 +198,39 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         }
         let (_wait, key) = (profile::wait(Cause::Recording), Key::new(inputs, stream)?);
         log::debug!("recording a step for inputs {:?}", key.inputs);
-        let replay = Replay::new(Self::record(&mut *self.body, inputs, None)?, stream, self.passes(stream))?;
+        let recording = match Self::record(&mut *self.body, inputs, None) {
+            // The closure may make states, such as an optimizer's, and the arena may have taken their room.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.arena.take().is_some() => {
+                Self::record(&mut *self.body, inputs, None)
+            }
+            recording => recording,
+        };
+        let replay = self.compile(recording?, stream)?;
         self.recordings.insert(key, replay);
         Ok(true)
     }
 
+    fn compile(&mut self, recording: Recording, stream: &Stream) -> Result<Replay> {
+        let mut arena = self.arena.take();
+        let replay = Replay::new(recording, stream, self.passes(stream), &mut arena);
+        self.arena = arena;
+        replay
+    }
+
     /// The latest recording, and an arena that is large enough for it.
-    fn latest(&mut self, stream: &Stream) -> Result<(&mut Replay, &Buffer)> {
-        let replay = self.recordings.latest();
+    fn latest(&mut self, stream: &Stream, is_new: bool) -> Result<(&mut Replay, &Buffer)> {
+        let Replay { recording, memory, .. } = self.recordings.latest();
         // The old arena goes first, so that the two never exist together.
-        let kept = self
-            .arena
-            .take()
-            .filter(|arena| arena.device() == stream.device() && arena.len() >= replay.arena_len);
+        let kept =
+            self.arena.take().filter(|own| own.device() == stream.device() && own.len() >= memory.bytes);
+        // There may be less room than when it was recorded.
+        if kept.is_none() && !is_new && !fits(&recording.list, memory.bytes, stream.device().memory_room()?) {
+            let recording = recording.clone();
+            *self.recordings.latest() = self.compile(recording, stream)?;
+        }
+        let replay = self.recordings.latest();
         let arena = kept
-            .map_or_else(|| Buffer::zeroed(stream, replay.arena_len), Ok)
+            .map_or_else(|| Buffer::zeroed(stream, replay.memory.bytes), Ok)
             .map_err(|error| error.during("step"))?;
         Ok((replay, self.arena.insert(arena)))
     }

@@ -2,7 +2,7 @@
 
 use crate::step::list::List;
 
-pub(super) fn run(mut list: List) -> List {
+pub(in crate::step) fn run(mut list: List) -> List {
     if std::mem::replace(&mut list.is_live, true) {
         return list;
     }

@@ -4,7 +4,7 @@ mod batch_lookups;
 mod batch_sums;
 mod copies;
 mod cse;
-mod dead;
+pub(super) mod dead;
 mod decompose;
 mod epilogue;
 mod fuse;
@@ -87,6 +87,8 @@ passes! {
     Recompute "recompute",
     /// Starts each collective as soon as its gradients exist.
     Overlap "overlap",
+    /// Recomputes activations until the step fits in memory.
+    Fit "fit",
     /// Chooses among the algorithms of NVIDIA's libraries by timing them.
     Tuning "tuning",
     /// Runs independent work side by side on a GPU.
@@ -168,11 +170,12 @@ impl Passes<'_> {
                 Pass::Recompute if has_any(|own| own.checkpoint.is_some()) => recompute::run(list)?,
                 // Last, since the others move work to its readers.
                 Pass::Overlap if has_any(|own| own.phase == Phase::Collective) => overlap::run(list),
-                // The last two act when the list is prepared.
+                // The last three act when the list is prepared.
                 Pass::MatmulSums
                 | Pass::Gemm
                 | Pass::Recompute
                 | Pass::Overlap
+                | Pass::Fit
                 | Pass::Tuning
                 | Pass::Streams => continue,
             };

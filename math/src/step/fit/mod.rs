@@ -1,0 +1,90 @@
+//! Fits a step into the memory that there is, by recomputing activations.
+//!
+//! It runs after every pass that changes a rounding, and only repeats operations on the same operands. So how much is
+//! free changes no bit.
+
+mod eviction;
+mod report;
+
+use eviction::{Plan, Planner};
+use hotloop_hl::{Device, Result};
+use hotloop_kernels::{Call, View};
+pub use report::StepMemory;
+use rustc_hash::FxHashMap;
+
+use super::list::{List, Origin};
+use super::passes::dead;
+use super::placement::{Placement, Placer};
+use super::verify::{effects, verify};
+
+/// How many budgets are laid out before the tightest plan serves.
+const TRIES: usize = 8;
+/// The tightest budget is found to within this part of it.
+const RESOLUTION: usize = 64;
+
+/// Whether an arena of `len` bytes leaves enough of `room` beside it.
+pub(super) fn fits(list: &List, len: usize, room: usize) -> bool {
+    len.saturating_add(spare(list, len)) <= room
+}
+
+/// What stays free beside an arena of `len` bytes: for the results of two runs, and for the caller's batches.
+fn spare(list: &List, len: usize) -> usize {
+    let inputs = list.values.iter().filter(|own| matches!(own.origin, Origin::Input(_)));
+    let moved: usize = inputs.map(|own| own.len).chain(list.outputs.iter().map(|own| own.1.byte_end())).sum();
+    2 * moved + len / 128
+}
+
+/// The list within the room that `device` has, where its placement as it is, `whole`, is too large.
+pub(super) fn fit(
+    list: &List,
+    whole: Placement,
+    placer: Placer,
+    device: Device,
+) -> Result<(Placement, StepMemory)> {
+    fn kind(call: &Call) -> (&str, &[View]) {
+        (call.op().name(), call.inputs())
+    }
+    let workspaces =
+        FxHashMap::from_iter(whole.prepared.iter().map(|own| (kind(own.call()), own.workspace())));
+    let planner = Planner::new(list, |node| workspaces.get(&kind(&node.call)).copied().unwrap_or(0));
+    let place = |plan: Plan, placer: Placer| -> Result<_> {
+        let fitted = dead::run(plan.list);
+        if cfg!(debug_assertions) {
+            verify(&fitted, &effects(list)).map_err(|error| error.during("the pass fit is wrong"))?;
+        }
+        let placement = placer.place(fitted)?;
+        let memory = StepMemory::new(list, &plan.repeated, placement.len, whole.len);
+        Ok((placement, memory))
+    };
+    let room = device.memory_room()?;
+    let target = room.saturating_sub(spare(list, room));
+
+    // Gaps and side streams take more than a plan counts, so the budget goes down by as much as that was.
+    let mut budget = target;
+    for attempt in 0..TRIES {
+        let Some(plan) = planner.plan(budget) else { break };
+        let (peak, found) = (plan.peak, place(plan, placer)?);
+        log::debug!("a budget of {budget} bytes gives an arena of {}", found.0.len);
+        if found.0.len <= target {
+            return Ok(found);
+        }
+        budget = peak.saturating_sub(((found.0.len - target) / 2).max((peak / 256) << (attempt / 2)).max(1));
+    }
+
+    // Nothing here depends on the room, so the limit that the error names does fit.
+    let (mut low, mut high, mut best) = (0, whole.len, None);
+    while high - low > 1 + high / RESOLUTION {
+        match planner.plan(low.midpoint(high)) {
+            Some(plan) => (high, best) = (low.midpoint(high), Some(plan)),
+            None => low = low.midpoint(high),
+        }
+    }
+    let best = best.unwrap_or_else(|| Plan { list: list.clone(), repeated: Vec::new(), peak: whole.len });
+    let found = place(best, Placer { side_streams: 0, ..placer })?;
+    let unchanged = StepMemory::unfitted(whole.len);
+    let (tightest, memory) = if found.0.len < whole.len { found } else { (whole, unchanged) };
+    if device.can_allocate(tightest.len)? {
+        return Ok((tightest, memory));
+    }
+    Err(report::too_large(&tightest, spare(list, tightest.len), device)?)
+}
