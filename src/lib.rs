@@ -103,7 +103,7 @@ pub use hotloop_math::{
 };
 pub use nn::*;
 pub use optim::{AdamW, Sgd};
-pub use params::{BaseStorage, Param, Params, Precision};
+pub use params::{BaseStorage, Param, Params, Precision, StatePrecision};
 pub use run::Run;
 pub use weights::{WeightFiles, Weights};
 

@@ -7,16 +7,17 @@ use clap::ValueEnum;
 use hotloop::models::{Gpt, LstmClassifier};
 use hotloop::parallel::{self, Reduction};
 use hotloop::profile::Profiler;
-use hotloop::{AdamW, DType, Error, ErrorKind, Event, Params, Pass, Result, Step, Tensor, Worker};
+use hotloop::{AdamW, DType, Error, ErrorKind, Event, Params, Pass, Result, Step, Switch, Tensor, Worker};
 use serde_json::json;
 
 use crate::model::{Classifier, Forward, GPT_CLIP, LanguageModel, gpt_forward, name};
-use crate::options::{BaseName, Options};
+use crate::options::{BaseName, Options, StateName};
 use crate::output::{median, print};
 use crate::published::Llama;
 use crate::{convnext, encoders, llama, profile, published, recurrent, resnet};
 
 const ROUNDS: usize = 5;
+const LONG_ROUNDS: usize = 3;
 /// A round has at least ten steps, and enough to last this long; fewer only if a step takes seconds.
 const ROUND_SECONDS: f64 = 0.1;
 
@@ -72,6 +73,9 @@ enum Workload {
     /// Llama-3.1-8B, frozen, with LoRA of rank 16, on 2 sequences of 2048 tokens
     #[value(name = "lora-8b")]
     Lora8b,
+    /// Llama-3.1-8B with all weights training; a step is an update of 8 parts, each of 2 sequences of 2048 tokens
+    #[value(name = "llama-8b")]
+    Llama8b,
     /// Llama-3.2-1B, sampling 256 tokens after a prompt of 256; a step is one token
     #[value(name = "decode-1b")]
     Decode1b,
@@ -86,7 +90,12 @@ impl Workload {
     /// Those clip their gradients, and count tokens.
     fn is_language_model(self) -> bool {
         use Workload::*;
-        matches!(self, GptMini | Gpt2 | GptOdd | Llama | Llama1b | Lora1b | Lora8b | Decode1b)
+        matches!(self, GptMini | Gpt2 | GptOdd | Llama | Llama1b | Lora1b | Lora8b | Llama8b | Decode1b)
+    }
+
+    /// The parts of an update, and the state unless another is asked for.
+    fn recipe(self) -> (usize, StateName) {
+        if matches!(self, Workload::Llama8b) { (8, StateName::Bf16) } else { (1, StateName::F32) }
     }
 
     /// Fails if a flag would do nothing for the workload.
@@ -101,6 +110,7 @@ impl Workload {
             (_, options) if options.base.is_some() && !matches!(self, Lora1b | Lora8b | Decode1b) => {
                 "has no frozen weights that --base applies to"
             }
+            (Decode1b, options) if options.state.is_some() => "trains nothing that --state applies to",
             (Decode1b, _) if arguments.explain || !arguments.without.is_empty() => {
                 "takes neither --explain nor --without"
             }
@@ -127,6 +137,7 @@ impl Workload {
             Workload::Llama1b => published(Llama::Small, None, 4),
             Workload::Lora1b => published(Llama::Small, Some(base), 4),
             Workload::Lora8b => published(Llama::Large, Some(base), 2),
+            Workload::Llama8b => published(Llama::Large, None, 2),
             Workload::Decode1b => unreachable!("it has no training step"),
             Workload::GptMini => language(LanguageModel::MINI),
             Workload::Gpt2 => language(LanguageModel::GPT2),
@@ -190,16 +201,17 @@ fn measure(
     let (options, device) = (&arguments.options, Worker::device());
     workload.check(arguments)?;
     device.reset_peak_memory()?;
-    let params = Params::new(options.precision()?);
+    let ((parts, state), is_last) = (workload.recipe(), Switch::new(true));
+    let params = options.params(state)?;
     if matches!(workload, Workload::Decode1b) {
-        return report(workload, options, measure_sampling(&params, options, profiling, started)?);
+        return report(workload, options, &params, measure_sampling(&params, options, profiling, started)?);
     }
     let (forward, batch) = workload.build(&params, options)?;
     let is_gpt = workload.is_language_model();
     let adamw = if is_gpt { AdamW::new(&params).clip_norm(GPT_CLIP) } else { AdamW::new(&params) };
     let step = Step::new(|[inputs, labels]| {
         let loss = forward(inputs)?.cross_entropy(labels)?;
-        adamw.update(loss.backward()?)?;
+        if is_last.is_on() { adamw.update(loss.backward()?) } else { adamw.accumulate(loss.backward()?) }?;
         Ok(loss)
     });
     let mut step = arguments.without.iter().fold(step, |step, &pass| step.pass(pass, false));
@@ -208,7 +220,8 @@ fn measure(
     }
     let mut seconds_each = |steps: usize| -> Result<f64> {
         let start = Instant::now();
-        for _ in 0..steps {
+        for part in 1..=steps * parts {
+            is_last.set(part.is_multiple_of(parts));
             step.run(batch.each_ref())?;
         }
         Worker::synchronize()?;
@@ -217,12 +230,15 @@ fn measure(
 
     seconds_each(1)?;
     let first_step_s = started.elapsed().as_secs_f64();
+    // An update of many parts is a round by itself, and has warmed the device up.
+    let is_long = parts > 1;
     // All ranks must take the same number of steps.
-    let estimate = Tensor::from_slice(&[seconds_each(2)? as f32], [])?;
+    let estimate = Tensor::from_slice(&[seconds_each(if is_long { 1 } else { 2 })? as f32], [])?;
     let estimate = f64::from(parallel::all_reduce(&estimate, Reduction::Max)?.item::<f32>()?);
     let steps = if estimate > 1.0 { 2 } else { ((ROUND_SECONDS / estimate) as usize).max(10) };
-    seconds_each(steps)?;
-    let rounds = (0..ROUNDS).map(|_| seconds_each(steps)).collect::<Result<_>>()?;
+    let (steps, rounds) =
+        if is_long { (1, LONG_ROUNDS) } else { seconds_each(steps).map(|_| (steps, ROUNDS))? };
+    let rounds = (0..rounds).map(|_| seconds_each(steps)).collect::<Result<_>>()?;
     let step_ms = median(rounds).unwrap_or(estimate) * 1e3;
     let peak_mib = peak_mib()?;
     let mut event_step_ms = None;
@@ -243,8 +259,8 @@ fn measure(
         session.map_or(Ok(()), |session| profile::show(&session.finish()?, folder, options))?;
         parallel::barrier()?;
     }
-    let tokens = is_gpt.then(|| batch[0].len());
-    report(workload, options, Figures { step_ms, first_step_s, peak_mib, tokens, event_step_ms })
+    let tokens = is_gpt.then(|| parts * batch[0].len());
+    report(workload, options, &params, Figures { step_ms, first_step_s, peak_mib, tokens, event_step_ms })
 }
 
 /// A step is the time from one token to the next, so the prompt does not count.
@@ -284,12 +300,12 @@ struct Figures {
     event_step_ms: Option<f64>,
 }
 
-fn report(workload: Workload, options: &Options, figures: Figures) -> Result<()> {
+fn report(workload: Workload, options: &Options, params: &Params, figures: Figures) -> Result<()> {
     if parallel::rank() > 0 {
         return Ok(());
     }
     let Figures { step_ms, first_step_s, peak_mib, tokens, event_step_ms } = figures;
-    let (device, workers, precision) = (options.place(), parallel::ranks(), options.precision()?);
+    let (device, workers, precision) = (options.place(), parallel::ranks(), params.precision());
     let (workload, tokens_per_s) =
         (name(workload), tokens.map(|tokens| (workers * tokens) as f64 / step_ms * 1e3));
     if !options.json {
@@ -304,6 +320,7 @@ fn report(workload: Workload, options: &Options, figures: Figures) -> Result<()>
         "device": options.devices(),
         "workers": workers,
         "precision": precision.to_string(),
+        "state": params.state_precision().to_string(),
         "step_ms": step_ms,
         "first_step_s": first_step_s,
         "peak_mib": peak_mib,

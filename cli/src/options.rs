@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use hotloop::hl::cuda::device_count;
 use hotloop::parallel::{self, Parallel};
 use hotloop::sparse::Sparsity;
-use hotloop::{BaseStorage, Device, Precision, Result, Worker};
+use hotloop::{BaseStorage, Device, Params, Precision, Result, StatePrecision, Worker};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,6 +20,9 @@ pub struct Options {
     /// The type of matmuls and activations [default: bf16 on a GPU that has it, else f32]
     #[arg(long)]
     precision: Option<PrecisionName>,
+    /// The type in which matrices' weights, gradients and moments are kept [default: f32; bf16 for llama-8b]
+    #[arg(long)]
+    pub state: Option<StateName>,
     /// How the frozen weights under LoRA are stored [default: in the precision]
     #[arg(long)]
     pub base: Option<BaseName>,
@@ -57,6 +60,14 @@ impl PrecisionName {
     pub fn or_best(name: Option<PrecisionName>) -> Result<Precision> {
         name.map_or_else(|| Precision::best_for(Worker::device()), |name| Ok(name.into()))
     }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum StateName {
+    /// 16 to 20 bytes a parameter
+    F32,
+    /// 8 bytes a parameter, with stochastic rounding
+    Bf16,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -169,5 +180,13 @@ impl Options {
 
     pub fn precision(&self) -> Result<Precision> {
         PrecisionName::or_best(self.precision)
+    }
+
+    /// An empty set, whose state is as asked for, or else the `usual` one.
+    pub fn params(&self, usual: StateName) -> Result<Params> {
+        Ok(Params::new(self.precision()?).with_state(match self.state.unwrap_or(usual) {
+            StateName::F32 => StatePrecision::F32,
+            StateName::Bf16 => StatePrecision::Bf16,
+        }))
     }
 }

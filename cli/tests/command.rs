@@ -251,3 +251,12 @@ fn a_huge_table_under_a_limit_on_address_space_is_an_error() {
         assert_one_error(&limited.output().unwrap(), problem);
     }
 }
+
+#[test]
+fn bf16_state_learns_and_a_model_that_cannot_fit_says_what_would() {
+    let result = json("train --device cpu --epochs 3 --state bf16");
+    assert!(result["state"] == "bf16" && result["accuracy"].as_f64().unwrap() >= 0.9, "{result}");
+    let refused = hotloop("bench llama-8b --device cpu --memory 10");
+    assert_one_error(&refused, "weights alone take 14.96 GiB");
+    assert_one_error(&refused, "59.83 GiB with bf16 state");
+}

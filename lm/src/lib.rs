@@ -22,6 +22,7 @@ mod json;
 mod merge;
 mod model;
 mod published;
+mod room;
 mod sample;
 mod text;
 mod train;

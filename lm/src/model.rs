@@ -9,7 +9,7 @@ use hotloop::{BaseStorage, CrossEntropy, DType, Param, Params, Precision, Result
 use crate::adapter::Adapter;
 use crate::decoder::{Decoder, Parts, Sequences};
 use crate::published::{self, Published, is_transposed};
-use crate::{Config, Folder, LoraConfig};
+use crate::{Config, Folder, LoraConfig, room};
 
 /// The label of a position that does not count in the loss.
 pub const IGNORED: i64 = -100;
@@ -98,7 +98,14 @@ impl ModelBuilder {
             Some(stored) => stored.read(name, shape),
             None => random(is_gemma, name, shape),
         });
-        let (matrices, rest) = match self.base.or(adapter.as_ref().map(|_| BaseStorage::Precision)) {
+        let base = self.base.or(adapter.as_ref().map(|_| BaseStorage::Precision));
+        // A config that claims far more than the files hold is wrong, and the first such tensor says so.
+        let held =
+            |stored: &Published| stored.tensors().map(|own| own.1.iter().product::<usize>()).sum::<usize>();
+        if stored.as_deref().is_none_or(|stored| held(stored) >= config.matmul_weights()) {
+            room::check(&config, params, base)?;
+        }
+        let (matrices, rest) = match base {
             Some(BaseStorage::Nf4) => (own.as_base(BaseStorage::Nf4), own.as_base(BaseStorage::Precision)),
             Some(storage) => (own.as_base(storage), own.as_base(storage)),
             None => (own.clone(), own),

@@ -229,6 +229,12 @@ impl State {
         if recorder::is_recording() {
             return recorder::write_state(self, &value.laid_out_as(self.view())?.data).map_err(blame);
         }
+        self.paste(value)
+    }
+
+    /// Writes `value`, which has the state's shape, over it in place.
+    #[track_caller]
+    pub(crate) fn paste(&self, value: &Tensor) -> Result<()> {
         let whole = Paste { axis: 0, start: 0, step: 1 };
         if value.rank() > 0 {
             return apply_to_states(whole, &[value], &[self]).map(drop);

@@ -3,12 +3,16 @@
 //! All of it lives on the device, since a replayed step runs no host code: each sum is of weight times
 //! gradient in f32, and the update divides once by the sum of the weights. A loss with several groups of terms has
 //! sums for each.
+//!
+//! The sums of bf16 weights are bf16. They change in place and are the update's gradients, since there is no room for a
+//! second set.
 
 use std::collections::BTreeMap;
 
 use hotloop_hl::Result;
 use hotloop_hl::collective::Communicator;
-use hotloop_math::{DType, Gradients, State, Switch, Tensor, update};
+use hotloop_math::update::Noise;
+use hotloop_math::{DType, Gradients, MOST_WEIGHTS, State, Switch, Tensor, update};
 
 use super::buckets::over_ranks;
 use super::tally::{MARKS_LEN, Tally, Total, WEIGHTS_LEN};
@@ -22,6 +26,31 @@ pub(super) struct Pending {
     count: Switch,
     /// The parts of the [`Tally`].
     pub totals: Option<[State; 4]>,
+}
+
+/// The stochastic roundings of one parameter, outside the built-in rules.
+pub(super) enum Rounding {
+    /// Of a group's sum, when a part is added.
+    Part(usize),
+    /// Of the first group's, when this one joins it; or with 0, the last part.
+    Join(usize),
+    Weights,
+}
+
+impl Rounding {
+    /// Its number among those of all parameters.
+    pub fn of(self, position: usize) -> usize {
+        let own = match self {
+            Rounding::Part(group) => group,
+            Rounding::Join(group) => MOST_WEIGHTS + group,
+            Rounding::Weights => 2 * MOST_WEIGHTS,
+        };
+        position * (2 * MOST_WEIGHTS + 1) + own
+    }
+}
+
+fn is_narrow(sum: &&State) -> bool {
+    sum.dtype() != DType::F32
 }
 
 fn each(params: &[Param], gradients: &Gradients) -> Vec<Option<Tensor>> {
@@ -69,7 +98,7 @@ impl Pending {
         if let Some(sum) = self.sums.get(&(group, position)) {
             return Ok(sum.clone());
         }
-        let sum = param.master_state().zeros_like(DType::F32)?;
+        let sum = param.master_state().zeros_like(param.master_state().dtype())?;
         self.sums.insert((group, position), sum.clone());
         self.count.set(self.sums.len() as u64);
         Ok(sum)
@@ -98,7 +127,13 @@ impl Pending {
         let weights = weights.iter().map(counted).collect::<Result<Vec<_>>>()?;
         let [sum_of_weights, marks, loss, used] = tally.parts().map(counted);
         let tally = Tally { weights: sum_of_weights?, marks: marks?, loss: loss?, used: used? };
+        let totals = self.totals(params.len(), tally.loss.device())?.clone();
+        let tally = Tally::read(&totals)?.join(&tally)?;
+        // Bad data later in the step cannot take back what changes in place, so then it takes back none of the part.
+        let is_in_place = params.iter().any(|param| is_narrow(&param.master_state()));
+        let store = if is_in_place { State::overwrite } else { State::assign };
         for (group, weight) in weights.iter().enumerate() {
+            let progress = &tally.weights.index(0, group)?;
             let own = if weights.len() == 1 {
                 each(params, gradients)
             } else {
@@ -110,16 +145,24 @@ impl Pending {
             for (position, gradient) in own.iter().enumerate() {
                 let Some(gradient) = gradient else { continue };
                 let sum = self.sum(group, position, &params[position])?;
-                sum.assign(&add_weighted(Some(&sum.get()?), weight, gradient)?)?;
+                if is_narrow(&&sum) {
+                    let noise = Noise { tensor: Rounding::Part(group).of(position), step, progress };
+                    update::accumulate(&sum, weight, gradient, noise)?;
+                } else {
+                    store(&sum, &add_weighted(Some(&sum.get()?), weight, gradient)?)?;
+                }
             }
         }
-        let totals = self.totals(params.len(), tally.loss.device())?;
-        let tally = Tally::read(totals)?.join(&tally)?;
-        totals.iter().zip(tally.parts()).try_for_each(|(total, part)| total.assign(part))
+        totals.iter().zip(tally.parts()).try_for_each(|(total, part)| store(total, part))
+    }
+
+    /// Clears the sums that [`take`](Self::take) gave away as gradients.
+    pub fn clear_narrow(&self) -> Result<()> {
+        self.sums.values().filter(is_narrow).try_for_each(update::clear)
     }
 
     /// `gradients` together with what is pending, which is then cleared, and with those of the other ranks.
-    pub fn take(&self, params: &[Param], gradients: &Gradients) -> Result<Total> {
+    pub fn take(&self, params: &[Param], gradients: &Gradients, step: &Tensor) -> Result<Total> {
         let (used, ranks) = (used_flags(params, gradients)?, Communicator::current());
         let (has_sums, totals) = (self.count.is_on(), self.totals.as_ref());
         let totals = totals.filter(|_| has_sums);
@@ -131,6 +174,7 @@ impl Pending {
         if let Some(totals) = totals {
             tally = Tally::read(totals)?.join(&tally)?;
         }
+        let progress = &tally.weights.index(0, 0)?;
         if ranks.is_some() {
             tally = tally.with_weights_of_all_ranks()?;
         }
@@ -141,17 +185,33 @@ impl Pending {
 
         if let Some(totals) = totals {
             let mut sums = vec![None; params.len()];
+            let narrow = |position: usize| self.sums.get(&(0, position)).filter(is_narrow);
+            let noise =
+                |group, position| Noise { tensor: Rounding::Join(group).of(position), step, progress };
             for (&(group, position), sum) in &self.sums {
-                sums[position] = Some(match group {
-                    0 => sum.get()?,
-                    _ => add_weighted(sums[position].as_ref(), &shares[group], &sum.get()?)?,
-                });
+                match (group, narrow(position)) {
+                    (0, Some(_)) => {}
+                    (0, None) => sums[position] = Some(sum.get()?),
+                    (_, Some(first)) => {
+                        update::accumulate(first, &shares[group], &sum.get()?, noise(group, position))?
+                    }
+                    (_, None) => {
+                        sums[position] =
+                            Some(add_weighted(sums[position].as_ref(), &shares[group], &sum.get()?)?)
+                    }
+                }
             }
-            for (own, sum) in own.iter_mut().zip(sums) {
-                *own = own.as_ref().map(|own| add_weighted(sum.as_ref(), &factor, own)).transpose()?.or(sum);
+            for (position, (own, sum)) in own.iter_mut().zip(sums).enumerate() {
+                *own = if let Some(first) = narrow(position) {
+                    own.iter()
+                        .try_for_each(|own| update::accumulate(first, &factor, own, noise(0, position)))?;
+                    Some(first.get()?)
+                } else {
+                    own.as_ref().map(|own| add_weighted(sum.as_ref(), &factor, own)).transpose()?.or(sum)
+                };
             }
             factor = factor.full_like(1)?;
-            self.sums.values().chain(totals).try_for_each(State::clear)?;
+            self.sums.values().filter(|sum| !is_narrow(sum)).chain(totals).try_for_each(State::clear)?;
         }
         let (scale, verdict) = (tally.scale()?, Some(tally.verdict()?));
         let total = Total { gradients: own, used: tally.used, loss: tally.loss, scale, verdict };

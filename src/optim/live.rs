@@ -78,9 +78,10 @@ impl Live {
     pub fn adopt_state(&self, param: &Param, name: &str, state: State) -> Result<()> {
         let states =
             self.states_of(param).ok_or_else(|| error!(Invalid, "{param:?} is not this optimizer's"))?;
+        let dtype = param.master_state().dtype();
         ensure!(
-            state.dtype() == DType::F32 && state.has_layout_of(param.master_state()),
-            "the state {name:?}, {state:?}, is not f32 and laid out as {param:?}"
+            state.dtype() == dtype && state.has_layout_of(param.master_state()),
+            "the state {name:?}, {state:?}, is not {dtype} and laid out as {param:?}"
         );
         let kept = states.find_or(name, || Ok(state.clone()))?;
         ensure!(kept.is(&state), "{param:?} has a state called {name:?} already");
@@ -130,7 +131,10 @@ impl Live {
             counts.push((param, missing.len() - before + usize::from(lacks_sum)));
         }
         room::check(&self.params, &counts)?;
-        missing.into_iter().try_for_each(|(states, param, name)| states.moment(param, name).map(drop))
+        for (states, param, name) in missing {
+            states.moment(param, name, param.master_state().dtype())?;
+        }
+        Ok(())
     }
 
     fn raise(&self, verdicts: &[Tensor]) -> Result<()> {
@@ -140,7 +144,6 @@ impl Live {
         self.verdict.overwrite(&Tensor::stack(verdicts, 0)?.max()?.maximum(self.verdict.get()?)?)
     }
 
-    /// Every group's update is checked before the decision, and nothing is stored until after it.
     pub fn update(
         &mut self,
         gradients: &Gradients,
@@ -148,8 +151,16 @@ impl Live {
         settings: &Settings,
     ) -> Result<()> {
         self.make_moments(gradients, default_rule, settings, false)?;
-        let Total { gradients, used, loss, mut scale, verdict } =
-            self.pending.take(&self.params, gradients)?;
+        let total = self.pending.take(&self.params, gradients, &self.step.get()?)?;
+        // The parts of an update that is skipped are dropped too.
+        let outcome = self.apply(total, default_rule, settings);
+        let cleared = self.pending.clear_narrow();
+        outcome.and(cleared)
+    }
+
+    /// Every group's update is checked before the decision, and nothing is stored until after it.
+    fn apply(&self, total: Total, default_rule: &dyn Rule, settings: &Settings) -> Result<()> {
+        let Total { gradients, used, loss, mut scale, verdict } = total;
         let present: Vec<&Tensor> = gradients.iter().flatten().collect();
         ensure!(
             !present.is_empty(),
@@ -173,13 +184,18 @@ impl Live {
                 .enumerate()
                 .filter(|(position, _)| self.groups[*position] == group.map(|_| index));
             let members = members.filter_map(|(position, gradient)| Some((position, gradient.as_ref()?)));
-            let (fused, mut targets) = (rule.fused()?, Vec::new());
+            // A kernel takes weights of one type: f32, or bf16.
+            let (fused, mut targets) = (rule.fused()?, [Vec::new(), Vec::new()]);
             for (position, gradient) in members {
                 let (param, states) = (&self.params[position], &self.states[position]);
                 if let Some((_, names)) = fused {
-                    let own =
-                        names.iter().map(|name| states.moment(param, name)).collect::<Result<Vec<_>>>()?;
-                    targets.push((position, gradient, own));
+                    let dtype = param.master_state().dtype();
+                    let own = names.iter().map(|name| states.moment(param, name, dtype));
+                    targets[usize::from(dtype != DType::F32)].push((
+                        position,
+                        gradient,
+                        own.collect::<Result<Vec<_>>>()?,
+                    ));
                 } else {
                     let (shared, staged) =
                         (Shared { flags: &used, counts: &counts, rate, scale: &scale }, Default::default());
@@ -188,8 +204,9 @@ impl Live {
                     );
                 }
             }
-            moments
-                .extend(fused.filter(|_| !targets.is_empty()).map(|(rule, _)| (index, rule, decay, targets)));
+            for targets in targets.into_iter().filter(|own| !own.is_empty()) {
+                moments.extend(fused.map(|(rule, _)| (index, rule, decay, targets)));
+            }
         }
         self.raise(&Vec::from_iter(
             proposals.iter().map(|proposal| proposal.verdict.clone()).chain(verdict),

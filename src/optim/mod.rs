@@ -192,7 +192,7 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Makes `state` the one that the rule keeps for `param` under `name`, in place of the zeros that the first update
-    /// would make. It is f32, and laid out as the weights.
+    /// would make. It has the type and the layout of the stored weights.
     #[track_caller]
     pub fn adopt_state(&self, param: &Param, name: &str, state: State) -> Result<()> {
         self.with_live(|live| live.adopt_state(param, name, state))

@@ -2,12 +2,13 @@
 
 use hotloop_hl::{Result, error, readable, readable_limit};
 
-use crate::Param;
+use crate::{DType, Param};
 
 /// Fails unless there is room for so many more tensors of state beside each parameter that trains.
 pub(super) fn check(params: &[Param], missing: &[(&Param, usize)]) -> Result<()> {
     let len = |param: &Param| param.shape().iter().product::<usize>();
-    let state: usize = missing.iter().map(|(param, count)| count * 4 * len(param)).sum();
+    let state: usize =
+        missing.iter().map(|(param, count)| count * param.master_state().dtype().size() * len(param)).sum();
     let device = params[0].master_state().device();
     if state == 0 || device.can_allocate(state)? {
         return Ok(());
@@ -17,10 +18,15 @@ pub(super) fn check(params: &[Param], missing: &[(&Param, usize)]) -> Result<()>
     let gradients: usize = missing.iter().map(|(param, _)| param.dtype().size() * len(param)).sum();
     let memory = device.memory()?;
     let needed = memory.live + state + gradients;
+    let narrow: usize = missing.iter().map(|(param, count)| 2 * (2 + count.min(&2)) * len(param)).sum();
+    let advice = match missing.iter().all(|(param, _)| param.master_state().dtype() == DType::F32) {
+        true => format!(". With bf16 state, weights, state and gradients take about {}", readable(narrow)),
+        false => String::new(),
+    };
     Err(error!(
         OutOfMemory,
         "{device} is out of memory: before any activations, training needs {} and has {}: {} of weights, {} of the \
-         optimizer's state, {} of gradients, {} of other tensors. It needs a memory limit above {}",
+         optimizer's state, {} of gradients, {} of other tensors. It needs a memory limit above {}{advice}",
         readable(needed),
         readable(memory.live + device.memory_room()?),
         readable(weights),

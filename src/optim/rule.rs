@@ -2,10 +2,11 @@
 
 use hotloop_hl::collective::Communicator;
 use hotloop_hl::{Generator, Result, Worker};
-use hotloop_math::update::Refusal;
+use hotloop_math::update::{Noise, Refusal};
 use hotloop_math::{DType, State, Tensor, Term, update};
 use parking_lot::Mutex;
 
+use super::accumulate::Rounding;
 use crate::Param;
 
 /// How one parameter moves, given its gradient. Implement it for an optimizer of your own.
@@ -40,7 +41,7 @@ pub trait Rule: Send + Sync + 'static {
         Vec::new()
     }
 
-    /// The parameter's new f32 weights. The optimizer stores them and refreshes the bf16 copy, unless the
+    /// The parameter's new f32 weights. The optimizer stores them and refreshes the bf16 copy, or rounds them stochastically, unless the
     /// update is skipped, as it is for all parameters if one's weights or states would not be finite.
     fn step(&self, slot: &Slot) -> Result<Tensor>;
 
@@ -65,8 +66,8 @@ impl States {
     }
 
     /// The state called `name`, which starts as zeros that are laid out as the weights.
-    pub fn moment(&self, param: &Param, name: &str) -> Result<State> {
-        self.find_or(name, || param.master_state().zeros_like(DType::F32))
+    pub fn moment(&self, param: &Param, name: &str, dtype: DType) -> Result<State> {
+        self.find_or(name, || param.master_state().zeros_like(dtype))
     }
 
     pub fn all(&self) -> Vec<(String, State)> {
@@ -154,7 +155,7 @@ impl Slot<'_> {
 
     /// The weights before this update.
     pub fn weights(&self) -> Result<Tensor> {
-        self.param.master_state().get()
+        self.param.master_state().get()?.cast(DType::F32)
     }
 
     /// The gradient, averaged over the accumulated batches and clipped.
@@ -179,7 +180,7 @@ impl Slot<'_> {
 
     /// The parameter's state called `name`. It has the parameter's shape, and starts as zeros.
     pub fn state(&self, name: &str) -> Result<Tensor> {
-        self.latest(&self.states.moment(self.param, name)?)
+        self.latest(&self.states.moment(self.param, name, DType::F32)?)
     }
 
     /// The parameter's state called `name`, which has any shape and starts as what `init` returns.
@@ -192,7 +193,7 @@ impl Slot<'_> {
 
     /// Replaces the state called `name`, unless the update is skipped.
     pub fn set_state(&self, name: &str, value: &Tensor) -> Result<()> {
-        self.stage(&self.states.moment(self.param, name)?, value)
+        self.stage(&self.states.moment(self.param, name, DType::F32)?, value)
     }
 
     fn latest(&self, state: &State) -> Result<Tensor> {
@@ -215,7 +216,12 @@ impl Slot<'_> {
 
     /// Runs `rule`, and stores nothing yet.
     pub(super) fn propose(self, rule: &dyn Rule) -> Result<Proposal> {
-        let (weights, position) = (rule.step(&self)?, self.position);
+        let (mut weights, position) = (rule.step(&self)?, self.position);
+        if self.param.master_state().dtype() == DType::Bf16 {
+            let (step, progress) = (&self.shared.counts.index(0, position)?, self.shared.rate);
+            weights =
+                update::round(&weights, Noise { tensor: Rounding::Weights.of(position), step, progress })?;
+        }
         self.param.states().try_for_each(|state| self.stage(state, &weights))?;
         let (writes, mut verdicts) =
             (self.staged.into_inner(), vec![self.shared.counts.index(0, position)?.full_like(0)?]);

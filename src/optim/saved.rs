@@ -120,6 +120,8 @@ impl Saved {
         for (position, name, tensor) in lazy {
             let master = live.params[position].master_state();
             let blank = || match tensor.shape() == master.shape() {
+                // The built-in rules keep theirs in the weights' type, and other rules in f32.
+                true if tensor.dtype() == master.dtype() => master.zeros_like(master.dtype()),
                 true => master.zeros_like(DType::F32),
                 false => State::init(|| tensor.cast(DType::F32)?.to_device(master.device())),
             };

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use crate::parallel::of_first_rank;
 use crate::{Device, Worker};
 
-/// The type that layers compute in. Master weights, sums and moments are always f32.
+/// The type that layers compute in. Sums are always f32, and [`StatePrecision`] sets what training keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
@@ -50,6 +50,19 @@ impl fmt::Display for Precision {
     }
 }
 
+/// The type in which training keeps each matrix's weights, accumulated gradients and moments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, derive_more::Display)]
+#[non_exhaustive]
+pub enum StatePrecision {
+    /// With AdamW in mixed precision, that is 16 to 20 bytes a parameter.
+    #[default]
+    #[display("f32")]
+    F32,
+    /// With stochastic rounding and no f32 master: 8 bytes a parameter. Vectors stay in f32.
+    #[display("bf16")]
+    Bf16,
+}
+
 /// The parameters of a model, seen from one path in it. Layers take one to name theirs.
 ///
 /// ```
@@ -63,6 +76,7 @@ impl fmt::Display for Precision {
 #[derive(Clone)]
 pub struct Params {
     precision: Precision,
+    state: StatePrecision,
     path: Arc<str>,
     entries: Arc<Mutex<IndexMap<String, Entry>>>,
     /// Where new parameters get their values, if not from their layers.
@@ -92,7 +106,28 @@ impl Entry {
 impl Params {
     /// An empty set whose layers compute in `precision`.
     pub fn new(precision: Precision) -> Params {
-        Params { precision, path: "".into(), entries: Arc::default(), values: None, base: None }
+        let state = StatePrecision::F32;
+        Params { precision, state, path: "".into(), entries: Arc::default(), values: None, base: None }
+    }
+
+    /// The same set. Matrices that are added through the result, and an optimizer's state for them, are kept in `state`.
+    ///
+    /// ```
+    /// use hotloop::{DType, Linear, Params, Precision, StatePrecision};
+    ///
+    /// let params = Params::new(Precision::Bf16).with_state(StatePrecision::Bf16);
+    /// let _layer = Linear::new(params.at("head"), 4, 2)?;
+    /// assert_eq!(params.snapshot()?.get("head.weight").map(|own| own.dtype()), Some(DType::Bf16));
+    /// # Ok::<(), hotloop::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_state(&self, state: StatePrecision) -> Params {
+        Params { state, ..self.clone() }
+    }
+
+    /// What [`with_state`](Self::with_state) has set.
+    pub fn state_precision(&self) -> StatePrecision {
+        self.state
     }
 
     /// The same set, one level further down.
@@ -172,7 +207,11 @@ impl Params {
                 Param::of_base(self.full_name(name), &of_first_rank(value()?)?, self.precision, storage)?
             }
             None => {
-                let master = State::init(|| of_first_rank(value()?.cast(DType::F32)?))?;
+                // Vectors take no room to speak of, and norms use theirs in f32.
+                let is_narrow = |value: &Tensor| self.state == StatePrecision::Bf16 && value.rank() >= 2;
+                let stored =
+                    |value: Tensor| value.cast(if is_narrow(&value) { DType::Bf16 } else { DType::F32 });
+                let master = State::init(|| of_first_rank(stored(value()?)?))?;
                 Param::trainable(self.full_name(name), master, self.precision)?
             }
         };
@@ -184,11 +223,17 @@ impl Params {
 
     /// Adds a parameter whose f32 weights are `master` itself, such as [other code's memory](State::from_buffer).
     ///
-    /// That code may change them between steps, so in bf16 each pass rounds them anew, and no copy is kept.
+    /// That code may change them between steps, so in bf16 each pass rounds them anew, and no copy is kept. With
+    /// [bf16 state](Self::with_state), `master` may be bf16 too.
     #[track_caller]
     pub fn adopt(&self, name: &str, master: State) -> Result<Param> {
         crate::check("parameter", || {
-            ensure!(master.dtype() == DType::F32, "the weights of {name:?} are {}, not f32", master.dtype());
+            let is_narrow = master.dtype() == DType::Bf16 && self.state == StatePrecision::Bf16;
+            ensure!(
+                master.dtype() == DType::F32 || is_narrow,
+                "the weights of {name:?} are {}, not f32",
+                master.dtype()
+            );
             Ok(())
         })?;
         let param = Param::adopted(self.full_name(name), master, self.precision);

@@ -9,7 +9,8 @@ use hotloop_math::{DType, Gradients, Leaf, Modes, State, Switch, Tensor};
 use super::form::{Form, Forms, Rounded};
 use super::{BaseStorage, Precision};
 
-/// One trainable tensor: f32 master weights and, in mixed precision, a bf16 copy. Clones refer to the same one.
+/// One trainable tensor: f32 master weights and, in mixed precision, a bf16 copy; or with
+/// [bf16 state](crate::Params::with_state) the bf16 weights alone. Clones refer to the same one.
 #[derive(Clone)]
 pub struct Param(Arc<Inner>);
 
@@ -77,7 +78,7 @@ impl Param {
 
     #[track_caller]
     fn with_rounded_copy(self) -> Result<Param> {
-        if self.0.dtype != DType::F32 {
+        if self.0.dtype != DType::F32 && self.master_state().dtype() == DType::F32 {
             self.add_form(Rounded(State::init(|| self.master_state().get()?.cast(self.0.dtype))?));
         }
         Ok(self)
@@ -149,7 +150,7 @@ impl Param {
         if self.is_base() && self.shape().len() >= 2 {
             return self.value()?.cast(DType::F32);
         }
-        Ok(self.tracked(self.master_state().get()?))
+        Ok(self.tracked(self.master_state().get()?.cast(DType::F32)?))
     }
 
     /// Replaces the value, and refreshes the bf16 copy.

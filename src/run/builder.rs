@@ -21,7 +21,7 @@ use super::{Export, Phase, Run, Stop};
 use crate::data::{AnyLoader, Loader, Preparation};
 use crate::optim::{Optimizer, Rule};
 use crate::parallel::{self, alone};
-use crate::{Error, Params, Result, Worker};
+use crate::{DType, Error, Params, Result, StatePrecision, Worker};
 
 /// The settings of a [`Run`]. See [`Run::of`].
 #[derive(derive_more::Debug)]
@@ -198,11 +198,15 @@ impl Builder {
         })
     }
 
-    /// What stands for the things that a checkpoint does not hold: the data, and each model's base.
+    /// What stands for the things that a checkpoint does not hold: the data, and each model's base. And which models
+    /// have bf16 state, to which a resume would round, or from which it could not go on as an f32 run.
     fn fingerprints(&self) -> Result<Settings> {
         let mut found = Settings::new();
         for (name, params) in &self.parts.models {
             found.extend(params.base_fingerprint()?.map(|base| (format!("{name}.base"), base)));
+            if params.all().iter().any(|param| param.master_state().dtype() == DType::Bf16) {
+                found.insert(format!("{name}.state"), StatePrecision::Bf16.to_string());
+            }
         }
         if let Some(loader) = &self.loader {
             found.insert("data".to_owned(), loader.fingerprint()?);

@@ -13,9 +13,9 @@ use crate::optim::{Saved, Share};
 use crate::parallel::{rank, ranks};
 use crate::weights::file::{self, Entry, Format};
 use crate::weights::load_plan::LoadPlan;
-use crate::{ErrorKind, Params, Result, State, Tensor};
+use crate::{DType, ErrorKind, Params, Result, State, Tensor, bf16};
 
-const FORMAT: Format = Format { key: "hotloop_checkpoint", version: 2, what: "checkpoint" };
+const FORMAT: Format = Format { key: "hotloop_checkpoint", version: 3, what: "checkpoint" };
 const RECORD_KEY: &str = "run";
 
 /// What has state, each under a name that its tensors' names begin with.
@@ -128,9 +128,16 @@ pub(super) struct Checkpoint {
     trained: HashSet<String>,
 }
 
-fn is_finite(f32s: &[u8]) -> bool {
-    // With no early way out, the loop is vectorised.
-    f32s.as_chunks().0.iter().fold(true, |all, &value| all & f32::from_le_bytes(value).is_finite())
+fn is_finite(bytes: &[u8], dtype: DType) -> bool {
+    // With no early way out, the loops are vectorised.
+    if dtype == DType::Bf16 {
+        return bytes
+            .as_chunks()
+            .0
+            .iter()
+            .fold(true, |all, &value| all & bf16::from_le_bytes(value).is_finite());
+    }
+    bytes.as_chunks().0.iter().fold(true, |all, &value| all & f32::from_le_bytes(value).is_finite())
 }
 
 impl Checkpoint {
@@ -144,10 +151,11 @@ impl Checkpoint {
             snapshot.write_to(downloader, &mut |chunk| {
                 let end = start + chunk.len();
                 let first = trained.partition_point(|entry| entry.bytes.end <= start);
-                for Entry { name, bytes, .. } in
+                for Entry { name, bytes, dtype, .. } in
                     trained[first..].iter().take_while(|own| own.bytes.start < end)
                 {
-                    if !is_finite(&chunk[bytes.start.max(start) - start..bytes.end.min(end) - start]) {
+                    if !is_finite(&chunk[bytes.start.max(start) - start..bytes.end.min(end) - start], *dtype)
+                    {
                         let step = record.step;
                         return Err(error!(
                             Data,

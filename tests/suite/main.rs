@@ -8,6 +8,7 @@ mod support;
 mod accumulation;
 mod adopted;
 mod autograd;
+mod bf16_state;
 mod convnets;
 mod data;
 mod devices;

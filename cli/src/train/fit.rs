@@ -118,6 +118,7 @@ pub fn fit(
             "device": options.devices(),
             "workers": parallel::ranks(),
             "precision": precision.to_string(),
+            "state": params.state_precision().to_string(),
             "steps": outcome.steps,
             "resumed_from": resumed_from,
             "stopped": outcome.stopped,

@@ -24,7 +24,7 @@ use hotloop::{AdamW, Error, ErrorKind, Params, Result, Run, Step, Tensor, Weight
 
 use crate::images::folder::holds_images;
 use crate::model::{Classifier, Forward, LanguageModel, name};
-use crate::options::{Options, not_negative};
+use crate::options::{Options, StateName, not_negative};
 use crate::output::wrong_usage;
 use crate::progress::Unit;
 
@@ -212,8 +212,9 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 
 /// One worker's part.
 fn train(model: Model, arguments: &Arguments) -> Result<ExitCode> {
-    let (options, precision) = (&arguments.options, arguments.options.precision()?);
-    let (params, init) = (Params::new(precision), arguments.init.as_ref().map(Weights::read).transpose()?);
+    let options = &arguments.options;
+    let (params, init) =
+        (options.params(StateName::F32)?, arguments.init.as_ref().map(Weights::read).transpose()?);
     let sparsity = options.sparsity();
     let sparsity = sparsity.as_ref();
     let classifier = match model {

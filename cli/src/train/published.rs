@@ -6,12 +6,12 @@ use std::process::ExitCode;
 
 use hotloop::data::Loader;
 use hotloop::optim::Schedule;
-use hotloop::{AdamW, Error, ErrorKind, Params, Result, Run, Worker, parallel};
+use hotloop::{AdamW, Error, ErrorKind, Result, Run, Worker, parallel};
 use hotloop_lm::{Config, Documents, Folder, LoraConfig, Model, Rows, Tokenizer, Trainer, mean_loss};
 
 use super::{Arguments, Plan, Score, fit};
 use crate::model::GPT_CLIP;
-use crate::options::BaseName;
+use crate::options::{BaseName, StateName};
 use crate::progress::Unit;
 
 /// The default context is the power of two within these that takes the longest document.
@@ -108,7 +108,7 @@ fn train(
     Inputs { folder, adapter, context, train, held_out }: &Inputs,
     arguments: &Arguments,
 ) -> Result<ExitCode> {
-    let (tuning, params) = (&arguments.tuning, Params::new(arguments.options.precision()?));
+    let (tuning, params) = (&arguments.tuning, arguments.options.params(StateName::F32)?);
     let mut model = Model::open(folder).recompute(tuning.recompute);
     model = tuning.lora.iter().fold(model, |model, rank| model.lora(LoraConfig::new(rank.get())));
     model = adapter.iter().fold(model, |model, adapter| model.adapter(adapter));

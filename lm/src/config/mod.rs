@@ -225,8 +225,9 @@ impl Config {
     /// The weights of the matrices that each token passes through, the LM head's included. A forward pass takes two
     /// operations for each, beside those of attention.
     pub fn matmul_weights(&self) -> usize {
-        let attention = 2 * (self.heads + self.key_heads) * self.head_size;
-        let mlp = self.hidden * if self.family == Family::Gpt2 { 2 } else { 3 };
-        self.width * (self.layers.len() * (attention + mlp) + self.vocabulary)
+        let size = std::num::Saturating::<usize>;
+        let attention = size(2) * (size(self.heads) + size(self.key_heads)) * size(self.head_size);
+        let mlp = size(self.hidden) * size(if self.family == Family::Gpt2 { 2 } else { 3 });
+        (size(self.width) * (size(self.layers.len()) * (attention + mlp) + size(self.vocabulary))).0
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hotloop_hl::{Result, Worker, error};
 use hotloop_kernels::Views;
-use hotloop_kernels::ops::update::{BeginUpdate, CheckUpdate, Clip, Update};
+use hotloop_kernels::ops::update::{Accumulate, BeginUpdate, CheckUpdate, Clip, Update};
 pub use hotloop_kernels::ops::update::{Refusal, Rule};
 
 use crate::dispatch::{apply_n, apply_to_states, dispatch};
@@ -18,8 +18,8 @@ pub struct Target<'a> {
     pub position: usize,
     /// Its gradient, in any float type and layout.
     pub gradient: Tensor,
-    /// Its f32 weights; as many f32 moments as the rule has; and any bf16 copy to refresh. All are laid out alike,
-    /// and all targets of an update have as many.
+    /// Its f32 or bf16 weights; as many moments of that type as the rule has; and any bf16 copy to refresh. All are laid
+    /// out alike, and all targets of an update have the same types.
     pub states: Vec<&'a State>,
 }
 
@@ -77,11 +77,12 @@ impl<'a> Fused<'a> {
     #[track_caller]
     pub fn new(rule: Rule, decay: f64, targets: Vec<Target<'a>>, stamps: &'a State) -> Result<Fused<'a>> {
         let bf16_copy = targets.iter().any(|target| target.states.len() > 1 + rule.moments());
+        let stored = targets.first().map_or(DType::F32, |target| target.states[0].dtype());
         let positions = targets.iter().map(|target| target.position).collect();
         let gradients = targets.iter().map(|target| target.gradient.as_gradient_of(target.states[0]));
         let gradients = gradients.collect::<Result<_>>()?;
         let states = targets.into_iter().flat_map(|target| target.states).chain([stamps]).collect();
-        Ok(Fused { op: Update { rule, decay, positions, bf16_copy }, gradients, states })
+        Ok(Fused { op: Update { rule, decay, positions, bf16_copy, stored }, gradients, states })
     }
 
     /// Raises the i64 `verdict` if the update would not be finite. `bound` is from [`clip`].
@@ -138,6 +139,42 @@ pub fn admit(loss: &Tensor, step: &Tensor) -> Result<Tensor> {
     );
     transaction::settle();
     results.and_then(|[_, _, _, admitted]| admitted.reshape([]))
+}
+
+/// What decides the random bits of a stochastic rounding. No two roundings in a run may have all three the same.
+#[derive(Clone, Copy)]
+pub struct Noise<'a> {
+    /// What is rounded.
+    pub tensor: usize,
+    /// An i64 count of the updates.
+    pub step: &'a Tensor,
+    /// An f32 that tells the parts of one update apart.
+    pub progress: &'a Tensor,
+}
+
+/// Adds the f32 `weight` times `gradient` to the bf16 `sum` with stochastic rounding, unless the weight is 0. That happens
+/// in place, and bad data later in the step does not take it back.
+#[track_caller]
+pub fn accumulate(sum: &State, weight: &Tensor, gradient: &Tensor, noise: Noise<'_>) -> Result<()> {
+    let gradient = gradient.detach().laid_out_as(&sum.view().packed_as(gradient.dtype())?)?;
+    let inputs = [&gradient, weight, noise.step, noise.progress];
+    apply_to_states(Accumulate { tensor: noise.tensor }, &inputs, &[sum]).map(drop)
+}
+
+/// Sets a sum to 0 in place, once all that reads it has run.
+#[track_caller]
+pub fn clear(sum: &State) -> Result<()> {
+    sum.paste(&Tensor::full_on(sum.device(), &[], 0.into(), sum.dtype())?.broadcast_to(sum.shape())?)
+}
+
+/// `value` in bf16, with stochastic rounding.
+#[track_caller]
+pub fn round(value: &Tensor, noise: Noise<'_>) -> Result<Tensor> {
+    let zeros = Tensor::full_on(value.device(), value.shape(), 0.into(), DType::Bf16)?;
+    let (value, one) =
+        (value.detach().laid_out_as(&zeros.view.packed_as(value.dtype())?)?, noise.progress.full_like(1)?);
+    let inputs = [&value, &one, noise.step, noise.progress, &zeros];
+    apply_n(Accumulate { tensor: noise.tensor }, &inputs).map(|[rounded]| rounded)
 }
 
 /// The f32 factor that is `scale` and also clips `gradients` at the norm `limit`, and their norm with it.

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use half::bf16;
 
+use super::rounding::{SEEDS, noise, rounded};
 use super::table::{CPU_PIECE, pieces_of_each};
 use super::{CheckUpdate, LARGE, Refusal, Rule, Slot, Update};
 use crate::cpu::convert::Floats;
@@ -97,22 +98,48 @@ unsafe fn shared<'a>(address: usize) -> &'a AtomicI64 {
 
 pub(super) fn update(op: Update, slots: Vec<Slot>) -> CpuPlan {
     let pieces = pieces_of_each(slots.iter().map(|slot| slot.len));
-    let moments = op.rule.moments();
+    let (moments, is_narrow) = (op.rule.moments(), op.stored == DType::Bf16);
     CpuPlan::new(0, move |frame| {
         frame.for_ranges(pieces.len(), 8, |range| {
-            let mut spare = [0.0; CPU_PIECE];
+            let (mut spare, room) = ([0.0; CPU_PIECE], if is_narrow { CPU_PIECE } else { 0 });
+            let (mut copies, mut words) = (vec![0f32; 3 * room], vec![0; room]);
+            let wide = copies.as_mut_ptr().expose_provenance();
             simd!(for (slot, part) in &pieces[range] {
                 let Slot { position, gradient, gradient_type, weights, .. } = slots[*slot];
                 // SAFETY: the shape rule has checked each type and length, and no other task has this piece.
                 unsafe {
                     let Some(step) = Step::of(&op, frame, position) else { continue };
+                    let stored = |index: usize| Floats::new(op.stored, frame.inputs[weights + index]);
+                    // bf16 is worked on in a copy.
+                    let first = |index: usize| match is_narrow {
+                        true => wide + 4 * index * CPU_PIECE,
+                        false => stored(index).address + 4 * part.start,
+                    };
                     let state = |index: usize| match index <= moments {
-                        true => slice_mut::<f32>(frame.inputs[weights + index] + 4 * part.start, part.len()),
+                        true => slice_mut::<f32>(first(index), part.len()),
                         false => &mut [],
                     };
+                    for index in (0..=moments).filter(|_| is_narrow) {
+                        stored(index).read(part.start, state(index));
+                    }
                     let gradients = Floats::new(gradient_type, frame.inputs[gradient])
                         .read(part.start, &mut spare[..part.len()]);
                     step.apply(gradients, state(0), [state(1), state(2)]);
+                    if is_narrow {
+                        noise(
+                            SEEDS[0] ^ step.count as u64,
+                            position,
+                            part.start / 4,
+                            &mut words[..part.len()],
+                        );
+                        for index in 0..=moments {
+                            // A weight takes one half of its word, and its moments share the other.
+                            for (value, &word) in state(index).iter_mut().zip(&words) {
+                                *value = rounded(*value, [word, word >> 16, word.swap_bytes()][index]);
+                            }
+                            stored(index).write(part.start, state(index));
+                        }
+                    }
                     if !none_is_large(state(1), 1.0) {
                         shared(frame.inputs[op.tail()] + 8 * position).store(step.count, Relaxed);
                     }
@@ -130,11 +157,11 @@ pub(super) fn update(op: Update, slots: Vec<Slot>) -> CpuPlan {
 /// Works a piece's update out on copies of its weights and moments, which begin at `addresses`.
 ///
 /// # Safety
-/// Each of those holds f32 up to the end of `part`.
+/// Each of those holds what `op` stores, up to the end of `part`.
 #[cold]
 unsafe fn try_out(
     step: Step,
-    bf16_copy: bool,
+    op: &Update,
     gradients: &[f32],
     addresses: &[usize],
     part: &Range<usize>,
@@ -142,14 +169,16 @@ unsafe fn try_out(
     if !gradients.iter().all(|gradient| gradient.is_finite()) {
         return Some(Refusal::Gradient);
     }
-    // SAFETY: the caller's promise.
-    let values = |&address: &usize| unsafe { &slice::<f32>(address, part.end)[part.start..] };
-    let old = |index: usize| addresses.get(index).map(values);
-    let [mut weights, mut first, mut second] = [0, 1, 2].map(|index| old(index).unwrap_or_default().to_vec());
+    let old = |index: usize| {
+        let (&address, mut spare) = (addresses.get(index)?, vec![0.0; part.len()]);
+        // SAFETY: the caller's promise.
+        Some(unsafe { Floats::new(op.stored, address).read(part.start, &mut spare) }.to_vec())
+    };
+    let [mut weights, mut first, mut second] = [0, 1, 2].map(|index| old(index).unwrap_or_default());
     Step { count: step.count + 1, ..step }.apply(gradients, &mut weights, [&mut first, &mut second]);
     let is_finite =
-        |weight: f32| if bf16_copy { bf16::from_f32(weight).is_finite() } else { weight.is_finite() };
-    let fits = weights.iter().zip(old(0)?).all(|(&new, &old)| new == old || is_finite(new));
+        |weight: f32| if op.bf16_copy { bf16::from_f32(weight).is_finite() } else { weight.is_finite() };
+    let fits = weights.iter().zip(old(0)?).all(|(&new, old)| new == old || is_finite(new));
     (!fits || !first.iter().chain(&second).all(|moment| moment.is_finite())).then_some(Refusal::Overflow)
 }
 
@@ -175,7 +204,7 @@ pub(super) fn check(CheckUpdate { update: op, is_bounded }: CheckUpdate, slots: 
                         continue;
                     }
                     let states = &frame.inputs[weights..=weights + op.rule.moments()];
-                    if let Some(refusal) = try_out(step, op.bf16_copy, gradients, states, part) {
+                    if let Some(refusal) = try_out(step, &op, gradients, states, part) {
                         shared(after[after.len() - 1]).fetch_max(refusal.verdict(position), Relaxed);
                     }
                 }

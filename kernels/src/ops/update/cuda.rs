@@ -3,6 +3,7 @@
 use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid};
 
+use super::rounding::with_rounding;
 use super::table::{Table, tables};
 use super::{HEAD, LARGE, Refusal, Rule, Slot, Update};
 use crate::cuda::{Compiler, Source, THREADS};
@@ -30,7 +31,8 @@ impl Launches {
     fn new(op: &Update, slots: Vec<Slot>, turns: usize) -> Result<(Launches, Source)> {
         let tensors: Vec<_> = slots.iter().map(|slot| (slot.len, slot.gradient_type)).collect();
         let (tables, capacity, source) = tables(&tensors, TURN * turns)?;
-        let source = source
+        let source = with_rounding(source, 0)
+            .element("Stored", op.stored)
             .constant("MOMENTS", op.rule.moments())
             .constant("BF16_COPY", op.bf16_copy)
             .constant("LARGE", format!("{LARGE:e}f"))

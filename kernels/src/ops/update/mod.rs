@@ -6,13 +6,16 @@
 //! any finite weight finite. That holds while the gradient and the first moment are not `LARGE`, and the rate is
 //! tame (see `tame_rate`). Only where one of those fails is the update worked out twice.
 
+mod accumulate;
 mod begin;
 mod clip;
 mod commit;
 mod cpu;
 mod cuda;
+mod rounding;
 pub(crate) mod table;
 
+pub use accumulate::Accumulate;
 pub use begin::{BeginUpdate, Refusal};
 pub use clip::Clip;
 pub use commit::CopyIf;
@@ -48,7 +51,7 @@ pub enum Rule {
 }
 
 impl Rule {
-    /// How many f32 tensors of state each parameter has.
+    /// How many tensors of state each parameter has.
     pub fn moments(self) -> usize {
         match self {
             Rule::Sgd { momentum, .. } => usize::from(momentum != 0.0),
@@ -60,7 +63,7 @@ impl Rule {
 /// Updates many parameters by one rule.
 ///
 /// The inputs are the flags and counts of [`BeginUpdate`], the f32 learning rate, an f32 factor for all
-/// gradients, and each parameter's gradient. Then, changed in place, each parameter's f32 weights, its
+/// gradients, and each parameter's gradient. Then, changed in place, each parameter's weights, its
 /// moments, and its bf16 copy if there are copies; and last `[n]` i64 stamps, where a parameter whose first moment
 /// has become large gets its count.
 #[derive(Clone, Debug, PartialEq)]
@@ -73,6 +76,8 @@ pub struct Update {
     pub positions: Vec<usize>,
     /// Whether each parameter has a bf16 copy to refresh.
     pub bf16_copy: bool,
+    /// The type of the weights and moments: f32, or bf16, to which they are rounded stochastically.
+    pub stored: DType,
 }
 
 /// Raises the [verdict](Refusal::verdict) if an update would meet a gradient, or leave a weight or moment, that is
@@ -154,6 +159,7 @@ unsafe impl Op for Update {
     fn outputs(&self, inputs: &[View]) -> Result<Views> {
         let expected = self.tail() + 1;
         ensure!(inputs.len() == expected, "expected {expected} inputs, found {}", inputs.len());
+        ensure!(matches!(self.stored, DType::F32 | DType::Bf16), "weights cannot be kept in {}", self.stored);
         let count = inputs[0].len();
         expect_dense(&inputs[0], DType::Bool, &[count])?;
         expect_dense(&inputs[1], DType::I64, &[count])?;
@@ -169,7 +175,7 @@ unsafe impl Op for Update {
                 states[0]
             );
             for (index, state) in states.iter().enumerate() {
-                let dtype = if index > self.rule.moments() { DType::Bf16 } else { DType::F32 };
+                let dtype = if index > self.rule.moments() { DType::Bf16 } else { self.stored };
                 ensure!(
                     state.dtype() == dtype && state.has_layout_of(gradient),
                     "{state:?} is not {dtype} like {gradient:?}"

@@ -5,7 +5,7 @@ struct Entry {
     Extent extent;
     u64 position;
     const void *gradient;
-    f32 *weights, *first, *second;
+    Stored *weights, *first, *second;
     bf16 *copy;
 };
 
@@ -23,6 +23,18 @@ template <int N> struct Values {
         load(entry.weights + at, weight);
         if constexpr (MOMENTS > 0) load(entry.first + at, first);
         if constexpr (MOMENTS > 1) load(entry.second + at, second);
+    }
+
+    // A word of noise serves each element: its weight takes one half, and its moments share the other.
+    INLINE void round_stochastically(u64 position, i64 count, u64 at) {
+        u32 words[4];
+        philox(words, SEED ^ count, (position << TENSOR_BITS) + at / 4);
+        UNROLL for (int i = 0; i < N; i++) {
+            const u32 word = N > 1 ? words[i] : at & 2 ? (at & 1 ? words[3] : words[2]) : (at & 1 ? words[1] : words[0]);
+            weight[i] = rounded(weight[i], word);
+            if constexpr (MOMENTS > 0) first[i] = rounded(first[i], word >> 16);
+            if constexpr (MOMENTS > 1) second[i] = rounded(second[i], __byte_perm(word, 0, 0x0123));
+        }
     }
 
     INLINE void move(const Settings &settings, f32 rate, f32 scale, f32 count) {
@@ -62,6 +74,7 @@ KERNEL(THREADS) update(const __grid_constant__ Table<Entry> table, const u8 *act
         asm volatile("" ::: "memory");
         if (!is_active) return;
         values.move(settings, rate, scale, count);
+        if constexpr (sizeof(Stored) == 2) values.round_stochastically(entry.position, count, at);
         store(entry.weights + at, values.weight);
         if constexpr (MOMENTS > 0) store(entry.first + at, values.first);
         if constexpr (MOMENTS > 1) store(entry.second + at, values.second);

@@ -1,5 +1,6 @@
 //! The passes: each is a function from a list of operations to a list that computes the same.
 
+mod accumulate;
 mod batch_lookups;
 mod batch_sums;
 mod copies;
@@ -85,6 +86,8 @@ passes! {
     BatchLookups "batch-lookups",
     /// Makes [`checkpoint`](crate::checkpoint) save memory.
     Recompute "recompute",
+    /// Adds each gradient to its bf16 sum as soon as it exists.
+    Accumulate "accumulate",
     /// Starts each collective as soon as its gradients exist.
     Overlap "overlap",
     /// Recomputes activations until the step fits in memory.
@@ -168,6 +171,7 @@ impl Passes<'_> {
                 Pass::BatchLookups => batch_lookups::run(list)?,
                 // After all that changes roundings, so that both ways through a checkpoint give the same bits.
                 Pass::Recompute if has_any(|own| own.checkpoint.is_some()) => recompute::run(list)?,
+                Pass::Accumulate => accumulate::run(list),
                 // Last, since the others move work to its readers.
                 Pass::Overlap if has_any(|own| own.phase == Phase::Collective) => overlap::run(list),
                 // The last three act when the list is prepared.

@@ -2,9 +2,9 @@
 //! backward pass. The optimizer's work that leads to it comes along, and calls with effects keep their order.
 
 use crate::region::Phase;
-use crate::step::list::{List, reorder};
+use crate::step::list::{List, Node, reorder};
 
-pub(super) fn run(mut list: List) -> List {
+pub(super) fn run(list: List) -> List {
     let writers = list.uses().writers;
     let mut moves = Vec::from_iter(list.nodes.iter().map(|node| node.region.phase == Phase::Collective));
     for (index, node) in list.nodes.iter().enumerate().rev() {
@@ -14,12 +14,18 @@ pub(super) fn run(mut list: List) -> List {
                 list.nodes[writer].region.phase == Phase::Optimizer && list.nodes[writer].is_pure();
         }
     }
+    // Packing waits for the collective before it, as its stream would make it.
+    move_up(list, &moves, |node| node.call.op().has_effects() || node.region.phase == Phase::Collective)
+}
 
+/// Puts each node that `moves` right after the last of its operands' writers. Those that `keep_order` do so among
+/// themselves.
+pub(super) fn move_up(mut list: List, moves: &[bool], keep_order: impl Fn(&Node) -> bool) -> List {
+    let writers = list.uses().writers;
     // For each node, the one that stays in place before it, or itself, counted from 1.
     let (mut anchors, mut last_effect) = (Vec::new(), 0);
     for (index, node) in list.nodes.iter().enumerate() {
-        // Packing waits for the collective before it, as its stream would make it.
-        let keeps_order = node.call.op().has_effects() || node.region.phase == Phase::Collective;
+        let keeps_order = keep_order(node);
         let operands =
             node.inputs.iter().filter_map(|&value| writers.of(value)).map(|writer| anchors[writer]);
         let earliest = operands.chain(keeps_order.then_some(last_effect)).max().unwrap_or(0);
