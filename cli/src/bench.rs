@@ -121,9 +121,10 @@ impl Workload {
 
     /// The model, and one batch of inputs and labels.
     fn build(self, params: &Params, options: &Options) -> Result<(Forward, [Tensor; 2])> {
-        let (sparsity, base) = (options.sparsity(), BaseName::storage(options.base));
+        let sparsity = options.sparsity();
         let sparsity = sparsity.as_ref();
-        let published = |size: Llama, base, batch: usize| -> Result<(Forward, _)> {
+        let published = |size: Llama, is_frozen: bool, batch: usize| -> Result<(Forward, _)> {
+            let base = is_frozen.then_some(options.base_storage(size.config()?.width));
             let model = size.build(params, base)?;
             let tokens = || random_labels(&[batch, published::CONTEXT], model.config().vocabulary);
             let batch = [tokens()?, tokens()?];
@@ -134,10 +135,10 @@ impl Workload {
             Ok((gpt_forward(Gpt::new(params.clone(), config)?, sparsity)?, [tokens()?, tokens()?]))
         };
         match self {
-            Workload::Llama1b => published(Llama::Small, None, 4),
-            Workload::Lora1b => published(Llama::Small, Some(base), 4),
-            Workload::Lora8b => published(Llama::Large, Some(base), 2),
-            Workload::Llama8b => published(Llama::Large, None, 2),
+            Workload::Llama1b => published(Llama::Small, false, 4),
+            Workload::Lora1b => published(Llama::Small, true, 4),
+            Workload::Lora8b => published(Llama::Large, true, 2),
+            Workload::Llama8b => published(Llama::Large, false, 2),
             Workload::Decode1b => unreachable!("it has no training step"),
             Workload::GptMini => language(LanguageModel::MINI),
             Workload::Gpt2 => language(LanguageModel::GPT2),

@@ -6,6 +6,7 @@ use hotloop::{Device, Precision, Result, Worker};
 use hotloop_lm::Folder;
 
 use crate::options::PrecisionName;
+use crate::output::wrong_usage;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,6 +25,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    if matches!(arguments.precision, PrecisionName::Fp8) {
+        wrong_usage("merged weights are f32 or bf16, since fp8 would round the adapter's changes away");
+    }
     // The disk sets the pace, so a GPU would gain nothing.
     let _worker = Worker::on(Device::CPU).seed(0).bind()?;
     let (adapter, model) = (Folder::find(&arguments.adapter)?, Folder::find(&arguments.model)?);

@@ -23,7 +23,7 @@ pub struct Options {
     /// The type in which matrices' weights, gradients and moments are kept [default: f32; bf16 for llama-8b]
     #[arg(long)]
     pub state: Option<StateName>,
-    /// How the frozen weights under LoRA are stored [default: in the precision]
+    /// How the frozen weights under LoRA are stored [default: in the precision; in fp8 only from a width of 2048]
     #[arg(long)]
     pub base: Option<BaseName>,
     /// The most memory that the process takes of each device; steps recompute activations to stay within it [default: what is free]
@@ -44,6 +44,8 @@ pub struct Options {
 pub enum PrecisionName {
     F32,
     Bf16,
+    /// bf16, with the large matmuls of training in fp8
+    Fp8,
 }
 
 impl From<PrecisionName> for Precision {
@@ -51,6 +53,7 @@ impl From<PrecisionName> for Precision {
         match name {
             PrecisionName::F32 => Precision::F32,
             PrecisionName::Bf16 => Precision::Bf16,
+            PrecisionName::Fp8 => Precision::Fp8,
         }
     }
 }
@@ -74,6 +77,8 @@ pub enum StateName {
 pub enum BaseName {
     /// Two bytes a weight
     Bf16,
+    /// One byte a weight for the blocks' matrices
+    Fp8,
     /// QLoRA's NF4 for the blocks' matrices: 4.5 bits a weight
     #[value(name = "4bit")]
     FourBit,
@@ -84,6 +89,7 @@ impl BaseName {
         match name {
             None => BaseStorage::Precision,
             Some(BaseName::Bf16) => BaseStorage::Bf16,
+            Some(BaseName::Fp8) => BaseStorage::Fp8,
             Some(BaseName::FourBit) => BaseStorage::Nf4,
         }
     }
@@ -180,6 +186,12 @@ impl Options {
 
     pub fn precision(&self) -> Result<Precision> {
         PrecisionName::or_best(self.precision)
+    }
+
+    /// How a model of this `width` is stored under an adapter. A narrow one's matmuls would not read fp8.
+    pub fn base_storage(&self, width: usize) -> BaseStorage {
+        let is_fp8 = matches!(self.precision, Some(PrecisionName::Fp8)) && width >= 2048;
+        BaseName::storage(self.base.or(is_fp8.then_some(BaseName::Fp8)))
     }
 
     /// An empty set, whose state is as asked for, or else the `usual` one.

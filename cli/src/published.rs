@@ -20,7 +20,7 @@ pub enum Llama {
 }
 
 impl Llama {
-    fn config(self) -> Result<Config> {
+    pub fn config(self) -> Result<Config> {
         let (layers, width, hidden, is_tied) = match self {
             Llama::Small => (16, 2048, 8192, true),
             Llama::Large => (32, 4096, 14336, false),

@@ -38,7 +38,7 @@ pub fn merge(model: &Folder, adapter: &Folder, out: impl AsRef<Path>, dtype: DTy
 
     let shapes = Vec::from_iter(stored.tensors().map(|(name, shape)| (name.to_owned(), shape.to_vec())));
     published::write(out, &config, Some(model), dtype, &shapes, |name, shape| {
-        let weight = stored.files.read(name)?;
+        let weight = stored.values(name)?;
         let Some(path) = layers.get(name) else { return Ok(weight) };
         let (rank, is_transposed) = (adapter.config.rank, is_transposed(config.family, path, shape));
         let [outputs, inputs] = if is_transposed { [shape[1], shape[0]] } else { [shape[0], shape[1]] };

@@ -70,7 +70,7 @@ impl ModelBuilder {
         ModelBuilder { change: Some(Change::Stored(folder.clone())), ..self }
     }
 
-    /// Makes the weights a [base](Params::as_base) that is stored so. NF4 is only for the matrices of the blocks.
+    /// Makes the weights a [base](Params::as_base) that is stored so. NF4 and fp8 are only for the matrices of the blocks.
     pub fn base(self, storage: BaseStorage) -> ModelBuilder {
         ModelBuilder { base: Some(storage), ..self }
     }
@@ -106,7 +106,9 @@ impl ModelBuilder {
             room::check(&config, params, base)?;
         }
         let (matrices, rest) = match base {
-            Some(BaseStorage::Nf4) => (own.as_base(BaseStorage::Nf4), own.as_base(BaseStorage::Precision)),
+            Some(storage @ (BaseStorage::Nf4 | BaseStorage::Fp8)) => {
+                (own.as_base(storage), own.as_base(BaseStorage::Precision))
+            }
             Some(storage) => (own.as_base(storage), own.as_base(storage)),
             None => (own.clone(), own),
         };

@@ -5,10 +5,12 @@ use std::path::Path;
 
 use hotloop::{DType, Result, Tensor, WeightFiles};
 
+use crate::config::fp8::{self, Fp8Scales};
 use crate::config::{Config, Family};
 use crate::decoder::{HEAD, paths};
 use crate::error::listed;
 use crate::folder::{self, COMPANIONS, Folder};
+use crate::json::Settings;
 
 /// Whether the parameter is a matrix of GPT-2's blocks, which are stored as `[inputs, outputs]`.
 pub fn is_transposed(family: Family, name: &str, shape: &[usize]) -> bool {
@@ -25,6 +27,7 @@ fn is_derived(name: &str, shape: &[usize]) -> bool {
 pub struct Published {
     pub files: WeightFiles,
     family: Family,
+    scales: Option<Fp8Scales>,
     /// The two names of a tied embedding.
     tied: Option<[String; 2]>,
 }
@@ -35,6 +38,7 @@ impl Published {
         Ok(Published {
             files: WeightFiles::open(folder.path())?,
             family: config.family,
+            scales: Fp8Scales::read(&Settings::new("config.json".to_owned(), config.json.clone()))?,
             tied: config.is_tied.then_some(names),
         })
     }
@@ -46,13 +50,27 @@ impl Published {
         [Some(name), short, twin].into_iter().flatten().find(|name| self.files.shape(name).is_some())
     }
 
+    /// The values of the tensor that is `stored` under this name, times any scales that it has.
+    pub fn values(&self, stored: &str) -> Result<Tensor> {
+        let tensor = self.files.read(stored)?;
+        let mut names = fp8::SUFFIXES.iter().map(|suffix| format!("{stored}{suffix}"));
+        let Some((layout, name)) = self.scales.zip(names.find(|name| self.files.shape(name).is_some()))
+        else {
+            return Ok(tensor);
+        };
+        let (scales, source) = (self.files.read(&name)?, self.files.source());
+        let weights =
+            tensor.dtype().is_float().then(|| layout.apply(&tensor, &scales)).transpose()?.flatten();
+        weights.ok_or_else(|| error!(Data, "{source}: {name}, {scales:?}, does not fit {stored}, {tensor:?}"))
+    }
+
     /// The value of the parameter `name`, which has `shape`.
     pub fn read(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let (source, is_transposed) = (self.files.source(), is_transposed(self.family, name, shape));
         let misfit = |problem| error!(Data, "{source}: the weights do not fit config.json: {problem}");
         let stored = self.stored_name(name).ok_or_else(|| misfit(format!("{name} is missing")))?;
         let wanted = if is_transposed { vec![shape[1], shape[0]] } else { shape.to_vec() };
-        let tensor = self.files.read(stored)?;
+        let tensor = self.values(stored)?;
         if tensor.shape() != wanted || !tensor.dtype().is_float() {
             let (dtype, shape) = (tensor.dtype(), tensor.shape());
             return Err(misfit(format!(
@@ -91,10 +109,12 @@ impl Published {
         Ok(())
     }
 
-    /// The stored names and shapes, but for derived tables.
+    /// The stored names and shapes, but for derived tables and scales.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &[usize])> {
         let all = self.files.names().filter_map(|name| Some((name, self.files.shape(name)?)));
-        all.filter(|(name, shape)| !is_derived(name, shape))
+        all.filter(|(name, shape)| {
+            !(is_derived(name, shape) || self.scales.is_some() && Fp8Scales::is_scale(name))
+        })
     }
 }
 
@@ -122,6 +142,7 @@ pub fn write(
         }
     }
     let mut json = config.json.clone();
+    json.shift_remove(fp8::KEY);
     json.entry("torch_dtype").and_modify(|old| *old = type_name.into());
     json.insert("dtype".to_owned(), type_name.into());
     folder::write_json(&out.join("config.json"), &json.into())

@@ -12,6 +12,7 @@ mod axis;
 mod dispatch;
 mod display;
 mod formula;
+pub mod fp8;
 mod host;
 mod modes;
 mod offload;

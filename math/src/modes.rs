@@ -19,12 +19,15 @@ pub struct Modes {
     pub gradients: bool,
     /// Whether a GPU may round the operands of f32 matmuls to TF32's 10 bits. Off at first.
     pub tf32: bool,
+    /// Whether a recorded step may round the operands of large bf16 matmuls, and of their gradients' matmuls, to fp8. Off
+    /// at first. Layers whose precision is fp8 turn it on for themselves.
+    pub fp8: bool,
     /// Whether libraries keep to algorithms whose results repeat bit for bit. On at first.
     pub deterministic: bool,
 }
 
 thread_local! {
-    static MODES: Cell<Modes> = const { Cell::new(Modes { training: true, gradients: true, tf32: false, deterministic: true }) };
+    static MODES: Cell<Modes> = const { Cell::new(Modes { training: true, gradients: true, tf32: false, fp8: false, deterministic: true }) };
 }
 
 impl Modes {
@@ -47,6 +50,11 @@ impl Modes {
     /// These modes, with [`tf32`](Self::tf32) set.
     pub fn with_tf32(self, tf32: bool) -> Modes {
         Modes { tf32, ..self }
+    }
+
+    /// These modes, with [`fp8`](Self::fp8) set.
+    pub fn with_fp8(self, fp8: bool) -> Modes {
+        Modes { fp8, ..self }
     }
 
     /// These modes, with [`deterministic`](Self::deterministic) set.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use hotloop_hl::Result;
 use hotloop_math::collective::checksum;
-use hotloop_math::{DType, State, Tensor, checkpoint};
+use hotloop_math::{DType, State, Tensor, checkpoint, fp8};
 
 use super::form::Form;
 use super::{Entry, Params, nf4};
@@ -18,6 +18,8 @@ pub enum BaseStorage {
     Precision,
     /// In bf16, whatever layers compute in.
     Bf16,
+    /// As fp8 (E4M3), with one scale for each matrix. In that precision, large matmuls read it as it is.
+    Fp8,
     /// As QLoRA's 4-bit NormalFloat (NF4), with an f32 scale for each block of 64: 4.5 bits a weight.
     Nf4,
 }
@@ -26,7 +28,8 @@ pub enum BaseStorage {
 pub(super) struct Unpacked {
     shape: Vec<usize>,
     dtype: DType,
-    /// Of NF4's blocks. With none, the stored matrix only has another type.
+    storage: BaseStorage,
+    /// Of NF4's blocks, or fp8's one. With none, the stored matrix only has another type.
     scales: Option<State>,
 }
 
@@ -37,11 +40,16 @@ impl BaseStorage {
         let (stored, scales) = match self {
             BaseStorage::Precision => (matrix.cast(dtype)?, None),
             BaseStorage::Bf16 => (matrix.cast(DType::Bf16)?, None),
+            BaseStorage::Fp8 => fp8::quantize(matrix).map(|[codes, scale]| (codes, Some(scale)))?,
             BaseStorage::Nf4 => nf4::quantize(matrix).map(|(codes, scales)| (codes, Some(scales)))?,
         };
         let scales = scales.as_ref().map(State::new).transpose()?;
-        let form =
-            (stored.dtype() != dtype).then(|| Unpacked { shape: matrix.shape().to_vec(), dtype, scales });
+        let form = (stored.dtype() != dtype).then(|| Unpacked {
+            shape: matrix.shape().to_vec(),
+            dtype,
+            storage: self,
+            scales,
+        });
         Ok((State::new(&stored)?, form))
     }
 }
@@ -53,6 +61,9 @@ impl Form for Unpacked {
 
     fn derive(&self, stored: &Tensor) -> Result<Tensor> {
         match &self.scales {
+            Some(scale) if self.storage == BaseStorage::Fp8 => {
+                fp8::dequantize(stored, &scale.get()?)?.cast(self.dtype)
+            }
             Some(scales) => nf4::dequantize(stored, &scales.get()?, &self.shape, self.dtype),
             None => stored.cast(self.dtype),
         }

@@ -27,6 +27,8 @@ pub enum Precision {
     F32,
     /// Matmuls and activations in bf16, from a bf16 copy of each parameter that every update refreshes.
     Bf16,
+    /// As bf16, but a recorded step runs the large matmuls of linear layers in fp8. A GPU needs compute capability 8.9.
+    Fp8,
 }
 
 impl Precision {
@@ -39,14 +41,14 @@ impl Precision {
     pub fn dtype(self) -> DType {
         match self {
             Precision::F32 => DType::F32,
-            Precision::Bf16 => DType::Bf16,
+            Precision::Bf16 | Precision::Fp8 => DType::Bf16,
         }
     }
 }
 
 impl fmt::Display for Precision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.dtype().fmt(f)
+        f.pad(if *self == Precision::Fp8 { "fp8" } else { self.dtype().name() })
     }
 }
 
@@ -320,6 +322,9 @@ impl Params {
     fn add(&self, name: &str, entry: Entry) -> Result<Option<Entry>> {
         let (name, mut entries) = (self.full_name(name), self.entries.lock());
         let add = || {
+            if self.precision == Precision::Fp8 && entries.is_empty() {
+                hotloop_math::fp8::check_device(entry.state().device())?;
+            }
             let Some(known) = entries.get(&name) else {
                 entries.insert(name, entry);
                 return Ok(None);

@@ -17,8 +17,7 @@ pub struct Param(Arc<Inner>);
 struct Inner {
     name: String,
     shape: Vec<usize>,
-    /// What layers compute in.
-    dtype: DType,
+    precision: Precision,
     /// For a base's matrix, this is whatever is stored.
     master: State,
     is_base: bool,
@@ -34,7 +33,7 @@ impl Inner {
         Inner {
             name,
             shape: master.shape().to_vec(),
-            dtype: precision.dtype(),
+            precision,
             master,
             is_base: false,
             leaf: Leaf::new(),
@@ -78,8 +77,8 @@ impl Param {
 
     #[track_caller]
     fn with_rounded_copy(self) -> Result<Param> {
-        if self.0.dtype != DType::F32 && self.master_state().dtype() == DType::F32 {
-            self.add_form(Rounded(State::init(|| self.master_state().get()?.cast(self.0.dtype))?));
+        if self.dtype() != DType::F32 && self.master_state().dtype() == DType::F32 {
+            self.add_form(Rounded(State::init(|| self.master_state().get()?.cast(self.dtype()))?));
         }
         Ok(self)
     }
@@ -101,7 +100,7 @@ impl Param {
 
     /// The type that layers compute in.
     pub(crate) fn dtype(&self) -> DType {
-        self.0.dtype
+        self.0.precision.dtype()
     }
 
     /// The value to compute with, in the set's precision, and pruned if it is sparse. It is tracked unless the
@@ -118,7 +117,8 @@ impl Param {
     #[track_caller]
     pub(crate) fn linear(&self, input: &Tensor, bias: Option<&Param>) -> Result<Tensor> {
         let ((source, form), bias) = (self.last_form()?, bias.map(Param::value).transpose()?);
-        let input = input.cast(self.0.dtype)?;
+        let input = input.cast(self.dtype())?;
+        let _modes = (self.0.precision == Precision::Fp8).then(|| Modes::current().with_fp8(true).enter());
         match form {
             Some(form) => form.linear(&input, &source, bias.as_ref()),
             None => input.linear(&source, bias.as_ref()),
@@ -141,7 +141,7 @@ impl Param {
     fn last_stored(&self) -> Result<Tensor> {
         let stored = self.stored_forms().last().unwrap_or(self.master_state()).get()?;
         // An adopted parameter is rounded here, before it is tracked, so that its gradient is not widened.
-        Ok(self.tracked(if self.is_base() { stored } else { stored.cast(self.0.dtype)? }))
+        Ok(self.tracked(if self.is_base() { stored } else { stored.cast(self.dtype())? }))
     }
 
     /// The f32 value. It is tracked unless the parameter is frozen.

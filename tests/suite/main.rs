@@ -18,6 +18,7 @@ mod errors;
 mod failures;
 mod fallbacks;
 mod fitting;
+mod fp8;
 mod gemm;
 mod images;
 mod libraries;

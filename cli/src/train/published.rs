@@ -11,7 +11,7 @@ use hotloop_lm::{Config, Documents, Folder, LoraConfig, Model, Rows, Tokenizer, 
 
 use super::{Arguments, Plan, Score, fit};
 use crate::model::GPT_CLIP;
-use crate::options::{BaseName, StateName};
+use crate::options::StateName;
 use crate::progress::Unit;
 
 /// The default context is the power of two within these that takes the longest document.
@@ -113,7 +113,7 @@ fn train(
     model = tuning.lora.iter().fold(model, |model, rank| model.lora(LoraConfig::new(rank.get())));
     model = adapter.iter().fold(model, |model, adapter| model.adapter(adapter));
     if tuning.is_of_adapter() {
-        model = model.base(BaseName::storage(arguments.options.base));
+        model = model.base(arguments.options.base_storage(Config::read(folder)?.width));
     }
     let model = model.build(&params)?;
 

@@ -8,6 +8,7 @@ pub mod copy;
 pub mod cross_entropy;
 pub mod custom;
 pub mod elementwise;
+pub mod fp8;
 pub mod gather;
 pub mod group_norm;
 pub mod image;

@@ -1,5 +1,6 @@
 //! What a model's `config.json` says of its arithmetic. Defaults are those of `transformers`.
 
+pub(crate) mod fp8;
 mod gpt2;
 mod llama;
 mod rope;
@@ -205,8 +206,8 @@ impl Config {
         if classes.iter().any(|own| !own.eq_ignore_ascii_case(class)) {
             return Err(settings.unsupported("architectures", &format!("; it has {class}")));
         }
+        fp8::Fp8Scales::read(settings)?;
         let refused = [
-            "quantization_config",
             "use_bidirectional_attention",
             "add_cross_attention",
             "rope_interleaved",

@@ -100,3 +100,59 @@ fn the_wrong_folder_is_named_for_what_it_is_and_no_model_is_overwritten() -> Out
     assert_fails(built(Model::open(&model)), &["pytorch_model.bin is a pickle"]);
     Ok(())
 }
+
+/// The tiny model, with one matrix as the E4M3 code of 1.5 and these `[rows, columns]` of scales 1, 2, 3 and so on.
+fn in_fp8(
+    quantization: serde_json::Value,
+    suffix: &str,
+    shape: [usize; 2],
+) -> Outcome<hotloop::Result<Vec<f32>>> {
+    const NAME: &str = "model.layers.0.mlp.gate_proj.weight";
+    let (_copy, folder) = edited("model", "config.json", json!({"quantization_config": quantization}))?;
+    let (files, mut header, mut data) =
+        (WeightFiles::open(fixture("model"))?, serde_json::Map::new(), Vec::<u8>::new());
+    let mut add = |name: &str, dtype: &str, shape: &[usize], bytes: &[u8]| {
+        let offsets = [data.len(), data.len() + bytes.len()];
+        header.insert(name.to_owned(), json!({"dtype": dtype, "shape": shape, "data_offsets": offsets}));
+        data.extend(bytes);
+    };
+    let scales = Vec::from_iter((1..=shape[0] * shape[1]).flat_map(|own| (own as f32).to_le_bytes()));
+    add(&format!("{NAME}{suffix}"), "F32", &shape, &scales);
+    add("model.layers.0.mlp.gate_proj.input_scale", "F32", &[], &[0; 4]);
+    for name in files.names() {
+        let tensor = files.read(name)?;
+        let (dtype, bytes) =
+            if name == NAME { ("F8_E4M3", vec![0x3C; tensor.len()]) } else { ("BF16", tensor.to_bytes()?) };
+        add(name, dtype, tensor.shape(), &bytes);
+    }
+    let header = serde_json::to_vec(&header)?;
+    fs::write(
+        folder.path().join("model.safetensors"),
+        [&header.len().to_le_bytes()[..], &header, &data].concat(),
+    )?;
+    Ok(built(Model::open(&folder)).and_then(|(model, params)| {
+        // What is saved from it is no longer quantized.
+        model.save(folder.path().join("out"))?;
+        assert!(!fs::read_to_string(folder.path().join("out/config.json")).unwrap().contains("quantization"));
+        params.get(NAME)?.master()?.to_vec()
+    }))
+}
+
+#[test]
+fn fp8_weights_load_with_a_scale_for_all_for_each_row_or_for_each_block() -> Outcome {
+    let expected = |scale: fn(usize, usize) -> usize| {
+        Vec::from_iter((0..48 * 32).map(|at| 1.5 * (1 + scale(at / 32, at % 32)) as f32))
+    };
+    let compressed = |kind: &str| json!({"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"type": kind, "num_bits": 8}}}});
+    let blocks = json!({"quant_method": "fp8", "weight_block_size": [32, 16]});
+    assert_eq!(in_fp8(compressed("float"), "_scale", [1, 1])??, expected(|_, _| 0));
+    assert_eq!(in_fp8(json!({"quant_method": "fbgemm_fp8"}), "_scale", [48, 1])??, expected(|row, _| row));
+    assert_eq!(
+        in_fp8(blocks.clone(), "_scale_inv", [2, 2])??,
+        expected(|row, column| row / 32 * 2 + column / 16)
+    );
+    assert_fails(in_fp8(blocks, "_scale_inv", [3, 2])?, &["weight_scale_inv", "does not fit"]);
+    assert_fails(in_fp8(compressed("int"), "_scale", [1, 1])?, &["no other quantization"]);
+    assert_fails(in_fp8(json!(null), "_scale", [1, 1])?, &["no place for", "input_scale"]);
+    Ok(())
+}

@@ -102,15 +102,17 @@ fn batched_matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tenso
     let inputs: Vec<&Tensor> = inputs.iter().collect();
 
     let ([batch, m, k], n) = (a.dims()?, b.shape()[2]);
+    let Modes { tf32, fp8, .. } = Modes::current();
     let result = if k == 0 {
         let zeros = Tensor::full_on(a.device(), &[batch, m, n], 0.into(), dtype)?;
         inputs.get(2).map_or(Ok(zeros.clone()), |bias| zeros.add(bias.detach()))?
     } else {
-        let op = Matmul::adding(dtype, inputs.len() - 2, Modes::current().tf32);
+        let op = Matmul::adding(dtype, inputs.len() - 2, tf32).allowing_fp8(fp8);
         let [result] = apply_n(op, &inputs)?;
         result
     };
-    let result = result.with_gradient(&inputs, |back, index| {
+    let result = result.with_gradient(&inputs, move |back, index| {
+        let _modes = Modes::current().with_fp8(fp8).enter();
         let (gradient, a, b) = (back.gradient, &back.inputs[0], &back.inputs[1]);
         // Each gradient is laid out as its operand is, so that a weight's needs no transposing.
         let is_transposed = |operand: &Tensor| operand.strides()[1] == 1 && operand.strides()[2] != 1;

@@ -114,6 +114,13 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
         Step(self.0.force_gemm(multiprocessors, tiles))
     }
 
+    /// Runs in fp8 all matmuls that allow it and can, whatever they gain, to test that.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn force_fp8(self) -> Self {
+        Step(self.0.force_fp8())
+    }
+
     /// Runs the step, and records it first if it has not seen such inputs.
     #[track_caller]
     pub fn run(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<O> {

@@ -32,6 +32,7 @@ pub struct VariadicStep<'a, O = Tensor> {
     execution: Execution,
     chosen: Vec<(Pass, bool)>,
     forced_gemm: Option<Hopper>,
+    forces_fp8: bool,
     recordings: Recordings,
     /// Shared by all recordings, and as large as the largest needs.
     arena: Option<Buffer>,
@@ -46,6 +47,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
             execution: Execution::Replay,
             chosen: Vec::new(),
             forced_gemm: None,
+            forces_fp8: false,
             recordings,
             arena: None,
         }
@@ -83,6 +85,10 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     pub(super) fn force_gemm(mut self, multiprocessors: usize, tiles: Option<[usize; 2]>) -> Self {
         self.forced_gemm = Some(Hopper { multiprocessors: multiprocessors.max(1), is_forced: true, tiles });
         self.pass(Pass::MatmulSums, true).pass(Pass::Gemm, true)
+    }
+
+    pub(super) fn force_fp8(self) -> Self {
+        VariadicStep { forces_fp8: true, ..self }.pass(Pass::Fp8, true)
     }
 
     /// As [`Step::run`](super::Step::run).
@@ -145,11 +151,11 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     }
 
     fn passes(&self, stream: &Stream) -> Passes<'_> {
-        Passes {
-            chosen: &self.chosen,
-            forced_gemm: self.forced_gemm,
-            target: stream.gpu().map(|gpu| gpu.target()),
-        }
+        self.passes_for(stream.gpu().map(|gpu| gpu.target()))
+    }
+
+    fn passes_for(&self, target: Option<Target>) -> Passes<'_> {
+        Passes { chosen: &self.chosen, forced_gemm: self.forced_gemm, forces_fp8: self.forces_fp8, target }
     }
 
     /// Compiles the CUDA kernels that such inputs need, eagerly and replayed, for a GPU that need not be
@@ -158,10 +164,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     pub fn compile_for(&mut self, inputs: &[impl AsRef<Tensor>], architecture: u32) -> Result<()> {
         let (list, target) =
             (Self::record(&mut *self.body, &borrowed(inputs), None)?.list, Target::new(architecture, 132));
-        let lowered = lower::lower(
-            Passes { chosen: &self.chosen, forced_gemm: self.forced_gemm, target: Some(target) }
-                .run(list.clone(), |_, _| {})?,
-        )?;
+        let lowered = lower::lower(self.passes_for(Some(target)).run(list.clone(), |_, _| {})?)?;
         list.nodes.iter().chain(&lowered.list.nodes).try_for_each(|node| node.call.compile_for(target))?;
         hotloop_kernels::program::Program::compile_for(target)
     }

@@ -3,7 +3,7 @@
 use hotloop_hl::cuda::Gpu;
 use hotloop_hl::{Access, Buffer, Result, Stream, ensure, error};
 
-use super::cublas::{self, Form, Operand, Plan, Problem};
+use super::cublas::{self, Extras, Form, Operand, Plan, Problem};
 use super::{Matmul, Storage};
 use crate::cuda::Compiler;
 use crate::ops::elementwise;
@@ -41,7 +41,15 @@ fn keeps_nan(gpu: &Gpu, plan: &Plan, problem: &Problem) -> Result<bool> {
         let (bias, addend) = (op.bias.then_some(input), op.addend.then_some(input));
         let outputs = [out.address(), out.address() + len];
         // SAFETY: one buffer that is as large as the largest input stands for them all.
-        unsafe { plan.run(launcher, [input; 2], [bias, addend], outputs, workspace.address()) }
+        unsafe {
+            plan.run(
+                launcher,
+                [input; 2],
+                Extras { bias, addend, scales: None },
+                outputs,
+                workspace.address(),
+            )
+        }
     })?;
     let mut first = [0; 4];
     stream.read(&out, 0, &mut first[..dtype.size()])?;
@@ -138,7 +146,9 @@ pub(super) fn plan(op: &Matmul, form: Option<Form>, call: &Call, compiler: &Comp
             let addend = fused.addend.then(|| from_item(frame.inputs[frame.inputs.len() - 1]));
             let outputs = [0, fused.results() - 1].map(|output| from_item(frame.outputs[output]));
             // SAFETY: these are the matrices of the piece's problem.
-            unsafe { plan.run(stream, operands, [bias, addend], outputs, frame.workspace) }?;
+            unsafe {
+                plan.run(stream, operands, Extras { bias, addend, scales: None }, outputs, frame.workspace)
+            }?;
         }
         let Some(epilogue) = &epilogue else { return Ok(()) };
         let inputs = [&frame.outputs[..1], &frame.inputs[2..]].concat();

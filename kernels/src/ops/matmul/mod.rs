@@ -4,12 +4,14 @@ mod blocked;
 pub(crate) mod cpu;
 mod cublas;
 mod cuda;
+mod fp8;
 pub mod fused;
 mod gemv;
 mod matrix;
 pub(crate) mod panels;
 mod thin;
 
+pub use fp8::Fp8Matmul;
 use hotloop_hl::{Result, ensure};
 pub(crate) use matrix::Matrix;
 pub use thin::Thin;
@@ -26,6 +28,8 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 pub struct Matmul {
     /// Lets a GPU round f32 operands to TF32.
     pub tf32: bool,
+    /// Lets the step compiler make an [`Fp8Matmul`] of it. The operation's own plans do not.
+    pub fp8: bool,
     /// Its first input is the f32 sum. It has no shape, so that it serves any number of rows.
     epilogue: Elementwise,
 }
@@ -67,7 +71,7 @@ impl Matmul {
 
     /// With `results` as its epilogue, in which input 0 of `builder` is the f32 sum. The first result is a float.
     pub fn new<'a>(builder: &'a Builder, results: &[(Term<'a>, DType)], tf32: bool) -> Matmul {
-        Matmul { tf32, epilogue: Elementwise::new("matmul", &[], builder, results) }
+        Matmul { tf32, fp8: false, epilogue: Elementwise::new("matmul", &[], builder, results) }
     }
 
     /// The product plus so many `extras`, such as a bias or a residual. Those and the result have `dtype`.
@@ -81,6 +85,16 @@ impl Matmul {
         let extras = extras.zip(1..).map(|(dtype, position)| builder.input(position, dtype));
         let sum = extras.fold(builder.input(0, DType::F32), |sum, extra| sum + extra);
         Matmul::new(&builder, &[(sum, result)], tf32)
+    }
+
+    /// With [`fp8`](Self::fp8) set.
+    pub fn allowing_fp8(self, fp8: bool) -> Matmul {
+        Matmul { fp8, ..self }
+    }
+
+    /// Whether `call` is this matmul, and only adds its extras in their own type.
+    pub fn only_adds(&self, call: &Call) -> bool {
+        self.epilogue == Matmul::adding(call.inputs()[0].dtype(), call.inputs().len() - 2, false).epilogue
     }
 
     /// Whether the epilogue only stores the sum.

@@ -82,7 +82,7 @@ impl Sum {
     fn of_matmul(node: &Node, since: usize) -> Option<Sum> {
         let (op, views) = (node.call.op_as::<Matmul>()?, node.call.inputs());
         let is_narrow = views[0].dtype() != DType::F32 && views[0].shape()[0] == 1;
-        let is_plain = is_narrow && *op == Matmul::adding(views[0].dtype(), views.len() - 2, op.tf32);
+        let is_plain = is_narrow && op.only_adds(&node.call);
         is_plain.then(|| Sum { matmuls: vec![node.clone()], extras: node.operands().split_off(2), since })
     }
 

@@ -8,6 +8,7 @@ mod cse;
 pub(super) mod dead;
 mod decompose;
 mod epilogue;
+mod fp8;
 mod fuse;
 mod fuse_reductions;
 mod gemm;
@@ -66,6 +67,8 @@ passes! {
     LmHead "lm-head",
     /// Runs thin matmuls that share their large operand as one, such as LoRA's. By default only on a GPU.
     LowRank "low-rank",
+    /// Runs large matmuls in fp8, where the precision or the [modes](crate::Modes::fp8) allow it.
+    Fp8 "fp8",
     /// Makes one GEMM of a sum of matmuls, such as a layer and its LoRA update. Only with [`Gemm`](Pass::Gemm).
     MatmulSums "matmul-sums",
     /// Moves an addition or an activation into the matmul before it.
@@ -122,6 +125,8 @@ pub(super) struct Passes<'a> {
     pub chosen: &'a [(Pass, bool)],
     /// What a test or a benchmark plans our own GEMM for.
     pub forced_gemm: Option<Hopper>,
+    /// For a test, whether small matmuls run in fp8 too.
+    pub forces_fp8: bool,
     /// None for a CPU.
     pub target: Option<Target>,
 }
@@ -159,6 +164,7 @@ impl Passes<'_> {
                 // Before anything is fused into its matmuls.
                 Pass::LmHead => lm_head::run(list, head_device, on_gpu)?,
                 Pass::LowRank => low_rank::run(list)?,
+                Pass::Fp8 => fp8::run(list, self.target, self.forces_fp8)?,
                 Pass::MatmulSums if let Some(hopper) = hopper => matmul_sums::run(list, hopper)?,
                 // Before fusing, which would hide the expressions that it looks for.
                 Pass::Epilogue => epilogue::run(list)?,

@@ -6,7 +6,7 @@ use hotloop_hl::Result;
 use hotloop_hl::cuda::Launcher;
 
 use super::sys::{cublasLtMatmulPreferenceAttributes_t, cublasLtReductionScheme_t, cublasStatus_t};
-use super::{Algorithm, Plan, Problem};
+use super::{Algorithm, Extras, Plan, Problem};
 use crate::Frame;
 use crate::autotuner::Autotuner;
 use crate::cuda::{Compiler, attribute};
@@ -46,13 +46,14 @@ impl Plan {
         use cublasLtMatmulPreferenceAttributes_t::*;
         let Problem { dtype, sizes: [batch, m, n, _], a, b, .. } = *problem;
         // Every matrix of a batch must be aligned, and every line of each.
-        let aligned = |first: usize, leading: usize, batch_stride: usize| {
-            let steps = (leading | if batch > 1 { batch_stride } else { 0 }) * dtype.size();
+        let aligned = |first: usize, leading: usize, batch_stride: usize, size: usize| {
+            let steps = (leading | if batch > 1 { batch_stride } else { 0 }) * size;
             1u32 << (first | steps).trailing_zeros()
         };
-        let [a, b] =
-            [a, b].map(|operand| aligned(operand.alignment, operand.storage.leading, operand.batch_stride));
-        let result = aligned(hotloop_hl::ALIGNMENT, n, m * n);
+        let [a, b] = [a, b].map(|operand| {
+            aligned(operand.alignment, operand.storage.leading, operand.batch_stride, problem.operand_size())
+        });
+        let result = aligned(hotloop_hl::ALIGNMENT, n, m * n, dtype.size());
         // The partial sums of split-K are reduced in f32 and in a fixed order; the other schemes round or race.
         let schemes = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         let library = self.library;
@@ -105,7 +106,8 @@ impl Plan {
         let (Problem { op, dtype, sizes, .. }, [a, b, result]) = (*problem, problem.bytes());
         let launch = |index: usize, stream: &Launcher, frame: &Frame| {
             let (operands, extra) = ([frame.inputs[0], frame.inputs[1]], frame.inputs[2]);
-            let extras = [op.bias, op.addend].map(|present| present.then_some(extra));
+            let extras =
+                Extras { bias: op.bias.then_some(extra), addend: op.addend.then_some(extra), scales: None };
             let outputs = [frame.outputs[0], frame.outputs[0] + result];
             // SAFETY: the buffers have the sizes stated below; the third serves as both bias and addend, and a
             // kept sum follows the result.

@@ -3,7 +3,7 @@
 use crate::ops::elementwise::{Activation, Builder, Term};
 use crate::{Call, DType};
 
-use super::super::Matmul;
+use super::super::{Fp8Matmul, Matmul};
 
 /// `activation(a b + bias + addend)`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -16,6 +16,8 @@ pub(in crate::ops::matmul) struct Form {
     pub wide: bool,
     /// A second output holds the pre-activation. Only for 16-bit results.
     pub stores_pre_activation: bool,
+    /// The operands are fp8, and the problem's type is that of the rest.
+    pub fp8: Option<Fp8Matmul>,
 }
 
 impl Form {
@@ -53,7 +55,8 @@ impl Form {
                 _ => false,
             };
             let stores_pre_activation = results.len() == 2;
-            let form = Form { bias, addend, activation, tf32: op.tf32, wide, stores_pre_activation };
+            let form =
+                Form { bias, addend, activation, tf32: op.tf32, wide, stores_pre_activation, fp8: None };
             sums.iter().any(is_it).then_some(form)
         };
         [None, Some(Activation::Relu), Some(Activation::GeluTanh)].into_iter().find_map(form)

@@ -21,6 +21,7 @@ use super::Storage;
 use crate::cache::Cache;
 use crate::cuda::{Compiler, attribute};
 use crate::ops::elementwise::Activation;
+use crate::ops::fp8::Fp8;
 use crate::{DType, Tuning, View};
 
 type Description = cublasLtMatmulDesc_t;
@@ -74,7 +75,20 @@ pub(super) struct Problem {
     pub b: Operand,
 }
 
+/// The addresses of what a problem has besides its operands.
+#[derive(Clone, Copy)]
+pub(super) struct Extras {
+    pub bias: Option<usize>,
+    pub addend: Option<usize>,
+    /// Of fp8 operands.
+    pub scales: Option<[usize; 2]>,
+}
+
 impl Problem {
+    fn operand_size(&self) -> usize {
+        if self.op.fp8.is_some() { 1 } else { self.dtype.size() }
+    }
+
     pub fn result_type(&self) -> DType {
         if self.op.wide { DType::F32 } else { self.dtype }
     }
@@ -85,7 +99,7 @@ impl Problem {
         let reach = |Operand { storage, batch_stride, .. }, rows: usize, columns: usize| {
             (batch - 1) * batch_stride + storage.leading * if storage.transposed { columns } else { rows }
         };
-        let [a, b] = [reach(self.a, m, k), reach(self.b, k, n)].map(|len| len * self.dtype.size());
+        let [a, b] = [reach(self.a, m, k), reach(self.b, k, n)].map(|len| len * self.operand_size());
         [a, b, batch * m * n * self.result_type().size()]
     }
 }
@@ -97,7 +111,7 @@ pub(super) struct Plan {
     library: &'static CublasLt,
     gpu: &'static Gpu,
     handle: cublasLtHandle_t,
-    /// Locked for each launch, because the addresses of the bias and the kept sum are among its attributes.
+    /// Locked for each launch, because the addresses of the bias, the scales and the kept sum are among its attributes.
     description: Mutex<Description>,
     preference: Preference,
     /// Of b, a and the result.
@@ -179,6 +193,11 @@ impl Plan {
             DType::F16 => cudaDataType_t::CUDA_R_16F,
             _ => cudaDataType_t::CUDA_R_32F,
         };
+        let [a_type, b_type] = [0, 1].map(|side| match op.fp8.map(|own| own.formats[side]) {
+            Some(Fp8::E4M3) => cudaDataType_t::CUDA_R_8F_E4M3,
+            Some(Fp8::E5M2) => cudaDataType_t::CUDA_R_8F_E5M2,
+            None => element(dtype),
+        });
         let compute = match dtype {
             DType::F32 if op.tf32 => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => cublasComputeType_t::CUBLAS_COMPUTE_32F,
@@ -207,6 +226,17 @@ impl Plan {
                 let (value, size) = attribute(&value);
                 library.cublasLtMatmulDescSetAttribute(*description, which, value, size)?;
             }
+            if let Some(fp8) = op.fp8 {
+                // The library must know of the scales when it chooses an algorithm. Each launch sets their real addresses.
+                let (is_fast, somewhere) = (i8::from(fp8.fast_accumulation), hotloop_hl::ALIGNMENT);
+                for (which, (value, size)) in [
+                    (CUBLASLT_MATMUL_DESC_FAST_ACCUM, attribute(&is_fast)),
+                    (CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, attribute(&somewhere)),
+                    (CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, attribute(&somewhere)),
+                ] {
+                    library.cublasLtMatmulDescSetAttribute(*description, which, value, size)?;
+                }
+            }
             if op.stores_pre_activation {
                 let leading = n as i64;
                 let (value, size) = attribute(&leading);
@@ -217,16 +247,16 @@ impl Plan {
                     size,
                 )?;
             }
-            for (layout, (operand, dtype, rows, columns)) in self.layouts.iter_mut().zip([
-                (b, dtype, k, n),
-                (a, dtype, m, k),
-                (result, problem.result_type(), m, n),
+            for (layout, (operand, element, rows, columns)) in self.layouts.iter_mut().zip([
+                (b, b_type, k, n),
+                (a, a_type, m, k),
+                (result, element(problem.result_type()), m, n),
             ]) {
                 let Storage { transposed, leading } = operand.storage;
                 let (inner, outer) = if transposed { (rows, columns) } else { (columns, rows) };
                 library.cublasLtMatrixLayoutCreate(
                     layout,
-                    element(dtype),
+                    element,
                     inner as u64,
                     outer as u64,
                     leading as i64,
@@ -249,7 +279,7 @@ impl Plan {
         self.algorithm.workspaceSize
     }
 
-    /// `extras` are the bias and the addend. The second of `outputs` counts only if the sum is kept.
+    /// The second of `outputs` counts only if the sum is kept.
     ///
     /// # Safety
     /// The addresses hold the problem's matrices, and the workspace, until the work has run.
@@ -257,7 +287,7 @@ impl Plan {
         &self,
         stream: &Launcher,
         operands: [usize; 2],
-        extras: [Option<usize>; 2],
+        extras: Extras,
         outputs: [usize; 2],
         workspace: usize,
     ) -> Result<()> {
@@ -272,7 +302,7 @@ impl Plan {
         algorithm: &Algorithm,
         stream: &Launcher,
         [a, b]: [usize; 2],
-        [bias, addend]: [Option<usize>; 2],
+        Extras { bias, addend, scales }: Extras,
         [out, sum]: [usize; 2],
         workspace: usize,
     ) -> Result<()> {
@@ -285,6 +315,8 @@ impl Plan {
             for (which, address) in [
                 (cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias),
                 (cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, self.stores_pre_activation.then_some(sum)),
+                (cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales.map(|[_, b]| b)),
+                (cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales.map(|[a, _]| a)),
             ] {
                 let Some((value, size)) = address.as_ref().map(attribute) else { continue };
                 self.library.cublasLtMatmulDescSetAttribute(*description, which, value, size)?;

@@ -33,6 +33,9 @@ hotloop_hl::bindings! {
             CUBLASLT_MATMUL_DESC_BIAS_POINTER = 8,
             CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER = 11,
             CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD = 12,
+            CUBLASLT_MATMUL_DESC_A_SCALE_POINTER = 17,
+            CUBLASLT_MATMUL_DESC_B_SCALE_POINTER = 18,
+            CUBLASLT_MATMUL_DESC_FAST_ACCUM = 25,
         }
         cublasLtMatmulPreferenceAttributes_t {
             CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1,
@@ -52,6 +55,8 @@ hotloop_hl::bindings! {
             CUDA_R_16F = 2,
             CUDA_R_16BF = 14,
             CUDA_R_32F = 0,
+            CUDA_R_8F_E4M3 = 28,
+            CUDA_R_8F_E5M2 = 29,
         }
     }
     structs {

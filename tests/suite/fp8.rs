@@ -1,0 +1,212 @@
+//! Matmuls in fp8, against f64 arithmetic on operands that are rounded by a search among all values of the format.
+
+use hotloop::{
+    AdamW, BaseStorage, DType, Embedding, Linear, Lora, Modes, Params, Precision, Result, RmsNorm, Step,
+    Tensor, Worker,
+};
+
+use crate::support::check::{assert_same_bits, with_all_passes};
+use crate::support::reference::{Array, Numbers};
+use crate::support::{Outcome, assert_fails, fresh_cpu};
+
+/// The bits of the fraction, the least exponent, and the largest value.
+type Format = (i32, i32, f64);
+const E4M3: Format = (3, -6, 448.0);
+const E5M2: Format = (2, -14, 57344.0);
+
+/// With the least power of two as its scale at which nothing is clipped. Ties go to the even code.
+fn rounded(tensor: &Tensor, (fraction, least, largest): Format) -> Result<Array> {
+    let mut array = Array::of(tensor)?;
+    let maximum = array.values.iter().fold(0.0f64, |most, own| most.max(own.abs()));
+    let scale = 2f64.powf((maximum / largest).log2().ceil());
+    let level =
+        |code: i32| match (code >> fraction, f64::from(code % (1 << fraction)) / f64::from(1 << fraction)) {
+            (0, part) => part * 2f64.powi(least),
+            (exponent, part) => (1.0 + part) * 2f64.powi(least + exponent - 1),
+        };
+    let levels = Vec::from_iter((0..128).map(level).filter(|&own| own <= largest));
+    for value in &mut array.values {
+        let above = levels.partition_point(|&own| own < value.abs() / scale).max(1);
+        let [down, up] = [value.abs() / scale - levels[above - 1], levels[above] - value.abs() / scale];
+        let code = if down < up || down == up && above % 2 == 1 { above - 1 } else { above };
+        *value = (levels[code] * scale).copysign(*value);
+    }
+    Ok(array)
+}
+
+/// The norm of the difference, as a share of `expected`'s.
+fn error(found: &Tensor, expected: &Array) -> Result<f64> {
+    let norm = |array: &Array| array.values.iter().map(|own| own * own).sum::<f64>().sqrt();
+    Ok(norm(&Array::of(found)?.sub(expected)?) / norm(expected))
+}
+
+fn draw(numbers: &mut Numbers, shape: &[usize], size: f64) -> Result<Tensor> {
+    // Cubes have a wide range.
+    let values = numbers.array(shape);
+    values.mul(&values)?.mul(&values)?.mul(size)?.tensor(DType::Bf16)
+}
+
+/// A layer with a residual, and its gradients for the given one.
+fn layer<'a>() -> Step<'a, 5, [Tensor; 3]> {
+    let step = Step::new(|[x, weight, bias, residual, gradient]| {
+        let (x, weight, _modes) = (x.tracked()?, weight.tracked()?, Modes::current().with_fp8(true).enter());
+        let y = x.linear(&weight, Some(bias))?.add(residual)?;
+        let gradients = y.cast(DType::F32)?.mul(gradient)?.sum()?.backward()?;
+        Ok([y, gradients.of(&x)?.clone(), gradients.of(&weight)?.clone()])
+    });
+    step.force_fp8()
+}
+
+fn operands([m, n, k]: [usize; 3], size: f64) -> Result<[Tensor; 5]> {
+    let numbers = &mut Numbers(m as u64);
+    let (x, weight) = (draw(numbers, &[m, k], size)?, draw(numbers, &[n, k], 0.02 / size)?);
+    Ok([x, weight, draw(numbers, &[n], 0.02)?, draw(numbers, &[m, n], 0.02)?, draw(numbers, &[m, n], 1e-6)?])
+}
+
+struct Model {
+    params: Params,
+    table: Embedding,
+    blocks: Vec<(RmsNorm, [Linear; 3])>,
+    head: Linear,
+}
+
+impl Model {
+    fn new(precision: Precision, width: usize, hidden: usize) -> Result<Model> {
+        let params = Params::new(precision);
+        let block = |own: Params| {
+            let layer = |name, inputs, outputs| Linear::without_bias(own.at(name), inputs, outputs);
+            let layers =
+                [layer("gate", width, hidden)?, layer("up", width, hidden)?, layer("down", hidden, width)?];
+            Ok((RmsNorm::new(own.at("norm"), width)?, layers))
+        };
+        let blocks = (0..2).map(|index| block(params.at(index))).collect::<Result<_>>()?;
+        let (table, head) =
+            (Embedding::new(params.at("table"), 64, width)?, Linear::new(params.at("head"), width, 64)?);
+        Ok(Model { params, table, blocks, head })
+    }
+
+    /// Learns a function of the sum of two tokens, which the embeddings alone cannot.
+    fn step<'a>(&'a self, adamw: &'a AdamW) -> Step<'a, 1> {
+        Step::new(|[tokens]| {
+            let [first, second] = [tokens.index(0, 0)?, tokens.index(0, 1)?];
+            let x = self.table.forward(&first)?.add(self.table.forward(&second.add(32)?)?)?;
+            let x = self.blocks.iter().try_fold(x, |x, (norm, [gate, up, down])| {
+                let normed = norm.forward(&x)?;
+                x.add(down.forward(&gate.forward(&normed)?.silu()?.mul(up.forward(&normed)?)?)?)
+            })?;
+            let loss = self.head.forward(&x)?.cross_entropy(&first.add(second)?)?;
+            adamw.update(loss.backward()?)?;
+            Ok(loss)
+        })
+    }
+}
+
+fn tokens(rows: usize) -> Result<Tensor> {
+    Tensor::uniform([2, rows], 0.0, 11.99)?.cast(DType::I64)
+}
+
+on_each_device! {
+    fn a_layer_and_its_gradients_are_those_of_the_rounded_operands(_) {
+        // Whole and ragged tiles; rows that are cut for their maxima; and scales that are far from 1.
+        for (sizes, size) in [([128, 256, 128], 1.0), ([48, 144, 272], 1e-12), ([16, 32, 7200], 3e9)] {
+            let (inputs, mut step) = (operands(sizes, size)?, layer());
+            let [x, weight, bias, residual, gradient] = &inputs;
+            let (x, weight, gradient) = (rounded(x, E4M3)?, rounded(weight, E4M3)?, rounded(gradient, E5M2)?);
+            let y = x.matmul(&weight.t()?)?.add(Array::of(bias)?)?.add(Array::of(residual)?)?;
+            let expected = [y, gradient.matmul(&weight)?, gradient.t()?.matmul(&x)?];
+            for (found, expected) in step.run(inputs.each_ref())?.iter().zip(&expected) {
+                // Rounding the result to bf16 makes 0.0017 of this. The operands' roundings are 0.03 or more.
+                assert!(error(found, expected)? < 0.004, "{sizes:?}: {}", error(found, expected)?);
+            }
+            let listing = step.listing(inputs.each_ref())?;
+            assert_eq!(["= matmul_fp8(", "= to_fp8(", "= matmul(", "= add("].map(|own| listing.matches(own).count()), [3, 3, 0, 0], "{listing}");
+        }
+    }
+
+    fn zeros_stay_zeros_and_what_is_not_finite_is_not_hidden(_) {
+        let mut inputs = operands([32, 32, 32], 1.0)?;
+        inputs[4] = inputs[4].full_like(0)?;
+        assert_eq!(layer().run(inputs.each_ref())?[2].abs()?.max()?.item::<f32>()?, 0.0);
+        for bad in [f64::INFINITY, f64::NAN] {
+            inputs[0] = inputs[0].with_slice(0, 3, &Tensor::full([1, 32], bad, DType::Bf16)?)?;
+            assert!(layer().run(inputs.each_ref())?[0].index(0, 3)?.to_vec::<f32>()?.iter().all(|own| !own.is_finite()));
+        }
+    }
+
+    fn a_model_learns_as_in_bf16_and_repeats(device) {
+        let train = |precision| -> Result<Vec<Tensor>> {
+            let _worker = Worker::on(device).seed(4).bind()?;
+            let model = Model::new(precision, 32, 64)?;
+            let adamw = AdamW::new(&model.params).lr(4e-3);
+            let mut step = with_all_passes(model.step(&adamw)).force_fp8();
+            (0..60).map(|_| step.run([tokens(128)?])).collect()
+        };
+        let (narrow, wide) = (train(Precision::Fp8)?, train(Precision::Bf16)?);
+        let [own, usual] = [&narrow, &wide].map(|losses| Tensor::stack(&losses[50..], 0).unwrap().mean().unwrap().item::<f32>().unwrap());
+        assert!(own != usual && own < wide[0].item::<f32>()? / 3.0 && (own / usual - 1.0).abs() < 0.1, "{own} and {usual}");
+        assert_same_bits(&train(Precision::Fp8)?, &narrow, "again");
+    }
+
+    fn an_fp8_base_is_read_as_it_is_stored(_) {
+        let numbers = &mut Numbers(5);
+        let (x, weight) = (draw(numbers, &[32, 144], 1.0)?, draw(numbers, &[160, 144], 0.1)?);
+        let (params, stored) = (Params::new(Precision::Fp8), weight.clone());
+        let base = params.starting_from(move |_, _| Ok(stored.clone())).as_base(BaseStorage::Fp8);
+        let layer = Lora::new(params.at("layer"), Linear::without_bias(base.at("layer"), 144, 160)?, 8)?;
+        let weight = rounded(&weight, E4M3)?;
+        assert_eq!(Array::of(&layer.base().weight().value()?)?.values, weight.values);
+
+        let mut step = Step::new(|[x]| {
+            let (x, y) = x.tracked().and_then(|x| Ok((x.clone(), layer.forward(&x)?)))?;
+            Ok([y.mul(y.detach())?.sum()?.backward()?.of(&x)?.clone(), y])
+        })
+        .force_fp8();
+        let [gradient, y] = step.run([&x])?;
+        assert!(error(&y, &rounded(&x, E4M3)?.matmul(&weight.t()?)?)? < 0.004);
+        assert!(error(&gradient, &rounded(&y, E5M2)?.matmul(&weight)?)? < 0.004);
+        assert!(!step.listing([&x])?.contains("= fp8("), "{}", step.listing([&x])?);
+    }
+}
+
+#[test]
+fn shapes_choose_the_matmuls_and_each_maximum_is_found_where_its_tensor_is_made() -> Outcome {
+    let _worker = Worker::on(fresh_cpu()).seed(1).bind()?;
+    let listing = |precision, width, hidden, rows| {
+        let model = Model::new(precision, width, hidden)?;
+        with_all_passes(model.step(&AdamW::new(&model.params))).listing([tokens(rows)?])
+    };
+    for (precision, width, rows) in [
+        (Precision::Bf16, 1536, 16384),
+        (Precision::Fp8, 768, 16384),
+        (Precision::Fp8, 1536, 512),
+        (Precision::Fp8, 1536, 16380),
+    ] {
+        assert!(!listing(precision, width, 2048, rows)?.contains("fp8"), "{precision}, {width}, {rows}");
+    }
+    let listing = listing(Precision::Fp8, 1536, 2048, 16384)?;
+    // All but the head's. Only the weights, and the gradient that comes from the head, are read again for their maxima.
+    assert_eq!(["= matmul_fp8(", "= amax("].map(|own| listing.matches(own).count()), [18, 7], "{listing}");
+    Ok(())
+}
+
+#[test]
+fn a_card_without_fp8_is_refused() -> Outcome {
+    let _worker = Worker::on(fresh_cpu()).bind()?;
+    assert_fails(
+        layer().compile_for(operands([32; 3], 1.0)?, 86),
+        &["8.9 or later", "this one has 8.6; use bf16"],
+    );
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc() -> Outcome {
+    let (_worker, params) = (Worker::on(fresh_cpu()).bind()?, Params::new(Precision::Fp8));
+    let base = Linear::without_bias(params.as_base(BaseStorage::Fp8), 32, 32)?;
+    let step = Step::new(|[x]| {
+        x.tracked().and_then(|x| Ok(base.forward(&x)?.square()?.sum()?.backward()?.of(&x)?.clone()))
+    });
+    step.force_fp8().compile_for([Tensor::zeros([32, 32], DType::Bf16)?], 89)?;
+    Ok(layer().compile_for(operands([32; 3], 1.0)?, 90)?)
+}
