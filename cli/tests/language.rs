@@ -58,6 +58,7 @@ fn tuning_teaches_an_answer_that_generate_gives_from_the_adapter_the_merged_mode
     for (how, model) in [
         ("--lora 4 --out lora", "TINY --adapter lora"),
         ("--lora 4 --base 4bit --recompute --out nf4", "TINY --adapter nf4 --base 4bit"),
+        ("--lora 4 --base fp8 --precision fp8 --out fp8", "TINY --adapter fp8 --base fp8"),
         ("--out whole", "whole"),
     ] {
         let after = result(folder, &format!("{TRAIN} --steps 80 --lr 0.01 {how}"));

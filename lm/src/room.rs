@@ -15,6 +15,7 @@ pub fn check(config: &Config, params: &Params, base: Option<BaseStorage>) -> Res
         None if params.state_precision() == StatePrecision::Bf16 => 2.0 * (blocks + tables),
         None => (if is_mixed { 6.0 } else { 4.0 }) * (blocks + tables),
         Some(BaseStorage::Nf4) => 0.5625 * blocks + size * tables,
+        Some(BaseStorage::Fp8) => blocks + size * tables,
         Some(BaseStorage::Bf16) => 2.0 * (blocks + tables),
         Some(_) => size * (blocks + tables),
     };

@@ -13,7 +13,7 @@ use super::{Entry, Params, nf4};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BaseStorage {
-    /// In the type that layers compute in.
+    /// In the activations' type.
     #[default]
     Precision,
     /// In bf16, whatever layers compute in.
