@@ -186,6 +186,12 @@ fn shapes_choose_the_matmuls_and_each_maximum_is_found_where_its_tensor_is_made(
     let listing = listing(Precision::Fp8, 1536, 2048, 16384)?;
     // All but the head's. Only the weights, and the gradient that comes from the head, are read again for their maxima.
     assert_eq!(["= matmul_fp8(", "= amax("].map(|own| listing.matches(own).count()), [18, 7], "{listing}");
+    // SwiGLU stores its product and that one's maxima, and not the gate's activation.
+    let stored = listing
+        .lines()
+        .filter_map(|line| line.split_once(" = mul+amax("))
+        .map(|own| own.0.matches('v').count());
+    assert_eq!(stored.take(2).collect::<Vec<_>>(), [2, 2], "{listing}");
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! The passes: each is a function from a list of operations to a list that computes the same.
 
 mod accumulate;
+mod activations;
 mod batch_lookups;
 mod batch_sums;
 mod copies;
@@ -71,6 +72,8 @@ passes! {
     Fp8 "fp8",
     /// Makes one GEMM of a sum of matmuls, such as a layer and its LoRA update. Only with [`Gemm`](Pass::Gemm).
     MatmulSums "matmul-sums",
+    /// Computes a gated unit's activation again in the backward pass, so that it is never stored. By default only on a GPU.
+    Activations "activations",
     /// Moves an addition or an activation into the matmul before it.
     Epilogue "epilogue",
     /// Writes norms, pooling and slices as expressions, so that they can be fused. By default only on a GPU.
@@ -137,7 +140,14 @@ impl Passes<'_> {
         let by_default = self.target.is_some()
             || !matches!(
                 pass,
-                Tied | LowRank | MatmulSums | Decompose | Gemm | FuseReductions | BatchSums | BatchLookups
+                Tied | LowRank
+                    | MatmulSums
+                    | Activations
+                    | Decompose
+                    | Gemm
+                    | FuseReductions
+                    | BatchSums
+                    | BatchLookups
             );
         self.chosen.iter().rfind(|choice| choice.0 == pass).map_or(by_default, |choice| choice.1)
     }
@@ -166,6 +176,7 @@ impl Passes<'_> {
                 Pass::LowRank => low_rank::run(list)?,
                 Pass::Fp8 => fp8::run(list, self.target, self.forces_fp8)?,
                 Pass::MatmulSums if let Some(hopper) = hopper => matmul_sums::run(list, hopper)?,
+                Pass::Activations => activations::run(list)?,
                 // Before fusing, which would hide the expressions that it looks for.
                 Pass::Epilogue => epilogue::run(list)?,
                 Pass::Decompose => decompose::run(list)?,
