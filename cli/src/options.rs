@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use hotloop::hl::cuda::device_count;
 use hotloop::parallel::{self, Parallel};
 use hotloop::sparse::Sparsity;
-use hotloop::{BaseStorage, Device, Precision, Result, Worker};
+use hotloop::{BaseStorage, Device, Params, Precision, Result, StatePrecision, Worker};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,9 +20,15 @@ pub struct Options {
     /// The type of matmuls and activations [default: bf16 on a GPU that has it, else f32]
     #[arg(long)]
     precision: Option<PrecisionName>,
-    /// How the frozen weights under LoRA are stored [default: in the precision]
+    /// The type in which matrices' weights, gradients and moments are kept [default: f32; bf16 for llama-8b]
+    #[arg(long)]
+    pub state: Option<StateName>,
+    /// How the frozen weights under LoRA are stored [default: in the precision; in fp8 only from a width of 2048]
     #[arg(long)]
     pub base: Option<BaseName>,
+    /// The most memory that the process takes of each device; steps recompute activations to stay within it [default: what is free]
+    #[arg(long, value_name = "GIB", value_parser = gibibytes)]
+    memory: Option<usize>,
     /// Makes the feed-forward layers' weights 2:4 sparse
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "auto")]
     pub sparse: Option<SparseMatmuls>,
@@ -38,6 +44,8 @@ pub struct Options {
 pub enum PrecisionName {
     F32,
     Bf16,
+    /// bf16, with the large matmuls of training in fp8
+    Fp8,
 }
 
 impl From<PrecisionName> for Precision {
@@ -45,6 +53,7 @@ impl From<PrecisionName> for Precision {
         match name {
             PrecisionName::F32 => Precision::F32,
             PrecisionName::Bf16 => Precision::Bf16,
+            PrecisionName::Fp8 => Precision::Fp8,
         }
     }
 }
@@ -57,9 +66,19 @@ impl PrecisionName {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+pub enum StateName {
+    /// 16 to 20 bytes a parameter
+    F32,
+    /// 8 bytes a parameter, with stochastic rounding
+    Bf16,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 pub enum BaseName {
     /// Two bytes a weight
     Bf16,
+    /// One byte a weight for the blocks' matrices
+    Fp8,
     /// QLoRA's NF4 for the blocks' matrices: 4.5 bits a weight
     #[value(name = "4bit")]
     FourBit,
@@ -70,6 +89,7 @@ impl BaseName {
         match name {
             None => BaseStorage::Precision,
             Some(BaseName::Bf16) => BaseStorage::Bf16,
+            Some(BaseName::Fp8) => BaseStorage::Fp8,
             Some(BaseName::FourBit) => BaseStorage::Nf4,
         }
     }
@@ -115,10 +135,16 @@ pub fn not_negative(text: &str) -> Result<f64, &'static str> {
     number.ok_or("expected a number that is not negative")
 }
 
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse::<f64>().ok().filter(|&number| number > 0.0).ok_or("expected a number above 0")
+}
+
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds =
-        text.parse::<f64>().ok().filter(|&seconds| seconds > 0.0).ok_or("expected a number above 0")?;
-    Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    Ok(Duration::try_from_secs_f64(positive(text)?).unwrap_or(Duration::MAX))
+}
+
+fn gibibytes(text: &str) -> Result<usize, &'static str> {
+    Ok((positive(text)? * f64::from(1 << 30)) as usize)
 }
 
 impl Options {
@@ -130,7 +156,11 @@ impl Options {
             Devices::Best { must_be_gpu: true } if device_count().is_err() => Parallel::on([Device::Cuda(0)]),
             Devices::Best { .. } => Parallel::new(),
         };
-        Ok(job.seed(seed).sync(false).time_limit(self.rank_time_limit).run(body)?.swap_remove(0))
+        let limited = || {
+            self.memory.iter().try_for_each(|&bytes| Worker::device().set_process_memory_limit(bytes))?;
+            body()
+        };
+        Ok(job.seed(seed).sync(false).time_limit(self.rank_time_limit).run(limited)?.swap_remove(0))
     }
 
     /// This process's devices, as `--device` lists them.
@@ -156,5 +186,19 @@ impl Options {
 
     pub fn precision(&self) -> Result<Precision> {
         PrecisionName::or_best(self.precision)
+    }
+
+    /// How a model of this `width` is stored under an adapter. A narrow one's matmuls would not read fp8.
+    pub fn base_storage(&self, width: usize) -> BaseStorage {
+        let is_fp8 = matches!(self.precision, Some(PrecisionName::Fp8)) && width >= 2048;
+        BaseName::storage(self.base.or(is_fp8.then_some(BaseName::Fp8)))
+    }
+
+    /// An empty set, whose state is as asked for, or else the `usual` one.
+    pub fn params(&self, usual: StateName) -> Result<Params> {
+        Ok(Params::new(self.precision()?).with_state(match self.state.unwrap_or(usual) {
+            StateName::F32 => StatePrecision::F32,
+            StateName::Bf16 => StatePrecision::Bf16,
+        }))
     }
 }

@@ -5,6 +5,7 @@ mod accumulate;
 mod buckets;
 mod builtin;
 mod live;
+mod room;
 mod rule;
 mod saved;
 mod schedule;
@@ -163,7 +164,10 @@ impl<R: Rule> Optimizer<R> {
     /// show what it averaged over, parts of different sizes need [`Gradients::with_weight`].
     #[track_caller]
     pub fn accumulate(&self, gradients: Gradients) -> Result<()> {
-        self.with_live(|live| live.pending.add(&live.params, &gradients, &live.step.get()?))
+        self.with_live(|live| {
+            live.make_moments(&gradients, &self.rule, &self.settings, true)?;
+            live.pending.add(&live.params, &gradients, &live.step.get()?)
+        })
     }
 
     /// Changes the learning rate of the parameters whose group has none of its own. Recorded steps see it.
@@ -188,7 +192,7 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Makes `state` the one that the rule keeps for `param` under `name`, in place of the zeros that the first update
-    /// would make. It is f32, and laid out as the weights.
+    /// would make. It has the type and the layout of the stored weights.
     #[track_caller]
     pub fn adopt_state(&self, param: &Param, name: &str, state: State) -> Result<()> {
         self.with_live(|live| live.adopt_state(param, name, state))

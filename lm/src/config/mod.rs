@@ -1,5 +1,6 @@
 //! What a model's `config.json` says of its arithmetic. Defaults are those of `transformers`.
 
+pub(crate) mod fp8;
 mod gpt2;
 mod llama;
 mod rope;
@@ -205,8 +206,8 @@ impl Config {
         if classes.iter().any(|own| !own.eq_ignore_ascii_case(class)) {
             return Err(settings.unsupported("architectures", &format!("; it has {class}")));
         }
+        fp8::Fp8Scales::read(settings)?;
         let refused = [
-            "quantization_config",
             "use_bidirectional_attention",
             "add_cross_attention",
             "rope_interleaved",
@@ -225,8 +226,9 @@ impl Config {
     /// The weights of the matrices that each token passes through, the LM head's included. A forward pass takes two
     /// operations for each, beside those of attention.
     pub fn matmul_weights(&self) -> usize {
-        let attention = 2 * (self.heads + self.key_heads) * self.head_size;
-        let mlp = self.hidden * if self.family == Family::Gpt2 { 2 } else { 3 };
-        self.width * (self.layers.len() * (attention + mlp) + self.vocabulary)
+        let size = std::num::Saturating::<usize>;
+        let attention = size(2) * (size(self.heads) + size(self.key_heads)) * size(self.head_size);
+        let mlp = size(self.hidden) * size(if self.family == Family::Gpt2 { 2 } else { 3 });
+        (size(self.width) * (size(self.layers.len()) * (attention + mlp) + size(self.vocabulary))).0
     }
 }

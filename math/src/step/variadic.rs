@@ -2,9 +2,10 @@
 
 use hotloop_hl::cuda::Target;
 use hotloop_hl::profile::{self, Cause};
-use hotloop_hl::{Buffer, Result, Stream, Worker, ensure, error};
+use hotloop_hl::{Buffer, ErrorKind, Result, Stream, Worker, ensure, error};
 use smallvec::SmallVec;
 
+use super::fit::{StepMemory, fits};
 use super::passes::{Hopper, Passes};
 use super::recorder::{self, Recording};
 use super::recordings::{Key, Recordings, dense_views};
@@ -31,6 +32,7 @@ pub struct VariadicStep<'a, O = Tensor> {
     execution: Execution,
     chosen: Vec<(Pass, bool)>,
     forced_gemm: Option<Hopper>,
+    forces_fp8: bool,
     recordings: Recordings,
     /// Shared by all recordings, and as large as the largest needs.
     arena: Option<Buffer>,
@@ -45,6 +47,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
             execution: Execution::Replay,
             chosen: Vec::new(),
             forced_gemm: None,
+            forces_fp8: false,
             recordings,
             arena: None,
         }
@@ -84,6 +87,10 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         self.pass(Pass::MatmulSums, true).pass(Pass::Gemm, true)
     }
 
+    pub(super) fn force_fp8(self) -> Self {
+        VariadicStep { forces_fp8: true, ..self }.pass(Pass::Fp8, true)
+    }
+
     /// As [`Step::run`](super::Step::run).
     #[track_caller]
     pub fn run(&mut self, inputs: &[impl AsRef<Tensor>]) -> Result<O> {
@@ -106,9 +113,15 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     pub fn prepare(&mut self, inputs: &[impl AsRef<Tensor>]) -> Result<()> {
         let inputs = &borrowed(inputs)[..];
         let stream = stream_for(inputs)?;
-        self.select(inputs, &stream)?;
-        let (replay, arena) = self.latest(&stream)?;
+        let is_new = self.select(inputs, &stream)?;
+        let (replay, arena) = self.latest(&stream, is_new)?;
         replay.bind(arena)
+    }
+
+    /// As [`Step::memory`](super::Step::memory).
+    pub fn memory(&mut self, inputs: &[impl AsRef<Tensor>]) -> Result<StepMemory> {
+        self.prepare(inputs)?;
+        Ok(self.recordings.latest().memory.clone())
     }
 
     /// As [`Step::recordings`](super::Step::recordings).
@@ -138,11 +151,11 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     }
 
     fn passes(&self, stream: &Stream) -> Passes<'_> {
-        Passes {
-            chosen: &self.chosen,
-            forced_gemm: self.forced_gemm,
-            target: stream.gpu().map(|gpu| gpu.target()),
-        }
+        self.passes_for(stream.gpu().map(|gpu| gpu.target()))
+    }
+
+    fn passes_for(&self, target: Option<Target>) -> Passes<'_> {
+        Passes { chosen: &self.chosen, forced_gemm: self.forced_gemm, forces_fp8: self.forces_fp8, target }
     }
 
     /// Compiles the CUDA kernels that such inputs need, eagerly and replayed, for a GPU that need not be
@@ -151,10 +164,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
     pub fn compile_for(&mut self, inputs: &[impl AsRef<Tensor>], architecture: u32) -> Result<()> {
         let (list, target) =
             (Self::record(&mut *self.body, &borrowed(inputs), None)?.list, Target::new(architecture, 132));
-        let lowered = lower::lower(
-            Passes { chosen: &self.chosen, forced_gemm: self.forced_gemm, target: Some(target) }
-                .run(list.clone(), |_, _| {})?,
-        )?;
+        let lowered = lower::lower(self.passes_for(Some(target)).run(list.clone(), |_, _| {})?)?;
         list.nodes.iter().chain(&lowered.list.nodes).try_for_each(|node| node.call.compile_for(target))?;
         hotloop_kernels::program::Program::compile_for(target)
     }
@@ -180,7 +190,7 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         }
         self.recordings.count_run(is_new || is_checked);
         let stepwise = self.execution == Execution::Stepwise;
-        let (replay, arena) = self.latest(&stream)?;
+        let (replay, arena) = self.latest(&stream, is_new)?;
         replay.run(inputs, arena, &stream, stepwise)
     }
 
@@ -191,21 +201,39 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         }
         let (_wait, key) = (profile::wait(Cause::Recording), Key::new(inputs, stream)?);
         log::debug!("recording a step for inputs {:?}", key.inputs);
-        let replay = Replay::new(Self::record(&mut *self.body, inputs, None)?, stream, self.passes(stream))?;
+        let recording = match Self::record(&mut *self.body, inputs, None) {
+            // The closure may make states, such as an optimizer's, and the arena may have taken their room.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.arena.take().is_some() => {
+                Self::record(&mut *self.body, inputs, None)
+            }
+            recording => recording,
+        };
+        let replay = self.compile(recording?, stream)?;
         self.recordings.insert(key, replay);
         Ok(true)
     }
 
+    fn compile(&mut self, recording: Recording, stream: &Stream) -> Result<Replay> {
+        let mut arena = self.arena.take();
+        let replay = Replay::new(recording, stream, self.passes(stream), &mut arena);
+        self.arena = arena;
+        replay
+    }
+
     /// The latest recording, and an arena that is large enough for it.
-    fn latest(&mut self, stream: &Stream) -> Result<(&mut Replay, &Buffer)> {
-        let replay = self.recordings.latest();
+    fn latest(&mut self, stream: &Stream, is_new: bool) -> Result<(&mut Replay, &Buffer)> {
+        let Replay { recording, memory, .. } = self.recordings.latest();
         // The old arena goes first, so that the two never exist together.
-        let kept = self
-            .arena
-            .take()
-            .filter(|arena| arena.device() == stream.device() && arena.len() >= replay.arena_len);
+        let kept =
+            self.arena.take().filter(|own| own.device() == stream.device() && own.len() >= memory.bytes);
+        // There may be less room than when it was recorded.
+        if kept.is_none() && !is_new && !fits(&recording.list, memory.bytes, stream.device().memory_room()?) {
+            let recording = recording.clone();
+            *self.recordings.latest() = self.compile(recording, stream)?;
+        }
+        let replay = self.recordings.latest();
         let arena = kept
-            .map_or_else(|| Buffer::zeroed(stream, replay.arena_len), Ok)
+            .map_or_else(|| Buffer::zeroed(stream, replay.memory.bytes), Ok)
             .map_err(|error| error.during("step"))?;
         Ok((replay, self.arena.insert(arena)))
     }

@@ -1,12 +1,15 @@
 //! The passes: each is a function from a list of operations to a list that computes the same.
 
+mod accumulate;
+mod activations;
 mod batch_lookups;
 mod batch_sums;
 mod copies;
 mod cse;
-mod dead;
+pub(super) mod dead;
 mod decompose;
 mod epilogue;
+mod fp8;
 mod fuse;
 mod fuse_reductions;
 mod gemm;
@@ -65,8 +68,12 @@ passes! {
     LmHead "lm-head",
     /// Runs thin matmuls that share their large operand as one, such as LoRA's. By default only on a GPU.
     LowRank "low-rank",
+    /// Runs large matmuls in fp8, where the precision or the [modes](crate::Modes::fp8) allow it.
+    Fp8 "fp8",
     /// Makes one GEMM of a sum of matmuls, such as a layer and its LoRA update. Only with [`Gemm`](Pass::Gemm).
     MatmulSums "matmul-sums",
+    /// Computes a gated unit's activation again in the backward pass, so that it is never stored. By default only on a GPU.
+    Activations "activations",
     /// Moves an addition or an activation into the matmul before it.
     Epilogue "epilogue",
     /// Writes norms, pooling and slices as expressions, so that they can be fused. By default only on a GPU.
@@ -85,8 +92,12 @@ passes! {
     BatchLookups "batch-lookups",
     /// Makes [`checkpoint`](crate::checkpoint) save memory.
     Recompute "recompute",
+    /// Adds each gradient to its bf16 sum as soon as it exists.
+    Accumulate "accumulate",
     /// Starts each collective as soon as its gradients exist.
     Overlap "overlap",
+    /// Recomputes activations until the step fits in memory.
+    Fit "fit",
     /// Chooses among the algorithms of NVIDIA's libraries by timing them.
     Tuning "tuning",
     /// Runs independent work side by side on a GPU.
@@ -117,6 +128,8 @@ pub(super) struct Passes<'a> {
     pub chosen: &'a [(Pass, bool)],
     /// What a test or a benchmark plans our own GEMM for.
     pub forced_gemm: Option<Hopper>,
+    /// For a test, whether small matmuls run in fp8 too.
+    pub forces_fp8: bool,
     /// None for a CPU.
     pub target: Option<Target>,
 }
@@ -127,7 +140,14 @@ impl Passes<'_> {
         let by_default = self.target.is_some()
             || !matches!(
                 pass,
-                Tied | LowRank | MatmulSums | Decompose | Gemm | FuseReductions | BatchSums | BatchLookups
+                Tied | LowRank
+                    | MatmulSums
+                    | Activations
+                    | Decompose
+                    | Gemm
+                    | FuseReductions
+                    | BatchSums
+                    | BatchLookups
             );
         self.chosen.iter().rfind(|choice| choice.0 == pass).map_or(by_default, |choice| choice.1)
     }
@@ -154,7 +174,9 @@ impl Passes<'_> {
                 // Before anything is fused into its matmuls.
                 Pass::LmHead => lm_head::run(list, head_device, on_gpu)?,
                 Pass::LowRank => low_rank::run(list)?,
+                Pass::Fp8 => fp8::run(list, self.target, self.forces_fp8)?,
                 Pass::MatmulSums if let Some(hopper) = hopper => matmul_sums::run(list, hopper)?,
+                Pass::Activations => activations::run(list)?,
                 // Before fusing, which would hide the expressions that it looks for.
                 Pass::Epilogue => epilogue::run(list)?,
                 Pass::Decompose => decompose::run(list)?,
@@ -166,13 +188,15 @@ impl Passes<'_> {
                 Pass::BatchLookups => batch_lookups::run(list)?,
                 // After all that changes roundings, so that both ways through a checkpoint give the same bits.
                 Pass::Recompute if has_any(|own| own.checkpoint.is_some()) => recompute::run(list)?,
+                Pass::Accumulate => accumulate::run(list),
                 // Last, since the others move work to its readers.
                 Pass::Overlap if has_any(|own| own.phase == Phase::Collective) => overlap::run(list),
-                // The last two act when the list is prepared.
+                // The last three act when the list is prepared.
                 Pass::MatmulSums
                 | Pass::Gemm
                 | Pass::Recompute
                 | Pass::Overlap
+                | Pass::Fit
                 | Pass::Tuning
                 | Pass::Streams => continue,
             };
