@@ -230,8 +230,10 @@ on_each_device! {
 
     fn training_in_parts_takes_eight_bytes_a_parameter(device) {
         let (before, params, is_last) = (device.memory()?.live, narrow(), Switch::new(false));
-        let table = Embedding::new(params.at("table"), 16, 256)?;
-        let layers = (0..32).map(|index| Linear::without_bias(params.at(index), 256, 256)).collect::<Result<Vec<_>>>()?;
+        // On a GPU, small gradients are made early, and cuBLASLt has workspaces.
+        let (depth, width) = if device.is_cuda() { (96, 2048) } else { (32, 256) };
+        let table = Embedding::new(params.at("table"), 16, width)?;
+        let layers = (0..depth).map(|index| Linear::without_bias(params.at(index), width, width)).collect::<Result<Vec<_>>>()?;
         let adamw = AdamW::new(&params).clip_norm(1.0);
         let mut step = Step::new(|[tokens]| {
             let logits = layers.iter().try_fold(table.forward(tokens)?, |x, layer| layer.forward(&x))?;
@@ -243,7 +245,7 @@ on_each_device! {
             is_last.set(last);
             step.run([Tensor::zeros([2, 4], DType::I64)?.t()?])?;
         }
-        let each = (device.memory()?.live - before) as f64 / f64::from(32 << 16);
+        let each = (device.memory()?.live - before) as f64 / (depth * width * width) as f64;
         assert!((8.0..8.7).contains(&each), "{each} bytes a parameter");
     }
 }

@@ -125,9 +125,11 @@ on_each_device! {
         let (_limited, x) = (Limited(device), Tensor::zeros([4096, 1024], DType::Bf16)?);
         let weight = Tensor::zeros([1024, 1024], DType::Bf16)?;
         let step = || Step::new(|[x]| {
-            let weight = weight.tracked()?;
-            let loss = (0..12).try_fold(x.clone(), |x, _| x.rms_norm(None, 1e-5)?.matmul(&weight))?.mean()?;
-            Ok(loss.backward()?.of(&weight)?.clone())
+            // With one weight for all, a Hopper would sum its gradients in one GEMM, which needs several norms at once.
+            let weights = (0..12).map(|_| weight.tracked()).collect::<Result<Vec<_>>>()?;
+            let loss = weights.iter().try_fold(x.clone(), |x, weight| x.rms_norm(None, 1e-5)?.matmul(weight))?.mean()?;
+            let gradients = loss.backward()?;
+            weights.iter().map(|weight| gradients.of(weight)?.max()).collect::<Result<Vec<_>>>()
         });
         let whole = step().memory([&x])?.bytes;
         device.set_memory_limit(Some(device.memory()?.live + whole))?;

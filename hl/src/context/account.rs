@@ -8,7 +8,7 @@ use crate::error::readable;
 use crate::{Device, Error, Result, cpu, ensure, error};
 
 /// What a process takes of a GPU besides its buffers: the driver's context, NVIDIA's libraries, kernels and graphs.
-const GPU_ALLOWANCE: usize = 896 << 20;
+const GPU_ALLOWANCE: usize = 1152 << 20;
 /// The part of that which may come after a step has been planned.
 const GPU_MARGIN: usize = 384 << 20;
 
@@ -122,7 +122,7 @@ impl Device {
         Ok(())
     }
 
-    /// As [`set_memory_limit`](Self::set_memory_limit), for all that the process takes of a GPU: 896 MiB of `bytes` are
+    /// As [`set_memory_limit`](Self::set_memory_limit), for all that the process takes of a GPU: 1,152 MiB of `bytes` are
     /// set aside for the driver and NVIDIA's libraries. On a CPU nothing is.
     pub fn set_process_memory_limit(self, bytes: usize) -> Result<()> {
         let allowance = if self.is_cuda() { GPU_ALLOWANCE } else { 0 };

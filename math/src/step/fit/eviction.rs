@@ -33,6 +33,7 @@ pub(super) struct Planner<'a> {
 }
 
 /// A list with its repeats.
+#[derive(Clone)]
 pub(super) struct Plan {
     pub list: List,
     /// The numbers of the original nodes that are repeated, once for each time.

@@ -56,14 +56,18 @@ pub(super) fn fit(
         let memory = StepMemory::new(list, &plan.repeated, placement.len, whole.len);
         Ok((placement, memory))
     };
-    let room = device.memory_room()?;
+    let (room, one_stream) = (device.memory_room()?, Placer { side_streams: 0, ..placer });
     let target = room.saturating_sub(spare(list, room));
 
-    // Gaps and side streams take more than a plan counts, so the budget goes down by as much as that was.
+    // Gaps take more than a plan counts, so the budget goes down by as much as that was.
     let mut budget = target;
     for attempt in 0..TRIES {
         let Some(plan) = planner.plan(budget) else { break };
-        let (peak, found) = (plan.peak, place(plan, placer)?);
+        let (peak, mut found) = (plan.peak, place(plan.clone(), placer)?);
+        // Side streams gain less than the memory that they hold would cost.
+        if found.0.len > target && placer.side_streams > 0 {
+            found = place(plan, one_stream)?;
+        }
         log::debug!("a budget of {budget} bytes gives an arena of {}", found.0.len);
         if found.0.len <= target {
             return Ok(found);
@@ -80,7 +84,7 @@ pub(super) fn fit(
         }
     }
     let best = best.unwrap_or_else(|| Plan { list: list.clone(), repeated: Vec::new(), peak: whole.len });
-    let found = place(best, Placer { side_streams: 0, ..placer })?;
+    let found = place(best, one_stream)?;
     let unchanged = StepMemory::unfitted(whole.len);
     let (tightest, memory) = if found.0.len < whole.len { found } else { (whole, unchanged) };
     if device.can_allocate(tightest.len)? {
