@@ -78,8 +78,8 @@ pub mod custom {
 /// ```
 pub mod profile {
     pub use hotloop_hl::profile::{
-        Cause, DeviceSummary, IdleTime, OperationTime, Profile, Profiler, Range, Session, Wait, range, step,
-        wait,
+        Cause, DeviceSummary, IdleTime, OperationTime, Profile, Profiler, Range, RankSummary, Session, Wait,
+        range, step, wait,
     };
 }
 

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use hotloop::hl::cuda::device_count;
 use hotloop::parallel::{self, Parallel};
 use hotloop::sparse::Sparsity;
 use hotloop::{BaseStorage, Device, Params, Precision, Result, StatePrecision, Worker};
@@ -123,7 +122,7 @@ fn devices(text: &str) -> Result<Devices> {
 /// For a command that has one worker.
 pub fn one_device(text: &str) -> Result<Device, String> {
     match devices(text).map_err(|cause| cause.to_string())? {
-        Devices::Best { must_be_gpu } if must_be_gpu && device_count().is_err() => Ok(Device::Cuda(0)),
+        Devices::Best { must_be_gpu } if must_be_gpu && !Device::best().is_cuda() => Ok(Device::Cuda(0)),
         Devices::Best { .. } => Ok(Device::best()),
         Devices::Listed(devices) if devices.len() == 1 => Ok(devices[0]),
         Devices::Listed(_) => Err("expected one device".to_owned()),
@@ -153,7 +152,9 @@ impl Options {
         let job = match &self.device {
             Devices::Listed(devices) => Parallel::on(devices.iter().copied()),
             // Where there is no GPU, asking for the first one gives the reason.
-            Devices::Best { must_be_gpu: true } if device_count().is_err() => Parallel::on([Device::Cuda(0)]),
+            Devices::Best { must_be_gpu: true } if !Device::best().is_cuda() => {
+                Parallel::on([Device::Cuda(0)])
+            }
             Devices::Best { .. } => Parallel::new(),
         };
         let limited = || {

@@ -25,9 +25,6 @@ pub(crate) const DEFAULT_SHARED: usize = 48 << 10;
 /// The most blocks of a cluster that every GPU with clusters can run.
 pub(crate) const LARGEST_CLUSTER: usize = 8;
 
-/// Before compute capability 7.0, a kernel's arguments cannot hold the optimizer's table of tensors.
-const OLDEST_ARCHITECTURE: u32 = 70;
-
 /// Compiles kernels for a stream's GPU, or ahead of time for one that is absent.
 pub struct Compiler<'a> {
     target: Target,
@@ -56,7 +53,7 @@ impl<'a> Compiler<'a> {
 
     pub(crate) fn plan(mut self, call: &Call, tuning: Tuning) -> Result<CudaPlan> {
         let found = self.target.architecture;
-        if found < OLDEST_ARCHITECTURE {
+        if found < hotloop_hl::cuda::OLDEST_ARCHITECTURE {
             let (major, minor) = (found / 10, found % 10);
             return Err(error!(
                 Unavailable,

@@ -1,9 +1,10 @@
 //! What `backward` returns.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
-use hotloop_hl::{Result, error};
+use hotloop_hl::{Device, Result, error};
 use hotloop_kernels::DType;
 use rustc_hash::FxHashMap;
 
@@ -17,6 +18,14 @@ use crate::region::Phase;
 use crate::tensor::require;
 use crate::transaction::{self, Journal};
 use crate::{Modes, Operand, Tensor, no_grad};
+
+thread_local!(static RUNNING: RefCell<Option<Weight>> = const { RefCell::new(None) });
+
+/// Inside a gradient rule: the f32 weight of the loss, unless the gradients are weighted already.
+pub(crate) fn loss_weight(device: Device) -> Result<Option<Tensor>> {
+    let Some(weight) = RUNNING.with_borrow(Clone::clone) else { return Ok(None) };
+    weight.tensor(&Tensor::full_on(device, &[], 0.into(), DType::F32)?).map(Some)
+}
 
 /// The gradients of one loss, and how many things that loss averaged over.
 ///
@@ -166,11 +175,14 @@ impl Tensor {
             return Err(self.blame("backward")(error));
         };
         let (_untracked, _phase) = (no_grad(), Phase::Backward.enter());
-        let values = backward::run(vec![(edge, self.full_like(1.0)?)])?;
+        let (weights, start) = (Weights::of(edge), self.full_like(1.0)?);
+        let outer = RUNNING.replace(Some(weights.groups[0].clone()));
+        let values = backward::run(vec![(edge, start)]);
+        RUNNING.set(outer);
         Ok(Gradients {
-            values,
+            values: values?,
             loss: self.bare().cast(DType::F32)?.reshape([])?,
-            weights: Weights::of(edge),
+            weights,
             _unsettled: transaction::unsettled(),
         })
     }

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub(crate) use deferred::Form;
 pub use gradients::Gradients;
+pub(crate) use gradients::loss_weight;
 use hotloop_hl::{Result, error};
 pub(crate) use role::{Divisor, Note, Role};
 use smallvec::SmallVec;

@@ -245,3 +245,23 @@ fn eight_ranks_have_shards_of_which_some_are_empty() -> Outcome {
     assert_eq!(shards, [0..2, 2..4, 4..6, 6..8, 8..9, 9..9, 9..9, 9..9]);
     Ok(())
 }
+
+/// The loss over all samples is the square of their mean, which is 4w.
+#[test]
+fn an_update_weights_what_crosses_from_another_rank_by_that_ranks_share() -> Outcome {
+    for cut in [2, 3, 4] {
+        let gradients = threads(hotloop::Device::CPU, 2).run(|| {
+            let params = Params::new(Precision::F32);
+            let w = params.param("w", || Tensor::ones([], DType::F32))?;
+            let spy = Optimizer::with_rule(&params, Spy);
+            let x = Tensor::from_slice(&[1.0f32, 2.0, 3.0, 10.0], [4])?
+                .slice(0, [0..cut, cut..4][rank()].clone())?;
+            let scaled = x.mul(w.value()?)?;
+            let mean = parallel::all_reduce(&scaled.sum()?, Reduction::Sum)?.mul(0.25)?;
+            spy.update(scaled.mul(mean)?.mean()?.backward()?)?;
+            spy.state(&w, "gradient")?.item::<f32>()
+        })?;
+        assert!(gradients.iter().all(|gradient| (gradient - 32.0).abs() < 1e-4), "{cut}: {gradients:?}");
+    }
+    Ok(())
+}

@@ -14,7 +14,7 @@ use hotloop_kernels::{DType, View};
 pub use training::{checksum, sum_bucket, sum_with_faults};
 
 use crate::Tensor;
-use crate::autograd::Backward;
+use crate::autograd::{Backward, loss_weight};
 use crate::dispatch::apply_n;
 use crate::formula::map;
 use crate::tensor::require;
@@ -36,13 +36,21 @@ fn run(collective: Collective, input: &Tensor, dtype: DType) -> Result<Tensor> {
 }
 
 /// Gives `result` a rule that exchanges the ranks' gradients, and is linear in them.
+///
+/// An update multiplies a rank's gradients by the weight of that rank's loss. What crosses from another rank needs the
+/// weight of the loss that it comes from instead.
 #[track_caller]
 fn with_gradient(
     result: Tensor,
     input: &Tensor,
     rule: impl Fn(&Tensor, &Backward) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Tensor {
-    result.with_gradient(&[input], move |back, _| rule(back.gradient, back))
+    result.with_gradient(&[input], move |back, _| {
+        let Some(weight) = loss_weight(back.gradient.device())? else { return rule(back.gradient, back) };
+        let sent =
+            map("weight", [back.gradient, &weight], DType::F32, |[g, w]| w.gt(0.0).select(g * w, 0.0))?;
+        map("weight", [&rule(&sent, back)?, &weight], DType::F32, |[g, w]| g / w.gt(0.0).select(w, 1.0))
+    })
 }
 
 /// The rows that this rank holds of a tensor with that many. Ranks take `rows / ranks`, rounded up, in their order,
