@@ -6,6 +6,7 @@ pub mod collective;
 pub mod conv;
 pub mod copy;
 pub mod cross_entropy;
+pub mod ctc;
 pub mod custom;
 pub mod elementwise;
 pub mod gather;

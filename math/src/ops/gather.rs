@@ -2,10 +2,10 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::ops::elementwise::Builder;
-use hotloop_kernels::ops::gather::{GatherRows, ScatterAddRows, SortIndices};
+use hotloop_kernels::ops::gather::{GatherRows, ScatterAddRows, ScatterMax, SortIndices};
 use hotloop_kernels::{DType, View};
 
-use crate::autograd::Form;
+use crate::autograd::{Form, attach};
 use crate::dispatch::apply_n;
 use crate::formula::{Formula, map};
 use crate::tensor::require;
@@ -88,6 +88,30 @@ impl Tensor {
         let counts = self.scattered(&flat, &Tensor::full_on(self.device(), &[], 1.into(), DType::F32)?)?;
         let means = self.scattered(&flat, &values.cast(DType::F32)?)?.div(counts.maximum(1.0)?)?;
         counts.select(means.cast(self.dtype())?, self)
+    }
+
+    /// A copy of this float tensor with each element raised to the largest of the `values` that
+    /// [`scatter_add`](Tensor::scatter_add) would add to it, or NaN if any is. Equal ones share the gradient.
+    #[track_caller]
+    pub fn scatter_max(&self, axis: impl Axis, indices: &Tensor, values: &Tensor) -> Result<Tensor> {
+        const NAME: &str = "scatter_max";
+        require!(self, NAME, self.dtype().is_float(), "needs floats, not {}", self.dtype());
+        let flat = self.flat_indices(NAME, axis, indices)?;
+        let values = values.cast(self.dtype())?.broadcast_to(flat.shape())?;
+        let line = |own: &Tensor| own.detach().cast(DType::F32)?.reshape([own.len()])?.contiguous();
+        let [largest] = apply_n(ScatterMax, &[&line(self)?, &line(&values)?, &flat.as_indices()?])?;
+        let mut output = [largest.reshape(self.shape())?.cast(self.dtype())?];
+        attach(&mut output, &[self, &values], move |back| {
+            let (largest, Some(gradient)) = (&back.outputs[0], &back.gradients[0]) else {
+                return Ok(Vec::new());
+            };
+            let picked = |whole: &Tensor| whole.reshape([whole.len()])?.gather_rows(&flat);
+            let (stays, wins) = (back.inputs[0].eq(largest)?, back.inputs[1].eq(picked(largest)?)?);
+            let share = gradient.div(largest.scattered(&flat, &wins.cast(DType::F32)?)?.add(&stays)?)?;
+            Ok(vec![Some(stays.select(&share, 0.0)?), Some(wins.select(picked(&share)?, 0.0)?)])
+        });
+        let [output] = output;
+        Ok(output.reading_data())
     }
 
     /// A copy with the positions along `axis` in reverse order.

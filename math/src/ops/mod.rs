@@ -8,6 +8,7 @@ pub mod collective;
 pub(crate) mod conv;
 pub(crate) mod conv_nd;
 mod create;
+mod ctc;
 mod custom;
 mod einsum;
 mod embedding;

@@ -2,9 +2,11 @@
 
 use hotloop::{DType, Execution, Result, Step, Tensor};
 
-use crate::support::assert_fails;
-use crate::support::check::{assert_same_bits, with_all_passes};
-use crate::support::reference::{Array, Numbers};
+use crate::support::check::{
+    Mode, assert_same_bits, assert_values, both_ways, run, with_all_passes, with_slope,
+};
+use crate::support::reference::{Array, Inputs, Numbers};
+use crate::support::{assert_fails, on_cpu};
 
 impl Array {
     pub fn gather_rows(&self, indices: &Array) -> Result<Array> {
@@ -36,6 +38,15 @@ impl Array {
         let sums = |values: &Array| self.mul(0.0)?.scatter_add(axis, indices, values);
         let counts = sums(&values.each(|_| 1.0)?)?;
         counts.select(sums(values)?.div(&counts)?, self)
+    }
+
+    fn scatter_max(&self, axis: usize, indices: &Array, values: &Array) -> Result<Array> {
+        let places = Array::new(self.shape(), (0..self.len()).map(|place| place as f64).collect());
+        let mut largest = self.clone();
+        for (&place, &value) in places.gather(axis, indices)?.values.iter().zip(&values.values) {
+            largest.values[place as usize] = largest.values[place as usize].max(value);
+        }
+        Ok(largest)
     }
 
     fn scatter_add_rows(&self, indices: &Array, rows: usize) -> Result<Array> {
@@ -121,4 +132,39 @@ on_each_device! {
         let bytes = Tensor::from_slice(&[1u8, 2, 3, 4, 5, 6], [2, 3])?;
         assert_eq!(bytes.gather_rows(&Tensor::from_slice(&[1u16, 0], [2])?)?.to_vec::<u8>()?, [4, 5, 6, 1, 2, 3]);
     }
+}
+
+#[test]
+fn scatter_max() {
+    macro_rules! largest {
+        () => {
+            |[x, values]| x.scatter_max(0, &x.integers(&[9, 4], 5)?, values)
+        };
+    }
+    on_cpu(|_| run(Mode::Run, &[[&[5, 4], &[9, 4]]], largest!(), largest!()));
+}
+
+#[test]
+fn equal_maxima_share_the_gradient_and_nan_wins() {
+    on_cpu(|_| {
+        let (base, indices) = (
+            Tensor::from_slice(&[2.0f32, -9.0, -1.0, 7.0], [4])?,
+            Tensor::from_slice(&[0i64, 0, 1, 1, 2], [5])?,
+        );
+        let values = Tensor::from_slice(&[2.0f32, 2.0, -3.0, -2.0, -4.0], [5])?;
+        for [largest, gradient] in
+            both_ways([&values], |[values]| with_slope(values, |own| base.scatter_max(0, &indices, own)))?
+        {
+            assert_values(&largest, &[2.0, -2.0, -1.0, 7.0]);
+            assert_values(&gradient, &[1.0 / 3.0, 1.0 / 3.0, 0.0, 1.0, 0.0]);
+        }
+        let spoiled = Tensor::from_slice(&[-f32::NAN, 5.0, f32::NEG_INFINITY, -10.0, 0.0], [5])?;
+        let largest = base.scatter_max(0, &indices, &spoiled)?.to_vec::<f32>()?;
+        assert!(largest[0].is_nan() && largest[1..] == [-9.0, 0.0, 7.0], "{largest:?}");
+        assert_fails(
+            base.scatter_max(0, &indices.add(2)?, &values),
+            &["index 4 at position 4 is outside 0..4"],
+        );
+        Ok(())
+    });
 }

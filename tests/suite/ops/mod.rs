@@ -4,6 +4,7 @@ mod attention;
 mod batch_norm;
 mod composed;
 mod conv;
+mod ctc;
 mod custom;
 mod elementwise;
 mod gather;

@@ -1,12 +1,14 @@
 //! Picking rows by index, and its reverse: adding rows up by index.
 //!
-//! Each operation takes the inputs of any number of tables, one table after the other, and gives an output for each.
+//! Each operation on rows takes the inputs of any number of tables, one table after the other, and gives an output for each.
 
 mod cpu;
 mod cuda;
+mod max;
 
 use hotloop_hl::{Result, ensure};
 
+pub use self::max::ScatterMax;
 use crate::cuda::Compiler;
 use crate::op::expect_dense;
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
