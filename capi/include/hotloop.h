@@ -172,6 +172,16 @@ typedef struct {
 // Receives one message, on any thread. It must not call Hotloop or throw.
 typedef void (*hotloop_logger)(int32_t level, const char *message, void *context);
 
+// Some of an optimizer's parameters, with settings of their own.
+typedef struct {
+  // Chooses them by name, as for `hotloop_params_set_frozen`. Those that an earlier group has stay there.
+  const char *pattern;
+  // Of "lr" and "weight_decay". What is not set is the optimizer's.
+  const hotloop_setting *settings;
+  // How many settings there are.
+  size_t count;
+} hotloop_param_group;
+
 // What each rank of a group does. It returns 0 or a status.
 typedef int (*hotloop_rank_function)(void *context, size_t rank, size_t ranks);
 
@@ -459,14 +469,27 @@ hotloop_status hotloop_optimizer_create(hotloop_params *params,
                                         size_t count,
                                         hotloop_optimizer **optimizer);
 
+// As `hotloop_optimizer_create`, with groups of parameters that have their own settings.
+//
+// # Safety
+// `kind` and the patterns are C strings, and each array holds as much as it is said to.
+hotloop_status hotloop_optimizer_create_with_groups(hotloop_params *params,
+                                                    const char *kind,
+                                                    const hotloop_setting *settings,
+                                                    size_t count,
+                                                    const hotloop_param_group *groups,
+                                                    size_t group_count,
+                                                    hotloop_optimizer **optimizer);
+
 // Updates the parameters from `gradients`, averaged with any that were accumulated and with other ranks'.
 hotloop_status hotloop_optimizer_update(hotloop_optimizer *optimizer, hotloop_gradients *gradients);
 
 // Keeps `gradients` for the next update, weighted by how many things their loss averaged over.
 hotloop_status hotloop_optimizer_accumulate(hotloop_optimizer *optimizer, hotloop_gradients *gradients);
 
-// Changes the learning rate, which the schedule multiplies. Recorded steps see it.
-hotloop_status hotloop_optimizer_set_lr(hotloop_optimizer *optimizer, double lr);
+// Changes the learning rate, which the schedule multiplies, but not that of a group with its own. Recorded steps see it.
+hotloop_status hotloop_optimizer_set_lr(hotloop_optimizer *optimizer,
+                                        double lr);
 
 // Calls `function` on each of `devices`, as a worker with a thread of its own, and waits for all. With no
 // devices it is called once, as this process's part of what torchrun, mpirun or srun has started.
@@ -504,6 +527,15 @@ hotloop_status hotloop_params_get(hotloop_params *params, const char *name, hotl
 // # Safety
 // `name` is a C string.
 hotloop_status hotloop_params_set(hotloop_params *params, const char *name, hotloop_tensor *value);
+
+// Freezes or thaws the parameters whose names fit `pattern`, such as "encoder.*". It has a shell's wildcards, and must fit
+// at least one. A frozen parameter gets no gradient and no update. Steps that use it are recorded again.
+//
+// # Safety
+// `pattern` is a C string.
+hotloop_status hotloop_params_set_frozen(hotloop_params *params,
+                                         const char *pattern,
+                                         bool frozen);
 
 // Writes the weights to a safetensors file, with PyTorch's names and layouts.
 //

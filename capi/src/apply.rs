@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use hotloop::parallel::{self, Reduction};
 use hotloop::sparse::{Pruning, SparseMatrix};
 use hotloop::{ConvNdOptions, ConvOptions, CrossEntropy, DType, PoolOptions, Resize, Result, Scalar, Tensor};
-use hotloop_hl::error;
+use hotloop_hl::{ensure, error};
 
 use crate::arguments::{array, text, whole};
 use crate::device::device_at;
@@ -38,9 +38,11 @@ fn scalar(number: f64, tensor: &Tensor) -> Scalar {
     }
 }
 
-fn window(size: f64, stride: f64, padding: f64) -> Result<PoolOptions> {
-    let [size, stride, padding] = [size, stride, padding].map(whole::<usize>);
-    Ok(PoolOptions::new(size?).stride(stride?).padding(padding?))
+/// From the size, the stride, the padding, and perhaps the switch `ceil_mode`.
+fn window(numbers: &[f64]) -> Result<PoolOptions> {
+    let [size, stride, padding] = [0, 1, 2].map(|position| whole::<usize>(numbers[position]));
+    ensure!(matches!(numbers[3..], [] | [0.0 | 1.0]), "ceil_mode is 0 or 1");
+    Ok(PoolOptions::new(size?).stride(stride?).padding(padding?).ceil_mode(numbers[3..] == [1.0]))
 }
 
 pub fn conv_options(stride: usize, padding: usize, dilation: usize, groups: usize) -> ConvOptions {
@@ -147,6 +149,10 @@ fn apply(name: &str, inputs: &[Tensor], numbers: &[f64]) -> Result<Tensor> {
         ("gather", [x, indices], &[along]) => x.gather(axis(along)?, indices),
         ("scatter", [x, indices, values], &[along]) => x.scatter(axis(along)?, indices, values),
         ("scatter_add", [x, indices, values], &[along]) => x.scatter_add(axis(along)?, indices, values),
+        ("scatter_max", [x, indices, values], &[along]) => x.scatter_max(axis(along)?, indices, values),
+        ("ctc_loss", [x, labels, steps, counts], &[blank]) => {
+            x.ctc_loss(labels, [steps, counts], whole(blank)?)
+        }
         ("linear", [x, weight, bias @ ..], []) if bias.len() < 2 => x.linear(weight, bias.first()),
         ("conv2d", [x, weight, bias @ ..], &[stride, padding, dilation, groups]) if bias.len() < 2 => {
             let options = conv_options(whole(stride)?, whole(padding)?, whole(dilation)?, whole(groups)?);
@@ -158,8 +164,8 @@ fn apply(name: &str, inputs: &[Tensor], numbers: &[f64]) -> Result<Tensor> {
         ("conv3d", [x, weight, bias @ ..], &[stride, padding, dilation, groups]) if bias.len() < 2 => {
             x.conv3d(weight, bias.first(), conv_nd_options([stride, padding, dilation], groups)?)
         }
-        ("max_pool2d", [x], &[size, stride, padding]) => x.max_pool2d(window(size, stride, padding)?),
-        ("avg_pool2d", [x], &[size, stride, padding]) => x.avg_pool2d(window(size, stride, padding)?),
+        ("max_pool2d", [x], [_, _, _] | [_, _, _, _]) => x.max_pool2d(window(numbers)?),
+        ("avg_pool2d", [x], [_, _, _] | [_, _, _, _]) => x.avg_pool2d(window(numbers)?),
         ("cross_entropy", [logits, labels], &[ignored, smoothing]) => {
             CrossEntropy::new().ignore(whole(ignored)?).smoothing(smoothing).mean(logits, labels)
         }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use hotloop::sparse::Sparsity;
 use hotloop::{
-    BatchNorm2d, Conv2d, ConvTranspose2d, Dropout, Embedding, GroupNorm, Gru, LayerNorm, Linear, Lstm,
-    Params, Result, RmsNorm, Tensor,
+    BatchNorm1d, BatchNorm2d, BatchNorm3d, Conv2d, ConvTranspose2d, Dropout, Embedding, GroupNorm, Gru,
+    LayerNorm, Linear, Lstm, Params, Result, RmsNorm, Tensor,
 };
 use hotloop_hl::error;
 
@@ -54,6 +54,14 @@ fn make(kind: &str, params: Params, settings: &Settings) -> Result<Forward> {
             Arc::new(move |input: &Tensor| Ok(layer.forward(input)?.0))
         }};
     }
+    macro_rules! batch_norm {
+        ($kind:ident) => {
+            forward!(["channels", "epsilon", "momentum"], {
+                let norm = with($kind::new(params, size("channels")?)?, epsilon, $kind::epsilon);
+                with(norm, settings.number("momentum"), $kind::momentum)
+            })
+        };
+    }
     Ok(match kind {
         "linear" => forward!(["inputs", "outputs", "bias", "sparse"], {
             let new = if has_bias { Linear::new } else { Linear::without_bias };
@@ -87,10 +95,9 @@ fn make(kind: &str, params: Params, settings: &Settings) -> Result<Forward> {
                 with(RmsNorm::new(params, size("width")?)?, epsilon, RmsNorm::epsilon)
             )
         }
-        "batch_norm2d" => forward!(["channels", "epsilon", "momentum"], {
-            let norm = with(BatchNorm2d::new(params, size("channels")?)?, epsilon, BatchNorm2d::epsilon);
-            with(norm, settings.number("momentum"), BatchNorm2d::momentum)
-        }),
+        "batch_norm1d" => batch_norm!(BatchNorm1d),
+        "batch_norm2d" => batch_norm!(BatchNorm2d),
+        "batch_norm3d" => batch_norm!(BatchNorm3d),
         "dropout" => forward!(["probability"], Dropout::new(settings.number("probability").unwrap_or(0.5))?),
         "lstm" => recurrent!(Lstm),
         "gru" => recurrent!(Gru),

@@ -4,8 +4,8 @@ use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use hotloop::{DType, Params, Precision, Weights};
-use hotloop_hl::error;
+use hotloop::{DType, Param, Params, Precision, Result, Weights};
+use hotloop_hl::{ensure, error};
 
 use crate::arguments::{path, text};
 use crate::handle::Handles;
@@ -20,6 +20,15 @@ pub struct SnapshotHandle;
 
 pub static PARAMS: Handles<ParamsHandle, Params> = Handles::new("set of parameters");
 pub static SNAPSHOTS: Handles<SnapshotHandle, Arc<Weights>> = Handles::new("snapshot");
+
+/// The parameters that have a name which fits `pattern`. There is at least one.
+pub fn matching(params: &Params, pattern: &str) -> Result<Vec<Param>> {
+    let own = glob::Pattern::new(pattern).map_err(|cause| error!(Invalid, "{pattern:?}: {cause}"))?;
+    let found =
+        Vec::from_iter(params.named().into_iter().filter(|(name, _)| own.matches(name)).map(|own| own.1));
+    ensure!(!found.is_empty(), "no parameter's name fits {pattern:?}");
+    Ok(found)
+}
 
 /// An empty set whose layers compute in HOTLOOP_F32 or HOTLOOP_BF16. The master weights are always floats.
 #[unsafe(no_mangle)]
@@ -78,6 +87,25 @@ pub unsafe extern "C" fn hotloop_params_set(
 ) -> Status {
     // SAFETY: the caller's promise.
     call(|| PARAMS.get(params)?.get(unsafe { text(name, "the name") }?)?.assign(&*TENSORS.get(value)?))
+}
+
+/// Freezes or thaws the parameters whose names fit `pattern`, such as "encoder.*". It has a shell's wildcards, and must fit
+/// at least one. A frozen parameter gets no gradient and no update. Steps that use it are recorded again.
+///
+/// # Safety
+/// `pattern` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hotloop_params_set_frozen(
+    params: *mut ParamsHandle,
+    pattern: *const c_char,
+    frozen: bool,
+) -> Status {
+    call(|| {
+        // SAFETY: the caller's promise.
+        let found = matching(&PARAMS.get(params)?, unsafe { text(pattern, "the pattern") }?)?;
+        found.iter().for_each(|param| param.set_frozen(frozen));
+        Ok(())
+    })
 }
 
 /// Writes the weights to a safetensors file, with PyTorch's names and layouts.

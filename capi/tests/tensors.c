@@ -64,6 +64,7 @@ static void operations_along_an_axis(void) {
   HOLDS(apply("slice_by", OF(x), WITH(0, 1, 4, 2)), 4, 3);
   HOLDS(apply("scatter", OF(x, ids, pair), WITH(0)), 1, 4, 2, 10);
   HOLDS(apply("scatter_add", OF(x, ids, pair), WITH(0)), 2, 4, 2, 13);
+  if (on_cpu) HOLDS(apply("scatter_max", OF(x, ids, pair), WITH(0)), 1, 4, 2, 10);
   HOLDS(apply("pad_reflect", OF(x), WITH(0, 1, 2)), 4, 1, 4, 2, 3, 2, 4);
   HOLDS(apply("pad_replicate", OF(pair), WITH(0, 1, 2)), 10, 10, 1, 1, 1);
   HOLDS(apply("resize_nearest", OF(x), WITH(0, 2)), 1, 2);
@@ -79,6 +80,13 @@ static void operations_along_an_axis(void) {
   HOLDS(apply("conv3d", OF(line, taps), WITH(1, 0, 2, 1)), 12, 43);
   hotloop_tensor *logits = apply("broadcast_to", OF(apply("ln", OF(x), NONE)), WITH(2, 4));
   HOLDS(apply("cross_entropy", OF(logits, ids, x), WITH(-1)), -(3 * log(0.3) + log(0.1)) / 4);
+  hotloop_tensor *square = apply("reshape", OF(x), WITH(1, 1, 2, 2));
+  HOLDS(apply("max_pool2d", OF(apply("pad", OF(square), WITH(3, 0, 1, 7))), WITH(2, 2, 0, 1)), 4, 7);
+  // Of two steps, the paths 1 1, 0 1 and 1 0 give the label 1.
+  hotloop_tensor *one = apply("cast", OF(floats(SHAPE(1), WITH(1))), WITH(HOTLOOP_I64));
+  logits = apply("ln", OF(apply("reshape", OF(x), WITH(1, 2, 2))), NONE);
+  if (!on_cpu) return;
+  HOLDS(apply("ctc_loss", OF(logits, apply("unsqueeze", OF(one), WITH(0)), apply("add", OF(one), WITH(1)), one), WITH(0)), -log(12 + 3 + 8));
 }
 
 static void attention_and_rotary_take_options(void) {
@@ -170,6 +178,8 @@ static void every_kind_of_layer_runs(void) {
       {"layer_norm", SETTINGS({"width", 4}), apply("normal", NONE, WITH(0, 1, 2, 4)), 4},
       {"rms_norm", SETTINGS({"width", 4}, {"epsilon", 0.1}), apply("uniform", NONE, WITH(0, 1, 2, 4)), 4},
       {"batch_norm2d", SETTINGS({"channels", 2}), apply("full", NONE, WITH(1, 3, 2, 5, 5)), 5},
+      {"batch_norm1d", SETTINGS({"channels", 2}), apply("full", NONE, WITH(1, 3, 2)), 2},
+      {"batch_norm3d", SETTINGS({"channels", 2}, {"momentum", 0.5}), apply("full", NONE, WITH(1, 1, 2, 2, 3, 4)), 4},
       {"lstm", SETTINGS({"inputs", 4}, {"outputs", 8}), apply("full", NONE, WITH(1, 2, 3, 4)), 8},
       {"gru", SETTINGS({"inputs", 4}, {"outputs", 8}, {"layers", 2}, {"bidirectional", 1}), apply("full", NONE, WITH(1, 2, 3, 4)), 16},
   };
@@ -222,6 +232,29 @@ static hotloop_tensor *run_line(Line *line, double input) {
   hotloop_tensor *x = floats(SHAPE(1), WITH(input)), *loss;
   OK(hotloop_step_run(line->step, &x, &loss));
   return loss;
+}
+
+static void groups_have_their_settings_and_frozen_weights_stay(void) {
+  const char *names[] = {"body.weight", "body.bias", "head.weight", "head.bias"};
+  hotloop_params *params;
+  hotloop_optimizer *sgd;
+  hotloop_gradients *gradients;
+  OK(hotloop_params_create(HOTLOOP_F32, &params));
+  for (size_t index = 0; index < COUNT(names); index++) OK(hotloop_params_add(params, names[index], floats(SHAPE(1), WITH(2))));
+  hotloop_param_group groups[] = {{"*.bias", SETTINGS({"weight_decay", 0})}, {"head.*", SETTINGS({"lr", 0.25})}, {"neck.*", NONE}};
+  INVALID(hotloop_optimizer_create_with_groups(params, "sgd", NONE, groups, 3, &sgd), "no parameter's name fits \"neck.*\"");
+  OK(hotloop_optimizer_create_with_groups(params, "sgd", SETTINGS({"lr", 0.5}, {"weight_decay", 0.5}), groups, 2, &sgd));
+  INVALID(hotloop_params_set_frozen(params, "body", true), "no parameter's name fits");
+  for (int is_frozen = 1; is_frozen >= 0; is_frozen--) {
+    OK(hotloop_params_set_frozen(params, "body.*", is_frozen));
+    hotloop_tensor *all[COUNT(names)];
+    for (size_t index = 0; index < COUNT(names); index++) all[index] = value_of(params, names[index]);
+    hotloop_tensor *joined = apply("concat", all, COUNT(all), WITH(0));
+    if (!is_frozen) HOLDS(joined, 2, 2, 1.5, 1.5);
+    OK(hotloop_backward(apply("sum", OF(joined), NONE), &gradients));
+    OK(hotloop_optimizer_update(sgd, gradients));
+  }
+  HOLDS(value_of(params, "body.weight"), 1);
 }
 
 enum { MANY_INPUTS = 40 };
@@ -513,6 +546,7 @@ int main(void) {
   attention_and_rotary_take_options();
   every_kind_of_layer_runs();
   steps_are_recorded_once_and_adopt_snapshots();
+  groups_have_their_settings_and_frozen_weights_stay();
   a_step_takes_many_inputs();
   a_step_checks_its_function_as_often_as_it_is_told();
   errors_of_kernels_and_of_a_steps_function_name_the_c_functions();
