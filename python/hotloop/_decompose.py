@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ._memory import Meta
-from ._trace import Node, Site, copy_call
+from ._trace import TRACING, Node, Site, copy_call
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def decompose(
 
     table = {target: decomposition_table[target]} if target in decomposition_table else {}
     try:
-        with FakeTensorMode(), torch.no_grad():
+        with TRACING, FakeTensorMode(), torch.no_grad():
             tensors = [torch.empty(own.meta.shape, dtype=own.meta.dtype, device=device) for own in operands]
             module = make_fx(call, table)(*tensors)
     except Exception:  # noqa: BLE001

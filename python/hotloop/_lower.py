@@ -15,6 +15,7 @@ from ._decompose import Operand, decompose
 from ._errors import Lacking, Problem, require
 from ._memory import Meta, name_of
 from ._native import State, Tensor
+from ._origins import Origin, Origins
 from ._trace import Node, Site, is_getitem
 
 # The most elements of a constant that is worked out on the host; a mask may have more.
@@ -63,10 +64,9 @@ class Lowering:
         self.device, self.source = device, source
         self.problems: list[Problem] = []
         self.is_random = False
-        # By the ids of values, which these keep alive.
-        self.origins: dict[int, tuple[Value, str, list[Any]]] = {}
+        self.origins = Origins()
+        # By the ids of values, which this keeps alive.
         self.states: dict[int, tuple[Value, StateSlot]] = {}
-        self.rounded: dict[int, Callable[[], Tensor]] = {}
         self._expanding: list[Any] = []
 
     def run(self, nodes: list[Node], outputs: list[Node]) -> list[Tensor]:
@@ -76,7 +76,7 @@ class Lowering:
 
         def follow(group: list[Node]) -> None:
             for node in group:
-                if node.meta is None or (node.target is None and node not in read):
+                if node in slots or node.meta is None or (node.target is None and node not in read):
                     continue
                 try:
                     if all(own in slots for own in leaves((node.args, node.kwargs), Node)):
@@ -86,6 +86,8 @@ class Lowering:
                 if node not in slots:
                     slots[node] = each(node.meta, Meta, lambda meta: Slot(Tensor.full(meta.shape, 0, placeholder_type(meta))))
 
+        # Sources come first, and with them the weights' casts. Those would stand between matmuls that could be merged.
+        follow([node for node in nodes if node.target is None and node.site.checkpoint is None])
         for checkpoint, group in itertools.groupby(nodes, lambda node: node.site.checkpoint):
             part = functools.partial(follow, list(group))
             part() if checkpoint is None else _native.checkpoint(part)
@@ -131,26 +133,43 @@ class Lowering:
             return self._folded(target, args, kwargs, node, site)
         if not site.grad:
             args, kwargs = each((args, kwargs), Tensor, lambda own: own.detach() if own.is_tracked else own)
-        name = target.overloadpacket.__name__
+        origin = Origin(target.overloadpacket.__name__, args, kwargs, target)
         rule = ops.find(target)
         try:
             if rule is None:
                 result = self._decomposed(target, args, kwargs, node, site)
             else:
-                result = self._by_rule(rule, args, kwargs, node)
+                result = self._by_rule(rule, origin, leaves(node.meta, Meta))
         except Lacking as lacking:
             raise Lacking(f"{lacking} in {target}" if rule else f"the operator {target}") from None
         except _native.Error as error:
             raise Lacking(f"{target}: {error}") from None
-        result = self._as_traced(result, node.meta, target)
-        if isinstance(result, Tensor) and all(result is not own for own in args):
-            self.origins.setdefault(id(result), (result, name, args))
+        traced = self._as_traced(result, node.meta, target)
+        if isinstance(traced, list):
+            for part, own in enumerate(traced):
+                if isinstance(own, Tensor) and own not in leaves(args, Tensor):
+                    self.origins.add(own, origin._replace(part=part))
+        elif isinstance(result, Tensor) and result not in leaves(args, Tensor):
+            self.origins.add(result, origin)
+            self.origins.add(traced, origin)
+            if rule and origin.name in ops.MOVES and result.dtype == "f32":
+                self.origins.rounds_by(result, functools.partial(self._moved_in_bf16, rule, origin, node.meta))
+        return traced
+
+    def _moved_in_bf16(self, rule: ops.Rule, origin: Origin, meta: Meta) -> Any:
+        """Rounding first halves what is moved, and joins the kernel that made it."""
+        args = [self.origins.cast(tensor_of(origin.args[0]), "bf16"), *origin.args[1:]]
+        result = self._by_rule(rule, origin := origin._replace(args=args), [meta._replace(dtype=torch.bfloat16)])
+        if result is not args[0]:
+            self.origins.add(result, origin)
         return result
 
-    def _by_rule(self, rule: ops.Rule, args: list[Any], kwargs: dict[str, Any], node: Node) -> Any:
+    def _by_rule(self, rule: ops.Rule, origin: Origin, results: list[Meta]) -> Any:
+        call, args, kwargs = ops.Call(self, results), origin.args, origin.kwargs
+        if (fused := ops.idiom_of(call, origin)) is not None:
+            return fused
         if not rule.takes_constants:
             args, kwargs = each((args, kwargs), torch.Tensor, tensor_of)
-        call = ops.Call(self, leaves(node.meta, Meta))
         try:
             return rule.function(call, *args, **kwargs)
         except TypeError:
@@ -168,12 +187,7 @@ class Lowering:
             raise AssertionError(f"the rule for {target} gave shape {result.shape}, not {meta.shape}")
         if isinstance(result, torch.Tensor):
             return result.to(meta.dtype)
-        return self.cast(result, name_of(meta.dtype))
-
-    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        if tensor.dtype == dtype:
-            return tensor
-        return self.rounded[id(tensor)]() if dtype == "bf16" and id(tensor) in self.rounded else tensor.cast(dtype)
+        return self.origins.cast(result, name_of(meta.dtype))
 
     def state(self, value: Value) -> State | None:
         """The state that `value` was read from, which the caller is going to assign."""

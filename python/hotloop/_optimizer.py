@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -101,9 +102,11 @@ class Updater:
         names: dict[torch.Tensor, str],
         clip_norm: float | None,
         bf16: bool,
+        has_ranks: bool,
         previous: "Updater | None",
     ) -> None:
-        self.optimizer, self.stream = optimizer, stream
+        self.optimizer, self.stream, self.bf16, self.has_ranks = optimizer, stream, bf16, has_ranks
+        self.awaits_broadcast = has_ranks
         groups = optimizer.param_groups
         self.numbers = [numbers_of(group) for group in groups]
         # The groups whose numbers a scheduler moves. The fused kernels hold theirs as constants.
@@ -129,6 +132,14 @@ class Updater:
         rules = [self._rule(index, group, chosen[index]) for index, group in enumerate(groups)]
         self.native = _native.Optimizer(stream, list(zip(labels, self.states.values(), strict=True)), rules, clip_norm, bf16)
         self.natives = dict(zip(self.params, self.native.params, strict=True))
+        # What ranks exchange depends only on which parameters are frozen, since each rank may reach others.
+        self.exchanged = {at for at, param in enumerate(self.params) if has_ranks and param.requires_grad}
+        for param, native in self.natives.items():
+            if has_ranks and not param.requires_grad:
+                native.freeze()
+        self.hook = (
+            optimizer.register_state_dict_pre_hook(functools.partial(read_counts, weakref.ref(self))) if has_ranks else None
+        )
 
         # Each `step` of PyTorch's state is a view of this, so that one addition keeps them all right.
         on_device = any(group.get("fused") or group.get("capturable") for group in groups)
@@ -167,7 +178,7 @@ class Updater:
         found: list[object] = [len(hooks_of(self.optimizer)), *map(torch.Tensor.data_ptr, self._state_tensors())]
         for group in self.optimizer.param_groups:
             found += flags_of(group), *map(id, group["params"]), *map(torch.Tensor.data_ptr, group["params"])
-        return found
+        return found + [param.requires_grad for param in self.params if self.has_ranks]
 
     def settle(self) -> None:
         self.arrangement = self._arrangement()
@@ -189,7 +200,7 @@ class Updater:
             self.native.accumulate(gradients)
             return reached
         try:
-            for position in sorted((reached | self.accumulated) - self.adopted):
+            for position in sorted((reached | self.accumulated | self.exchanged) - self.adopted):
                 self._adopt(position)
         finally:
             self.settle()
@@ -239,9 +250,23 @@ class Updater:
         """After an error, when only the device knows which updates were made."""
         with contextlib.suppress(_native.DataError):
             self.stream.synchronize()
+        self.read_counts()
+
+    def close(self) -> None:
+        if self.hook:
+            self.hook.remove()
+            self.read_counts()
+
+    def read_counts(self) -> None:
         if self.steps._version == self.version:
             self.steps.copy_(torch.tensor(self.native.counts(), device="cpu"))
             self.version = self.steps._version
+
+
+def read_counts(updater: Callable[[], Updater | None], _optimizer: object) -> None:
+    """Only the device knows which parameters the other ranks have reached."""
+    if own := updater():
+        own.read_counts()
 
 
 def increment(steps: torch.Tensor, positions: frozenset[int]) -> torch.Tensor:

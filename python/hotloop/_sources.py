@@ -56,7 +56,8 @@ class Sources:
         require(self.trained[place_of(source)] is source, f"{self.name(source)} shares its memory with another parameter")
         param = self.updater.natives[source]
         master = param.master()
-        self.lowering.rounded[id(master)] = param.value
+        if self.updater.bf16:
+            self.lowering.origins.cast(self.lowering.origins.rounds_by(master, param.value), "bf16")
         self.written.add(source)
         return Slot(master, "a trained parameter")
 

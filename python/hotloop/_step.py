@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -13,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.utils._pytree import tree_unflatten
 
-from . import _native
+from . import _native, _ranks
 from ._arguments import describe, replaced
 from ._errors import Problem, UnsupportedError
 from ._memory import NAMES, memory
@@ -115,6 +114,10 @@ class Step:
             with self._recounting(accumulates=True):
                 self._stream.synchronize()
 
+    def peak_memory(self) -> int:
+        """The most bytes that Hotloop has held on the step's device, in this process. PyTorch's allocator does not count them."""
+        return self._stream.peak_memory() if self._device else 0
+
     def listing(self, *args: Any, **kwargs: Any) -> str:
         """The operations that such arguments would run, one to a line. The format may change."""
         with self._selected(args, kwargs, accumulates=False) as (_, _, body, inputs):
@@ -126,7 +129,12 @@ class Step:
                 self._recorded.prepare(body, inputs, self._their_stream())
                 recording.is_ready = True
             updater, traced = self._updater, variant.trace
-            assert updater and traced.outputs and traced.structure is not None
+            assert updater and self._device and traced.outputs and traced.structure is not None
+            if updater.awaits_broadcast:
+                _ranks.broadcast(
+                    self._stream, dict.fromkeys([*updater.params, *variant.names]), self._device, self._their_stream()
+                )
+                updater.awaits_broadcast = False
             results = [torch.empty(own.meta.shape, dtype=own.meta.dtype, device=self._device) for own in variant.outputs]
             outputs = [memory(self._stream, own, dense=True) for own in results]
             # From PyTorch's generator, so that `manual_seed` and `set_rng_state` decide it.
@@ -160,7 +168,8 @@ class Step:
         tensors: list[torch.Tensor] = []
         signature = describe((args, kwargs), tensors)
         device = self._placed(tensors)
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+        with torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext():
             variant = self._variant(signature, args, kwargs, tensors)
             if not (self._updater and self._updater.is_current()):
                 self._renew(variant)
@@ -194,7 +203,8 @@ class Step:
         if device != self._device:
             self._drop_updater()
             self._variants.clear()
-            self._stream = _native.Stream(device.index if device.type == "cuda" else None)
+            self._rank = _ranks.own(device)
+            self._stream = _native.Stream(device.index if device.type == "cuda" else None, self._rank)
             self._recorded, self._device = _native.Step(self._stream), device
         return device
 
@@ -237,6 +247,7 @@ class Step:
         except _native.DataError:
             updater.recount()
             raise
+        updater.close()
         if updater.pending:
             raise Error("the optimizer or its tensors changed after accumulate(), so the parts since the last update are dropped")
 
@@ -245,7 +256,7 @@ class Step:
         previous = self._updater
         self._drop_updater()
         if not any(problems_of(self._optimizer)) and any(own.dtype == torch.float32 for own in self._optimized()):
-            settings = variant.names, self._clip_norm, self._bf16
+            settings = variant.names, self._clip_norm, self._bf16, self._rank is not None
             self._updater = Updater(self._optimizer, self._stream, self._device, *settings, previous)
             # A parameter that Hotloop could not write where it lay has moved.
             variant.places = variant.present_places()
@@ -262,8 +273,6 @@ class Step:
         problems += [
             Problem(f"a result of type {own.meta.dtype}") for own in variant.outputs if own.meta and own.meta.dtype not in NAMES
         ]
-        if (count := ranks()) > 1:
-            problems.append(Problem(f"a job of {count} ranks, whose gradients would not be averaged"))
         if problems or self._updater is None:
             raise UnsupportedError(problems or [Problem("the optimizer has no float32 parameter")])
         if not traced.outputs or not isinstance(traced.outputs[0], Node):
@@ -280,12 +289,6 @@ class Step:
         recording.is_random = sources.lowering.is_random
         recording.written = [own for own in sources.written if not (accumulates and own.requires_grad)]
         return outputs
-
-
-def ranks() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return int(torch.distributed.get_world_size())
-    return int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def compile(

@@ -11,9 +11,11 @@ import operator
 import os
 import random
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from types import FrameType
 from typing import Any
 
@@ -24,12 +26,14 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only
 
-from ._errors import Problem
+from ._errors import Problem, UnsupportedError
 from ._memory import Meta
-from ._watch import Watch
+from ._watch import PLAIN, Watch
 
 TORCH, OWN = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 FUNCTION, CHECKPOINT = (os.path.join(TORCH, *file) for file in (["autograd", "function.py"], ["utils", "checkpoint.py"]))
+# PyTorch traces with settings of the whole process.
+TRACING = threading.RLock()
 
 # Calls that bring a tensor's value to Python, each with an answer that lets the trace go on and find more.
 READS: dict[str, Callable[[torch.Tensor], Any]] = {
@@ -41,6 +45,32 @@ READS: dict[str, Callable[[torch.Tensor], Any]] = {
 }
 DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent", "DynamicOutputShape", "PendingUnbacked")
 AUTOGRAD = {"backward", "grad", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+
+
+# While PyTorch's own CTC is traced, it reads the lengths.
+LIBRARY = torch.library.Library("hotloop", "FRAGMENT")
+LIBRARY.define(
+    "ctc_loss(Tensor x, Tensor labels, Tensor steps, Tensor counts, int blank, int reduction, bool zero_infinity) -> Tensor"
+)
+
+
+@torch.library.register_fake("hotloop::ctc_loss", lib=LIBRARY)
+def ctc_shape(x: torch.Tensor, labels: Any, steps: Any, counts: Any, blank: int, reduction: int, zero_infinity: bool) -> Any:
+    return x.new_empty(x.shape[1:-1] if reduction == 0 else (), dtype=torch.float32)
+
+
+def ctc_loss(
+    log_probs: torch.Tensor,
+    targets: torch.Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Any:
+    lengths = (torch.as_tensor(own, device=log_probs.device) for own in (input_lengths, target_lengths))
+    code = ["none", "mean", "sum"].index(reduction)
+    return torch.ops.hotloop.ctc_loss(log_probs, targets.long(), *lengths, blank, code, zero_infinity)
 
 
 def ones(shape: Sequence[int]) -> Any:
@@ -256,7 +286,7 @@ class Tracer(TorchFunctionMode):
             if name != "__bool__" or id(args[0]) not in self.false:
                 self.refuse("a branch on a tensor's value" if name == "__bool__" else f"reading a tensor's value by {name}()")
             return READS[name](args[0])
-        result = func(*args, **kwargs)
+        result = (ctc_loss if func is torch.nn.functional.ctc_loss else func)(*args, **kwargs)
         if func is torch.lstm and isinstance(args[1], (tuple, list)) and result[1].ndim == 4:
             # PyTorch 2.10 gives the last states an axis too many while it traces.
             result = (result[0], *(own.squeeze(1) for own in result[1:]))
@@ -312,6 +342,8 @@ def trace(
             with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False), tracer:
                 returned = call(stand_ins)
             leaves, result.structure = tree_flatten(returned)
+            for kind in {type(leaf).__name__ for leaf in leaves if not isinstance(leaf, (torch.Tensor, *PLAIN, Enum))}:
+                result.problems.append(Problem(f"a result of class {kind}; return tensors, also in lists and dictionaries"))
             result.outputs = [tracer.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         except Exception as error:  # noqa: BLE001
             raised.append(error)
@@ -322,9 +354,11 @@ def trace(
                 result.problems.append(tracer.site(frames).problem("a size or a branch that depends on a tensor's value"))
         raise Stop
 
+    if wrapped := [path for module, path in watch.paths.items() if isinstance(module, nn.parallel.DistributedDataParallel)]:
+        raise UnsupportedError([Problem("DistributedDataParallel; a step averages by itself, so call the .module", wrapped[0])])
     before = random_states()
     try:
-        with contextlib.suppress(Stop):
+        with TRACING, contextlib.suppress(Stop):
             torch.export.export(Root(weakref.ref(run)), (), strict=False)
     finally:
         undo_side_effects(result)

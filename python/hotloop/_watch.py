@@ -6,12 +6,16 @@ every attribute of every module on the way. The same walk finds the modules' nam
 
 import dis
 import functools
+import glob
 import inspect
 import operator
+import os
+import sys
 import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +49,35 @@ class Cell:
         self.cell.cell_contents = value
 
 
+class Attributes:
+    """Those of a class, or an object's slots, as a dictionary."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+
+    def get(self, key: str, default: object) -> Any:
+        return getattr(self.owner, key, default)
+
+    def __setitem__(self, key: str, value: object) -> None:
+        setattr(self.owner, key, value)
+
+
+class Contents:
+    """The elements of a set, a deque or a NumPy array, as a dictionary of one entry. They cannot be put back."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.last: object = None
+
+    def get(self, _key: str, _default: object) -> Any:
+        present = tuple(self.owner) if isinstance(self.owner, (set, deque)) else self.owner.tobytes()
+        self.last = self.last if is_equal(self.last, present) else present
+        return self.last
+
+    def __setitem__(self, _key: str, _value: object) -> None:
+        pass
+
+
 class Change(NamedTuple):
     label: str
     old: Any
@@ -52,11 +85,41 @@ class Change(NamedTuple):
     undo: Callable[[], None]
 
 
+@functools.cache
+def installed_folders() -> tuple[str, ...]:
+    """With those that `pip install --target` has filled."""
+    folders = (os.path.abspath(folder) for folder in sys.path[1:])
+    return *INSTALLED, *(own + os.sep for own in folders if own != os.getcwd() and glob.glob("*.dist-info", root_dir=own))
+
+
+def is_installed(file: str) -> bool:
+    return file.startswith(installed_folders()) or "-packages" in file
+
+
 def is_users(function: object) -> bool:
-    if not isinstance(function, FunctionType):
-        return False
-    file = function.__code__.co_filename
-    return not (file.startswith(INSTALLED) or "-packages" in file)
+    return isinstance(function, FunctionType) and not is_installed(function.__code__.co_filename)
+
+
+@functools.lru_cache(maxsize=1024)
+def users_bases(kind: type) -> list[type]:
+    files = ((base, getattr(sys.modules.get(base.__module__), "__file__", None) or "") for base in kind.__mro__)
+    return [base for base, file in files if base.__module__ not in sys.builtin_module_names and not is_installed(file)]
+
+
+@functools.lru_cache(maxsize=4096)
+def reached(kind: type, names: frozenset[str]) -> tuple[list[Any], frozenset[str]]:
+    """The methods and properties of a class that `names` lead to, also through one another; and all the names on the way."""
+    bases, methods, pending, found = [own for own in kind.__mro__ if own is not nn.Module], [], set(names), set(names)
+    while pending:
+        name = pending.pop()
+        for member in (vars(base)[name] for base in bases if name in vars(base)):
+            member = member.fget if isinstance(member, property) else member
+            member = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
+            if isinstance(member, FunctionType) and isinstance(method := inspect.unwrap(member), FunctionType):
+                methods.append(method)
+                pending |= names_in(method.__code__)[0] - found
+                found |= pending
+    return methods, frozenset(found)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -92,6 +155,7 @@ class Watch:
         self._wholes: list[tuple[str, Any, dict[Any, Any]]] = []
         self._fields: list[tuple[str, Any, str, Any]] = []
         self._seen: dict[object, object] = {}
+        self._followed: dict[int, set[str]] = {}
         for kind in HOOKS:
             self._whole("the global hooks", getattr(nn.modules.module, f"_global_{kind}"))
         self._visit("loss_fn", function, frozenset())
@@ -144,23 +208,33 @@ class Watch:
                         yield Problem(f"a {what}", path, line_of(hook))
 
     def add_module(self, label: str, root: nn.Module) -> None:
+        added = []
         for path, module in root.named_modules(prefix=label):
             if module in self.paths:
                 continue
             self.paths[module] = path
             self._whole(path, vars(module))
-            forward = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-            names = names_in(forward)[0] if forward else frozenset()
             for name, value in vars(module).items():
                 if isinstance(value, (dict, list)):
                     # A module's own dictionaries hold its attributes.
                     self._whole(path if name in ("_parameters", "_buffers", "_modules") else f"{path}.{name}", value)
-                elif name in names:
-                    self._visit(f"{path}.{name}", value, names)
-        for kind in {type(module) for module in root.modules()}:
-            for method in chain.from_iterable(vars(base).values() for base in kind.__mro__[:-2]):
-                if is_users(method):
-                    self._visit(method.__name__, method, frozenset())
+            added.append(module)
+        for module in added:
+            self._visit(self.paths[module], module, frozenset(["forward"]))
+
+    def _class(self, kind: type, names: frozenset[str]) -> frozenset[str]:
+        """Follows the methods and the class attributes that `names` lead to. Returns those names with the methods' own."""
+        methods, names = reached(kind, names)
+        for method in methods:
+            self._visit(method.__name__, method, frozenset())
+        for base in users_bases(kind):
+            for name in sorted(vars(base).keys() & names):
+                if not hasattr(vars(base)[name], "__get__") and not name.startswith("__"):
+                    self._field(f"{kind.__name__}.{name}", self._adapter(kind), name, names)
+        return names
+
+    def _adapter(self, owner: object) -> Any:
+        return self._seen.setdefault((id(owner), Attributes), Attributes(owner))
 
     def _is_new(self, key: object, kept: object) -> bool:
         if key in self._seen:
@@ -169,7 +243,7 @@ class Watch:
         return True
 
     def _whole(self, label: str, container: Any) -> None:
-        if self._is_new(id(container), container):
+        if self._is_new((id(container), Watch), container):
             self._wholes.append((label, container, entries(container)))
 
     def _field(self, label: str, owner: Any, key: str, names: frozenset[str]) -> None:
@@ -180,10 +254,21 @@ class Watch:
 
     def _visit(self, label: str, value: Any, names: frozenset[str]) -> None:
         """`names` are the attributes that the code which holds `value` may read."""
-        if isinstance(value, (*PLAIN, torch.Tensor)) or not self._is_new((id(value), names), value):
+        if isinstance(value, (*PLAIN, torch.Tensor)):
             return
+        # Each name is followed once from each value, or the walk would take exponential time.
+        is_new, followed = self._is_new(id(value), value), self._followed.setdefault(id(value), set())
+        names -= followed
+        if not (is_new or names):
+            return
+        followed |= names
         if isinstance(value, nn.Module):
-            self.add_module(label, value)
+            if value not in self.paths:
+                self.add_module(label, value)
+            # The entries of its own dictionaries are watched already.
+            names, own = self._class(type(value), names), vars(value) | value._modules
+            for name in sorted(names & own.keys()):
+                self._visit(f"{self.paths[value]}.{name}", own[name], names)
         elif isinstance(value, (dict, list, tuple)):
             if len(value) <= LONGEST:
                 if not isinstance(value, tuple):
@@ -191,6 +276,9 @@ class Watch:
                 items: Iterable[Any] = list(value.items()) if isinstance(value, dict) else enumerate(value)
                 for key, item in items:
                     self._visit(f"{label}.{key}", item, names)
+        elif isinstance(value, (set, deque, getattr(sys.modules.get("numpy"), "ndarray", set))):
+            if (len(value) if isinstance(value, (set, deque)) else getattr(value, "size", 0)) <= LONGEST:
+                self._field(label, Contents(value), "", frozenset())
         elif isinstance(value, functools.partial):
             code = getattr(inspect.unwrap(value.func), "__code__", None)
             self._visit(label, (value.func, *value.args, value.keywords), names_in(code)[0] if code else names)
@@ -200,7 +288,7 @@ class Watch:
             self._visit("self", value.__self__, names_in(code)[0] if code else names)
         elif isinstance(value, FunctionType):
             self._function(inspect.unwrap(value), names)
-        elif isinstance(getattr(value, "__dict__", None), dict):
+        else:
             self._object(label, value, names)
 
     def _function(self, function: Any, names: frozenset[str]) -> None:
@@ -214,19 +302,20 @@ class Watch:
         self._visit(function.__name__, (function.__defaults__, function.__kwdefaults__), names | own)
 
     def _object(self, label: str, value: Any, names: frozenset[str]) -> None:
-        if inspect.ismodule(value):
-            file = vars(value).get("__file__")
-            if not file or file.startswith(INSTALLED) or "-packages" in file:
-                return
-        for name in sorted(names | {"__call__"}):
-            if name in vars(value):
-                self._field(f"{label}.{name}", vars(value), name, names)
-                continue
-            method = getattr(type(value), name, None)
-            method = method.fget if isinstance(method, property) else method
-            if isinstance(method, FunctionType) and is_users(inspect.unwrap(method)):
-                self._visit(label, method, frozenset())
-                self._visit(label, value, names_in(inspect.unwrap(method).__code__)[0])
+        if inspect.ismodule(value) and is_installed(vars(value).get("__file__") or INSTALLED[0]):
+            return
+        if isinstance(value, type):
+            self._class(value, names)
+            return
+        kind: type = type(value)
+        own = getattr(value, "__dict__", None)
+        names = self._class(kind, names | {"__call__"}) if users_bases(kind) else names
+        # What the class has may be set on the object later.
+        for name in sorted(names.intersection(chain(own if isinstance(own, dict) else (), *map(vars, users_bases(kind))))):
+            if isinstance(getattr(kind, name, None), MemberDescriptorType):
+                self._field(f"{label}.{name}", self._adapter(value), name, names)
+            elif isinstance(own, dict):
+                self._field(f"{label}.{name}", own, name, names)
 
 
 def line_of(function: object) -> str:

@@ -5,6 +5,7 @@
 mod error;
 mod memory;
 mod optimizer;
+mod ranks;
 mod step;
 mod tensor;
 
@@ -16,6 +17,8 @@ mod _native {
     use super::memory::{Memory, State, Stream};
     #[pymodule_export]
     use super::optimizer::{Gradients, Group, Optimizer, Param};
+    #[pymodule_export]
+    use super::ranks::Rank;
     #[pymodule_export]
     use super::step::{Step, checkpoint, in_layer};
     #[pymodule_export]

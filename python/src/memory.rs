@@ -3,25 +3,32 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use hotloop::hl::collective::{Communicator, CommunicatorGuard};
 use hotloop::hl::{ALIGNMENT, Buffer, StreamGuard};
 use hotloop::{DType, Device, View, Worker};
 use pyo3::prelude::*;
 
 use crate::error::{Result, invalid};
+use crate::ranks::Rank;
 use crate::tensor::{Tensor, dtype_of};
 
-/// A stream of Hotloop's own. Any Python thread may use it.
+/// The GPU of this index, or else the CPU.
+pub fn device_of(gpu: Option<u32>) -> Device {
+    gpu.map_or(Device::CPU, Device::Cuda)
+}
+
+/// A stream of Hotloop's own, and the rank that works on it. Any Python thread may use it.
 #[pyclass(frozen, from_py_object, module = "hotloop._native")]
 #[derive(Clone)]
-pub struct Stream(pub hotloop::Stream);
+pub struct Stream(pub hotloop::Stream, Option<Rank>);
 
 impl Stream {
     /// Makes the calling thread work on this stream, and wait for nothing.
-    pub fn enter(&self) -> hotloop::Result<StreamGuard> {
+    pub fn enter(&self) -> hotloop::Result<(StreamGuard, CommunicatorGuard)> {
         let guard = Worker::use_stream(&self.0);
         Worker::set_device(self.0.device())?;
         Worker::set_sync_flag(false);
-        Ok(guard)
+        Ok((guard, Communicator::make_current(self.1.as_ref().map(|rank| &rank.0))))
     }
 
     /// Runs `action` after the work so far on PyTorch's stream `theirs`, and before its later work. On a CPU that
@@ -47,16 +54,26 @@ impl Stream {
 
 #[pymethods]
 impl Stream {
-    /// On the GPU of this index, or else on the CPU.
     #[new]
-    fn new(gpu: Option<u32>) -> Result<Stream> {
-        Ok(Stream(hotloop::Stream::new(gpu.map_or(Device::CPU, Device::Cuda))?))
+    fn new(gpu: Option<u32>, rank: Option<Rank>) -> Result<Stream> {
+        Ok(Stream(hotloop::Stream::new(device_of(gpu))?, rank))
     }
 
     /// What the address of a state is a multiple of.
     #[getter]
     fn alignment(&self) -> usize {
         Buffer::least_alignment(self.0.device())
+    }
+
+    /// The most bytes that Hotloop has held on the device.
+    fn peak_memory(&self) -> Result<usize> {
+        Ok(self.0.device().memory()?.peak)
+    }
+
+    /// Fills `target`, which is dense, with what rank 0 has there.
+    fn broadcast(&self, py: Python<'_>, target: Memory, theirs: usize) -> Result<()> {
+        let fill = || target.fill(&hotloop::parallel::broadcast(&target.shared()?, 0)?);
+        Ok(py.detach(|| self.between(theirs, fill))?)
     }
 
     fn synchronize(&self, py: Python<'_>) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use hotloop::hl::collective::Communicator;
 use hotloop::optim::{self, AdamWRule, Rule, SgdRule, Slot};
 use hotloop::{Params, Precision};
 use parking_lot::Mutex;
@@ -23,6 +24,10 @@ impl Param {
 
     fn value(&self) -> Result<Tensor> {
         Ok(Tensor(self.0.value()?))
+    }
+
+    fn freeze(&self) {
+        self.0.set_frozen(true);
     }
 
     fn has_gradient(&self, gradients: &Gradients) -> bool {
@@ -108,7 +113,9 @@ impl Optimizer {
         clip_norm: Option<f64>,
         bf16: bool,
     ) -> Result<Optimizer> {
+        // Ranks get rank 0's weights only once the step is known to compile.
         let _current = stream.enter()?;
+        let _alone = Communicator::make_current(None);
         let all = Params::new(if bf16 { Precision::Bf16 } else { Precision::F32 });
         let params = weights.into_iter().map(|(name, master)| all.adopt(&name, master.0).map(Param));
         let params = params.collect::<hotloop::Result<_>>()?;

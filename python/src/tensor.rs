@@ -6,7 +6,7 @@ use hotloop::{
 };
 use pyo3::prelude::*;
 
-use crate::error::{Result, invalid};
+use crate::error::{Result, call_back, invalid};
 use crate::memory::State;
 use crate::optimizer::Gradients;
 
@@ -154,6 +154,7 @@ methods! {
         pad_reflect(axis: i32, sizes: Pair) => x.pad_reflect(axis, sizes);
         pad_replicate(axis: i32, sizes: Pair) => x.pad_replicate(axis, sizes);
         flip(axis: i32) => x.flip(axis);
+        contiguous() => x.contiguous();
 
         vector_norm_keepdim(order: f64, axes: Vec<i32>) => x.vector_norm_keepdim(order, &axes[..]);
         argmax(axis: i32) => x.argmax(axis);
@@ -167,7 +168,11 @@ methods! {
         scatter_add_rows(indices: Tensor, rows: usize) => x.scatter_add_rows(&indices.0, rows);
         gather(axis: i32, indices: Tensor) => x.gather(axis, &indices.0);
         scatter_add(axis: i32, indices: Tensor, values: Tensor) => x.scatter_add(axis, &indices.0, &values.0);
+        scatter_max(axis: i32, indices: Tensor, values: Tensor) => x.scatter_max(axis, &indices.0, &values.0);
         one_hot(classes: usize, dtype: &str) => x.one_hot(classes, dtype_of(dtype)?);
+
+        ctc_loss(labels: Tensor, lengths: [Tensor; 2], blank: usize) =>
+            x.ctc_loss(&labels.0, lengths.each_ref().map(AsRef::as_ref), blank);
 
         matmul(other: Tensor) => x.matmul(&other.0);
         linear(weight: Tensor, bias: Option<Tensor>) => x.linear(&weight.0, given(&bias));
@@ -209,12 +214,24 @@ methods! {
         self.0.is_tracked()
     }
 
+    #[getter]
+    fn strides(&self) -> Vec<usize> {
+        self.0.strides().to_vec()
+    }
+
     fn __repr__(&self) -> String {
         format!("{:?}", self.0)
     }
 
     fn detach(&self) -> Tensor {
         Tensor(self.0.detach())
+    }
+
+    /// `rule` maps this tensor's gradient to that of `input`.
+    fn with_gradient(&self, input: Tensor, rule: Py<PyAny>) -> Tensor {
+        Tensor(self.0.clone().with_gradient(&[&input.0], move |back, _| {
+            call_back(|py| Ok(rule.bind(py).call1((Tensor(back.gradient.clone()),))?.extract::<Tensor>()?.0))
+        }))
     }
 
     fn backward(&self) -> Result<Gradients> {
@@ -284,14 +301,17 @@ methods! {
         Ok(Tensor(norm.forward(&self.0, &weight.0, &bias.0)?))
     }
 
-    fn attention(&self, k: Tensor, v: Tensor, masks: Masks, scale: Option<f64>, dropout: f64) -> Result<Tensor> {
-        let mut own = Attention::new().causal(masks.causal).dropout(dropout);
-        own = scale.into_iter().fold(own, Attention::scale);
+    /// With no keys and values, this tensor has all three.
+    fn attention(&self, kv: Option<[Tensor; 2]>, masks: Masks, scale: f64, dropout: f64) -> Result<Tensor> {
+        let mut own = Attention::new().causal(masks.causal).scale(scale).dropout(dropout);
         own = masks.window.into_iter().fold(own, Attention::window);
         own = given(&masks.padding).into_iter().fold(own, Attention::padding);
         own = given(&masks.mask).into_iter().fold(own, Attention::mask);
         own = given(&masks.bias).into_iter().fold(own, Attention::bias);
-        Ok(Tensor(own.forward(&self.0, &k.0, &v.0)?))
+        Ok(Tensor(match kv {
+            Some([k, v]) => own.forward(&self.0, &k.0, &v.0),
+            None => own.forward_packed(&self.0),
+        }?))
     }
 
     fn lstm(&self, weights: Vec<[Tensor; 4]>, bidirectional: bool, state: [Tensor; 2]) -> Result<[Tensor; 3]> {

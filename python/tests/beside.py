@@ -36,4 +36,12 @@ class Pair:
     def check(self):
         assert_close(self.ours.state_dict(), self.theirs.state_dict(), rtol=1e-4, atol=2e-5)
         ours, theirs = (optimizer.state_dict()["state"] for optimizer in self.optimizers)
-        assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+        # With a default device, PyTorch puts its counts of steps there.
+        assert_close(ours, theirs, rtol=1e-3, atol=1e-5, check_device=False)
+
+    def check_gradients(self, share):
+        """After one step of SGD with momentum, whose first velocity is the gradient."""
+        ours, theirs = (optimizer.state_dict()["state"] for optimizer in self.optimizers)
+        assert ours.keys() == theirs.keys()
+        ours, theirs = (torch.cat([own[key]["momentum_buffer"].flatten() for key in theirs]) for own in (ours, theirs))
+        assert (ours - theirs).norm() <= share * theirs.norm()

@@ -123,6 +123,34 @@ def timm(name):
     return model, lambda model, x, y: F.cross_entropy(model(x), y), [torch.randn(4, 3, 64, 64), torch.randint(5, (4,))]
 
 
+def from_torchvision(name):
+    models = importorskip("torchvision").models
+    if name == "resnet":
+        return models.ResNet(models.resnet.Bottleneck, [1, 1, 1, 1], num_classes=5, width_per_group=8)
+    if name == "convnext":
+        blocks = [models.convnext.CNBlockConfig(8, 16, 1), models.convnext.CNBlockConfig(16, None, 1)]
+        return models.ConvNeXt(blocks, layer_scale=0.5, num_classes=5)
+    if name == "efficientnet":
+        blocks = [models.efficientnet.FusedMBConvConfig(2, 3, 2, 8, 8, 1), models.efficientnet.MBConvConfig(4, 5, 2, 8, 16, 2)]
+        return models.EfficientNet(blocks, dropout=0.0, stochastic_depth_prob=0.0, num_classes=5)
+    if name == "mobilenet":
+        block = models.mobilenetv3.InvertedResidualConfig
+        blocks = [block(8, 3, 16, 8, False, "RE", 1, 1, 1), block(8, 5, 24, 16, True, "HS", 2, 1, 1)]
+        return models.MobileNetV3(blocks, 16, num_classes=5, dropout=0.0)
+    if name == "swin":
+        return models.SwinTransformer([4, 4], 8, [2, 2], [2, 2], [3, 3], stochastic_depth_prob=0.0, num_classes=5)
+    model = models.VisionTransformer(32, 8, 2, 2, 12, 24, num_classes=5)
+    # It starts as zeros, which pass no gradient on.
+    nn.init.normal_(model.heads.head.weight, std=0.1)
+    return model
+
+
+@case("resnet", "convnext", "efficientnet", "mobilenet", "swin", "vit")
+def torchvision(name):
+    batch = [torch.randn(8, 3, 32, 32), torch.randint(5, (8,))]
+    return from_torchvision(name), lambda model, x, y: F.cross_entropy(model(x), y), batch
+
+
 @case()
 def unet():
     blocks = {"down_block_types": ["DownBlock2D", "AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D", "UpBlock2D"]}
@@ -162,11 +190,7 @@ def test_model(name, traces):
     for step in range(5):
         assert pair.step(*batch).item() == pytest.approx(pair.eager(*batch).item(), abs=1e-3)
         if step == 0:
-            # The first velocity is the gradient.
-            ours, theirs = (optimizer.state_dict()["state"] for optimizer in pair.optimizers)
-            assert ours.keys() == theirs.keys()
-            ours, theirs = (torch.cat([own[key]["momentum_buffer"].flatten() for key in theirs]) for own in (ours, theirs))
-            assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+            pair.check_gradients(1e-4)
     assert len(traces) == 1
     torch.testing.assert_close(dict(pair.ours.named_buffers()), dict(pair.theirs.named_buffers()), rtol=1e-2, atol=1e-3)
 
@@ -182,14 +206,19 @@ def test_dropout_comes_between_recurrent_layers(kind):
     ).train(torch.randn(5, 2, 3))
 
 
-@pytest.mark.parametrize("name", ["causal-Llama-lora", "masked-Bert", "vision-ResNet", "recurrent-LSTM-1"])
+IN_BF16 = "causal-Llama-lora causal-GPT2-all masked-Bert t5 vision-ResNet timm-swin_tiny_patch4_window7_224 unet recurrent-LSTM-1"
+
+
+@pytest.mark.parametrize("name", IN_BF16.split())
 def test_model_in_bf16(name):
     model, loss, batch = MODELS[name]()
-    pair = Pair(model.train(), loss, lambda model: torch.optim.SGD(model.parameters(), lr=0.01), precision="bf16")
-    for _ in range(3):
+    pair = Pair(model.train(), loss, lambda model: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5), precision="bf16")
+    for step in range(3):
         # oneDNN has no LSTM in bf16 on many CPUs.
         with torch.backends.mkldnn.flags(enabled=False):
             assert pair.step(*batch).item() == pytest.approx(pair.eager(*batch).item(), rel=2e-2)
+        if step == 0:
+            pair.check_gradients(0.1 if "ResNet" in name else 0.03)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +227,7 @@ def test_model_in_bf16(name):
         ("causal-Llama-all", (True, None, False, 2)),
         ("causal-Mistral-all", (True, 3, False, 2)),
         ("causal-Llama-lora", (True, None, True, 2)),
-        ("causal-GPT2-lora", (True, None, True, 4)),
+        ("causal-GPT2-lora", (True, None, True, "packed")),
         ("masked-Bert", (False, None, True, 4)),
     ],
 )
@@ -207,10 +236,10 @@ def test_masks_become_the_kinds_that_skip_tiles(name, expected, monkeypatch):
 
     seen, attention = set(), Tensor.attention
 
-    def spy(q, k, v, masks, *rest):
+    def spy(q, kv, masks, *rest):
         assert masks.mask is None and masks.bias is None
-        seen.add((masks.causal, masks.window, masks.padding is not None, k.shape[1]))
-        return attention(q, k, v, masks, *rest)
+        seen.add((masks.causal, masks.window, masks.padding is not None, kv[0].shape[1] if kv else "packed"))
+        return attention(q, kv, masks, *rest)
 
     monkeypatch.setattr(Tensor, "attention", spy)
     model, loss, batch = MODELS[name]()

@@ -25,7 +25,9 @@ FAMILIES = {
         split_with_sizes chunk unbind cat stack repeat tile repeat_interleave flip roll tril triu diagonal unfold clone contiguous
         zeros_like ones_like full_like new_zeros new_full fill meshgrid.variadic_tensors F.pad.constant F.pad.reflect F.pad.replicate
         F.pad.circular F.pixel_shuffle F.pixel_unshuffle F.unfold""",
-    "index": "__getitem__ index_put index_select index_add gather scatter scatter_add take_along_dim F.embedding",
+    "index": """
+        __getitem__ index_put index_select index_add gather scatter scatter_add scatter_reduce.amax scatter_reduce.amin
+        scatter_reduce.sum scatter_reduce.mean index_reduce.amax take_along_dim F.embedding""",
     "reduce": """
         sum mean prod amax amin max.reduction_with_dim max.reduction_no_dim min.reduction_with_dim logsumexp any all var std var_mean
         linalg.vector_norm argmax argmin softmax log_softmax cumsum topk sort F.normalize F.cosine_similarity""",
@@ -34,11 +36,11 @@ FAMILIES = {
     "conv": "F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d",
     "pool": """
         F.max_pool1d F.max_pool2d F.avg_pool1d F.avg_pool2d F.adaptive_avg_pool1d F.adaptive_avg_pool2d F.adaptive_avg_pool3d
-        F.adaptive_max_pool1d F.adaptive_max_pool2d F.interpolate.nearest F.interpolate.nearest-exact F.interpolate.linear
-        F.interpolate.bilinear F.interpolate.bicubic F.interpolate.trilinear""",
+        F.max_pool3d F.avg_pool3d F.adaptive_max_pool1d F.adaptive_max_pool2d F.interpolate.nearest F.interpolate.nearest-exact
+        F.interpolate.linear F.interpolate.bilinear F.interpolate.bicubic F.interpolate.trilinear""",
     "loss": """
         F.cross_entropy F.nll_loss F.mse_loss F.l1_loss F.huber_loss F.smooth_l1_loss F.binary_cross_entropy
-        F.binary_cross_entropy_with_logits F.kl_div""",
+        F.binary_cross_entropy_with_logits F.kl_div F.ctc_loss""",
 }
 INTEGERS = (
     "add mul div.floor_rounding div.trunc_rounding remainder fmod abs clamp sum cumsum gather scatter bitwise_not F.one_hot"
@@ -60,13 +62,14 @@ REFUSED = {
     "F.group_norm": "epsilon is -",
     "F.batch_norm": "(momentum|epsilon) is -",
     "F.conv_transpose2d": "not below the stride",
-    "F.cross_entropy": "class weights together",
     "index_put": "mask that depends on data",
     "F.embedding": "the option|embedding_renorm",
     "F.instance_norm": "track_running_stats",
     "F.max_pool1d": "dilation|with_indices",
     "F.max_pool2d": "dilation|with_indices",
+    "F.max_pool3d": "dilation|with_indices",
     "F.avg_pool2d": "divisor_override",
+    "F.avg_pool3d": "divisor_override",
     "F.one_hot": "depends on|ended early",
 }
 
@@ -114,6 +117,8 @@ def is_comparable(sample):
 @pytest.mark.parametrize("name, dtype", CASES, ids=lambda own: str(own).removeprefix("torch."))
 def test_operator(name, dtype):
     op, device = OPERATORS[name], torch.get_default_device().type
+    if device != "cpu" and name.endswith(("ctc_loss", ".amax", ".amin")):
+        pytest.skip("runs only on a CPU")
     samples = list(
         filter(is_comparable, op.sample_inputs(device, dtype, requires_grad=dtype.is_floating_point and op.supports_autograd))
     )

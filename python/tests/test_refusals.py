@@ -3,6 +3,7 @@
 import copy
 import inspect
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -69,6 +70,7 @@ def hooking(model, x):
         (counting, "changes model.calls"),
         (caching, "changes model.calls"),
         (hooking, "register_hook"),
+        (lambda model, x: (model(x).sum(), SimpleNamespace(logits=model(x))), "a result of class SimpleNamespace"),
         (lambda model, x: model.requires_grad_(False)(x).sum(), "requires_grad"),
         (
             lambda model, x: nn.functional.batch_norm(model(x), STATISTIC.clone(), STATISTIC.clone(), training=True).sum(),
@@ -108,13 +110,6 @@ def test_hook_that_comes_later(register, message):
         step(x)
     expected = model(x).sum()
     assert_close(step(x), expected)
-
-
-def test_several_ranks(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    model = nn.Linear(4, 4)
-    with pytest.raises(hotloop.UnsupportedError, match="2 ranks"):
-        hotloop.compile(lambda x: model(x).sum(), optim.SGD(model.parameters()))(torch.randn(3, 4))
 
 
 def test_parameters_in_bf16_or_overlapping():

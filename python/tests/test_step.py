@@ -1,6 +1,8 @@
 """A step behaves as PyTorch's loop does."""
 
 import copy
+import dataclasses
+import functools
 import gc
 import io
 import sys
@@ -8,6 +10,7 @@ import threading
 import weakref
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -168,6 +171,16 @@ def test_uneven_parts_give_the_whole_batch():
         pair.check()
 
 
+def test_parts_with_class_weights_and_smoothing():
+    weights, (x, y) = torch.tensor([0.5, 2, 1]), batch(9)
+    pair = Pair(mlp(), lambda model, x, y: F.cross_entropy(model(x), y, weights, label_smoothing=0.2))
+    y[4] = -100
+    pair.step.accumulate(x[:2], y[:2])
+    pair.step(x[2:], y[2:])
+    pair.eager(x, y)
+    pair.check()
+
+
 def test_parts_of_a_masked_mean():
     def loss(model, x, mask):
         return (model(x).square().sum(-1) * mask).sum() / mask.sum().clamp(min=1)
@@ -192,6 +205,62 @@ def test_python_values_are_not_frozen():
     pair.train(*data)
     table = torch.full((3,), 0.5)
     pair.train(*data)
+
+
+def test_values_behind_classes_slots_helpers_and_arrays_are_not_frozen():
+    class Constants:
+        scale = 1.0
+
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        scale: float = 1.0
+
+    class Model(nn.Linear):
+        gain = 1.0
+
+        def forward(self, x):
+            return self.scaled(super().forward(x)) * self.gain
+
+        def scaled(self, x):
+            return x * self.settings.inner * self.stages[0].scale
+
+    model, slotted, inherited, array, chosen = Model(5, 3), Slotted(), Constants(), numpy.ones(3, "float32"), {1}
+    model.settings, model.stages, x = SimpleNamespace(inner=1.0, outer=1.0), [SimpleNamespace(scale=1.0)], batch()[0]
+
+    def loss(x):
+        scale = Constants.scale * slotted.scale * inherited.scale * model.settings.outer * len(chosen)
+        return (model(x) * torch.tensor(array)).square().sum() * scale
+
+    step = hotloop.compile(loss, optim.SGD(model.parameters(), 0.0))
+    owners = {
+        "scale": [Constants, slotted, inherited, *model.stages],
+        "gain": [Model],
+        "inner": [model.settings],
+        "outer": [model.settings],
+    }
+    changes = [
+        functools.partial(setattr, owner, name, 3.0 - len(type(owner).__name__) / 10) for name in owners for owner in owners[name]
+    ]
+    for change in [step.synchronize, *changes, lambda: array.fill(2), lambda: chosen.add(2)]:
+        change()
+        assert_close(step(x), loss(x))
+
+
+def test_small_tails_keep_their_digits():
+    x = nn.Parameter(torch.linspace(-3, 9, 49))
+    optimizer = optim.SGD([x], 0.0, 0.5)
+    found = hotloop.compile(lambda: (x.erfc().log().sum(), x.erfc()), optimizer)()[1]
+    x.erfc().log().sum().backward()
+    assert_close((found, optimizer.state[x]["momentum_buffer"]), (x.erfc(), x.grad), rtol=1e-4, atol=0)
+
+
+def test_integers_are_compared_with_fractions():
+    weight, ids = nn.Parameter(torch.ones(1)), torch.arange(-3, 4)
+
+    def loss(ids):
+        return weight.sum(), ids < 1.5, ids >= -0.5, ids == 2.5, ids.clamp(min=0.5), ids.to(torch.uint8) - 5, ids / 1
+
+    assert_close(hotloop.compile(loss, optim.SGD([weight], 0.0))(ids), loss(ids))
 
 
 def test_first_call_that_differs_is_not_replayed():

@@ -6,6 +6,8 @@ needs no gradient, no in-place form and no final cast. It raises `Lacking` for a
 
 from . import attention, conv, create, elementwise, index, loss, matmul, norm, pool, recurrent, reduce, view  # noqa: F401
 from .create import FILLS, IN_PLACE_ONLY
+from .idioms import idiom_of
 from .table import RULES, Call, Rule, find
+from .view import MOVES
 
-__all__ = ["FILLS", "IN_PLACE_ONLY", "RULES", "Call", "Rule", "find"]
+__all__ = ["FILLS", "IN_PLACE_ONLY", "MOVES", "RULES", "Call", "Rule", "find", "idiom_of"]

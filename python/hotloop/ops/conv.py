@@ -25,6 +25,9 @@ def conv(
         for axis, span in enumerate(spans):
             x = x.pad(2 + axis, [0, 1], 0) if span % 2 else x
     window = [repeated(sizes, rank) for sizes in (stride, padding, dilation)]
+    if groups == 1 and {*x.shape[2:], *weight.shape[2:]} == {1} and not any(window[1]):
+        # On one pixel, as in squeeze-and-excitation, it is a linear layer.
+        return x.reshape(x.shape[:2]).linear(at.cast(weight).reshape(weight.shape[:2]), at.cast_given(bias)).reshape(at.shape)
     return (x.conv1d, x.conv2d, x.conv3d)[rank - 1](at.cast(weight), at.cast_given(bias), window, groups).reshape(at.shape)
 
 

@@ -15,7 +15,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "atan arctan": Tensor.atan,
     "cos": Tensor.cos,
     "erf special_erf": Tensor.erf,
-    "erfc": lambda x: x.erf().neg().add(1),
+    "erfc": lambda x: erfc(x.cast("f32")),
     "exp": Tensor.exp,
     "exp2": lambda x: x.mul(math.log(2)).exp(),
     "expm1": Tensor.exp_m1,
@@ -93,6 +93,15 @@ def between(x: Tensor, low: Number, high: Number) -> Tensor:
     return x.le(low).select(low, x.ge(high).select(high, x))
 
 
+def erfc(x: Tensor) -> Tensor:
+    """Where 1 - erf would cancel, by Laplace's continued fraction."""
+    is_far = x.gt(1.5)
+    fraction = far = is_far.select(x.minimum(20), 2)
+    for term in range(24, 0, -1):
+        fraction = fraction.recip().mul(term / 2).add(far)
+    return is_far.select(far.square().neg().exp().div(fraction.mul(math.sqrt(math.pi))), x.erf().neg().add(1))
+
+
 def to_even(x: Tensor) -> Tensor:
     below = x.floor()
     rest, is_odd = x.sub(below), below.mul(0.5).floor().mul(2).ne(below)
@@ -127,7 +136,7 @@ def rsub(at: Call, x: Tensor, other: Operand, alpha: Number = 1) -> Tensor:
 def div(at: Call, x: Operand, other: Operand, rounding_mode: str | None = None) -> Tensor:
     x = as_tensor(x)
     if rounding_mode is None:
-        return x.div(other)
+        return x if other == 1 else x.div(other)
     if at.dtype in FLOATS:
         return ROUNDINGS["floor" if rounding_mode == "floor" else "trunc fix"](x.cast("f32").div(other))
     x, other = x.cast("i64"), as_tensor(other).cast("i64")

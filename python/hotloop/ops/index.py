@@ -159,6 +159,33 @@ def scatter_add(at: Call, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Te
     return at_least_1d(x).scatter_add(dim, at_least_1d(index), fitted(at, src, at_least_1d(index))).reshape(at.shape)
 
 
+@rule("scatter_reduce")
+def scatter_reduce(at: Call, x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True) -> Tensor:
+    require(x.dtype in FLOATS, "reducing integers by index")
+    require(reduce != "prod", "the reduction prod")
+    require(reduce in ("sum", "mean") or at.lowering.device.type == "cpu", f"the reduction {reduce} on a GPU")
+    if 0 in index.shape:
+        return x
+    x, index = at_least_1d(x), at_least_1d(index)
+    values = fitted(at, src, index)
+    counts = Tensor.full(x.shape, 0, "f32").scatter_add(dim, index, Tensor.full(index.shape, 1, "f32"))
+    if not include_self:
+        x = counts.gt(0).select({"amax": -math.inf, "amin": math.inf}.get(reduce, 0), x)
+    if reduce in ("sum", "mean"):
+        sums = x.scatter_add(dim, index, values)
+        return (sums.div(counts.add(include_self).maximum(1)) if reduce == "mean" else sums).reshape(at.shape)
+    return (
+        x.scatter_max(dim, index, values) if reduce == "amax" else x.neg().scatter_max(dim, index, values.neg()).neg()
+    ).reshape(at.shape)
+
+
+@rule("index_reduce")
+def index_reduce(at: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
+    source = at_least_1d(source)
+    shape = [size if axis == axis_of(dim, source) else 1 for axis, size in enumerate(source.shape)]
+    return scatter_reduce(at, x, dim, index.reshape(shape).broadcast_to(source.shape), source, reduce, include_self)
+
+
 @rule("one_hot")
 def one_hot(at: Call, x: Tensor, num_classes: int = -1) -> Tensor:
     return x.one_hot(at.shape[-1], at.dtype)

@@ -1,14 +1,27 @@
 """Losses. Each ends in a mean, or in a sum over a count, so that parts of a batch get their weights."""
 
+import math
+
+from .._alias import tensor_of
 from .._errors import require
 from .._native import Tensor
 from .table import FLOATS, Call, rule
+from .view import RESHAPES
 
 NONE, MEAN, SUM = range(3)
+FEWEST_PADDED_CLASSES = 1024
 
 
 def reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
+
+
+def weighted(losses: Tensor, shares: Tensor, reduction: int) -> Tensor:
+    """As `reduced`, but a mean is over the sum of `shares`."""
+    if reduction != MEAN:
+        return reduced(losses, reduction)
+    total = shares.sum()
+    return losses.sum().mul(total.lt(0).select(-1, 1)).div(total.abs().maximum(2.0**-126))
 
 
 def classes_last(x: Tensor) -> Tensor:
@@ -17,11 +30,30 @@ def classes_last(x: Tensor) -> Tensor:
 
 def narrowest(at: Call, logits: Tensor) -> Tensor:
     """The logits from before a cast to f32, which the loss does by itself as it reads them."""
-    name, args = at.origin(logits)
-    if name in ("view", "reshape", "flatten") and isinstance(args[0], Tensor):
+    name, args, *_ = at.origin(logits)
+    if name in RESHAPES and isinstance(args[0], Tensor):
         return narrowest(at, args[0]).reshape(logits.shape)
-    is_widened = name in ("to", "_to_copy") and logits.dtype == "f32" and isinstance(args[0], Tensor) and args[0].dtype in FLOATS
-    return args[0] if is_widened and args[0].is_tracked == logits.is_tracked else logits
+    return at.narrowest(logits)
+
+
+def with_aligned_classes(at: Call, logits: Tensor) -> Tensor | None:
+    """The rows of a linear layer's 16-bit `logits` with further classes of -inf, since tensor cores need aligned rows."""
+    narrow, classes = at.narrowest(logits), logits.shape[-1]
+    name, args, kwargs, *_ = at.origin(narrow)
+    if name in RESHAPES and isinstance(args[0], Tensor) and args[0].shape[-1:] == [classes]:
+        return with_aligned_classes(at, args[0])
+    if name != "linear" or kwargs or narrow.dtype == "f32" or classes % 8 == 0 or classes < FEWEST_PADDED_CLASSES:
+        return None
+    x, weight, bias = (
+        own if own is None else at.lowering.origins.cast(tensor_of(own), narrow.dtype) for own in [*args, None][:3]
+    )
+    bias = bias or Tensor.full([classes], 0, narrow.dtype)
+    if not (x and weight and len(weight.shape) == 2 and bias.shape == [classes]):
+        return None
+    padding = [(weight, 0), (bias, -math.inf)]
+    return x.linear(
+        *(Tensor.concat([own, Tensor.full([-classes % 64, *own.shape[1:]], fill, own.dtype)], 0) for own, fill in padding)
+    )
 
 
 @rule("cross_entropy_loss")
@@ -40,8 +72,18 @@ def cross_entropy(
         shares = shares.mul(1 - label_smoothing).add(label_smoothing / logits.shape[-1]) if label_smoothing else shares
         terms = logits.cast("f32").log_softmax(-1).mul(shares if weight is None else shares.mul(weight))
         return reduced(terms.sum_keepdim([-1]).neg().reshape(logits.shape[:-1]), reduction)
-    require(weight is None or not label_smoothing, "class weights together with label_smoothing")
-    losses = logits.cross_entropy(target.reshape(logits.shape[:-1]), weight, ignore_index, label_smoothing, reduction == MEAN)
+    labels = target.reshape(logits.shape[:-1])
+    if weight is not None and label_smoothing:
+        counts, losses = labels.ne(ignore_index), logits.cross_entropy(labels, weight, ignore_index, 0, False)
+        spread = logits.cast("f32").log_softmax(-1).mul(weight).mean_keepdim([-1]).reshape(labels.shape)
+        losses = losses.mul(1 - label_smoothing).sub(counts.select(spread, 0).mul(label_smoothing))
+        return weighted(losses, counts.select(weight.gather_rows(counts.select(labels, 0)), 0), reduction)
+    if len(x.shape) == 2 and weight is None and not label_smoothing and (padded := with_aligned_classes(at, x)):
+        # Through a gather, which reports a label that is one of the further classes.
+        is_ignored, classes = labels.eq(ignore_index), Tensor.arange(x.shape[1], "i64")
+        labels = is_ignored.select(labels, classes.gather_rows(is_ignored.select(0, labels)))
+        logits = padded.reshape([x.shape[0], padded.shape[-1]])
+    losses = logits.cross_entropy(labels, weight, ignore_index, label_smoothing, reduction == MEAN)
     return losses.sum() if reduction == SUM else losses
 
 
@@ -54,10 +96,7 @@ def nll_loss(
     labels = counts.select(target.reshape(counts.shape), 0)
     shares = counts.cast("f32") if weight is None else counts.select(weight.gather_rows(labels), 0)
     losses = counts.select(x.gather(-1, labels.reshape([*labels.shape, 1])).reshape(labels.shape).mul(shares).neg(), 0)
-    if reduction != MEAN:
-        return reduced(losses, reduction)
-    total = shares.sum()
-    return losses.sum().mul(total.lt(0).select(-1, 1)).div(total.abs().maximum(2.0**-126))
+    return weighted(losses, shares, reduction)
 
 
 def difference(x: Tensor, target: Tensor) -> Tensor:
@@ -116,3 +155,30 @@ def kl_div(at: Call, x: Tensor, target: Tensor, reduction: int = MEAN, log_targe
     x, target = x.cast("f32"), target.cast("f32")
     logarithm = target if log_target else target.eq(0).select(1, target).ln()
     return reduced(logarithm.sub(x).mul(target.exp() if log_target else target), reduction)
+
+
+@rule("hotloop.ctc_loss")
+def ctc_loss(
+    at: Call, x: Tensor, labels: Tensor, steps: Tensor, counts: Tensor, blank: int, reduction: int, zero_infinity: bool
+) -> Tensor:
+    require(at.lowering.device.type == "cpu", "CTC on a GPU")
+    x = (x if len(x.shape) == 3 else x.reshape([x.shape[0], 1, x.shape[1]])).transpose(0, 1).cast("f32")
+    (batch, longest, _), steps, counts = x.shape, *(own.reshape([x.shape[0]]) for own in (steps, counts))
+    if len(labels.shape) == 1:
+        # The samples' labels follow one another. A row has room for one more than there are steps, which no path gives.
+        width, starts = min(labels.shape[0], longest + 1), counts.cumsum(0).sub(counts).reshape([batch, 1])
+        places = Tensor.arange(width, "i64")
+        is_own = places.lt(counts.reshape([batch, 1]))
+        rows, kept = (
+            labels.gather_rows(is_own.select(places.add(starts), 0)),
+            counts.minimum(width) if width > longest else counts,
+        )
+    else:
+        rows, kept = labels, counts
+    losses = x.ctc_loss(rows, [steps, kept], blank)
+    # PyTorch adds the probabilities to the gradient, which the log-softmax before it takes off again.
+    is_step = Tensor.arange(longest, "i64").lt(steps.reshape([batch, 1])).reshape([batch, longest, 1])
+    total = is_step.select(x, -math.inf).exp().sum_keepdim([1, 2]).reshape([batch])
+    losses = losses.add(total.sub(total.detach()))
+    losses = losses.eq(math.inf).select(0, losses) if zero_infinity else losses
+    return reduced(losses.div(counts.maximum(1)) if reduction == MEAN else losses, reduction).reshape(at.shape)

@@ -46,7 +46,8 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    return at.widened(x).group_norm(groups, weight, bias, eps)
+    # What a convolution leaves has a kernel of its own, whose result is rounded to 16 bits.
+    return (x if x.strides[1] == 1 else at.widened(x)).group_norm(groups, weight, bias, eps)
 
 
 @rule("batch_norm")

@@ -2,17 +2,25 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from .._errors import require
 from .._native import Tensor
 from .table import Call, Sizes, of_image, repeated, rule
 
 
-def windowed(rank: int, x: Tensor, size: Sizes, stride: Sizes | None, padding: Sizes) -> tuple[Tensor, list[list[int]]]:
-    """`x` as a batch of images, and the window on those. A sequence is an image of one row."""
+def pooled(rank: int, at: Call, x: Tensor, window: list[Sizes], pool: Callable[[Tensor, list[list[int]]], Tensor]) -> Tensor:
+    """`pool` takes images, and the size, the stride and the padding on those. A sequence is an image of one row."""
     *batch, channels = x.shape[:-rank]
-    images = x.reshape([math.prod(batch), channels] + [1] * (2 - rank) + x.shape[-rank:])
-    return images, [of_image(own, rank, absent) for own, absent in ((size, 1), (stride or size, 1), (padding, 0))]
+    lead, options = [math.prod(batch), channels], list(zip((repeated(own, rank) for own in window), (1, 1, 0), strict=True))
+    if rank < 3:
+        images = x.reshape(lead + [1] * (2 - rank) + x.shape[-rank:])
+        return pool(images, [of_image(own, rank, absent) for own, absent in options]).reshape(at.shape)
+    # First each layer of a volume, and then along the depth.
+    depth, *sides = x.shape[-3:]
+    layers = pool(x.reshape([lead[0], channels * depth, *sides]), [own[1:] for own, _ in options])
+    columns = layers.reshape([*lead, depth, math.prod(at.shape[-2:])])
+    return pool(columns, [[own[0], absent] for own, absent in options]).reshape(at.shape)
 
 
 def max_pool(
@@ -26,8 +34,7 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     require(set(repeated(dilation, rank)) == {1}, "the option dilation")
-    images, window = windowed(rank, x, size, stride, padding)
-    return images.max_pool2d(window, ceil_mode).reshape(at.shape)
+    return pooled(rank, at, x, [size, stride or size, padding], lambda images, window: images.max_pool2d(window, ceil_mode))
 
 
 def avg_pool(
@@ -42,8 +49,8 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     require(divisor_override is None, "the option divisor_override")
-    images, window = windowed(rank, x, size, stride, padding)
-    return images.avg_pool2d(window, ceil_mode, count_include_pad).reshape(at.shape)
+    window = [size, stride or size, padding]
+    return pooled(rank, at, x, window, lambda images, window: images.avg_pool2d(window, ceil_mode, count_include_pad))
 
 
 def adaptive_avg_pool(rank: int, at: Call, x: Tensor, output_size: Sizes) -> Tensor:
@@ -68,7 +75,7 @@ def adaptive_max_pool(rank: int, at: Call, x: Tensor, output_size: Sizes) -> lis
 
 
 def resized(filter: str, at: Call, x: Tensor, align_corners: bool, scales: list[float | None] | None) -> Tensor:
-    x, scales = at.widened(x), scales or [None] * (len(x.shape) - 2)
+    x, scales = x if filter.startswith("nearest") else at.widened(x), scales or [None] * (len(x.shape) - 2)
     factors = [new / old for new, old in zip(at.shape[2:], x.shape[2:], strict=True)]
     is_whole = all(factor == int(factor) and scale in (None, factor) for factor, scale in zip(factors, scales, strict=True))
     if filter.startswith("nearest") and len(factors) == 2 and is_whole:
@@ -90,7 +97,7 @@ def interpolated(
     return resized(filter, at, x, align_corners, scale_factors)
 
 
-for rank in 1, 2:
+for rank in 1, 2, 3:
     rule(f"max_pool{rank}d")(functools.partial(max_pool, rank))
     rule(f"avg_pool{rank}d")(functools.partial(avg_pool, rank))
 for rank, line in enumerate(["linear", "bilinear", "trilinear"], 1):

@@ -34,5 +34,8 @@ def recurrent(
         else:
             x, *last = x.lstm(weights, bidirectional, [narrow(own, 0, first, together) for own in hx])
         lasts.append(last)
-    states = (Tensor.concat(parts, 0).reshape(meta.shape) for *parts, meta in zip(*lasts, at.results[1:], strict=True))
+    states = (
+        (Tensor.concat(parts, 0) if parts[1:] else parts[0]).reshape(meta.shape)
+        for *parts, meta in zip(*lasts, at.results[1:], strict=True)
+    )
     return [x if batch_first else x.transpose(0, 1), *states]

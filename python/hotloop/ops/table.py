@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from .._alias import Value
 from .._memory import Meta, name_of
 from .._native import Tensor
+from .._origins import Origin
 
 if TYPE_CHECKING:
     from .._lower import Lowering
@@ -58,7 +59,7 @@ class Call:
 
     def cast(self, tensor: Tensor) -> Tensor:
         """In the result's type. Under autocast, that is how a matmul gets its operands."""
-        return self.lowering.cast(tensor, self.dtype)
+        return self.lowering.origins.cast(tensor, self.dtype)
 
     def cast_given(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else self.cast(tensor)
@@ -67,9 +68,11 @@ class Call:
         """In f32, if the result is."""
         return self.cast(tensor) if self.dtype == "f32" else tensor
 
-    def origin(self, value: Value) -> tuple[str, list[Any]]:
-        """The name and the positional arguments of the call that made `value`."""
-        return self.lowering.origins.get(id(value), (value, "", []))[1:]
+    def origin(self, value: Any) -> Origin:
+        return self.lowering.origins.of(value)
+
+    def narrowest(self, tensor: Tensor) -> Tensor:
+        return self.lowering.origins.narrowest(tensor)
 
     def draws(self) -> None:
         """Says that the step needs a seed."""

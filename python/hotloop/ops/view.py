@@ -10,6 +10,11 @@ from .._errors import require
 from .._native import Tensor
 from .table import Call, Number, at_least_1d, axis_of, narrow, rule
 
+RESHAPES = {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
+# These only pick or rearrange the elements of their first argument, and have no other tensor.
+VIEWS = RESHAPES | {"permute", "transpose", "t", "slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind"}
+MOVES = VIEWS | {"roll", "flip"}
+
 
 @rule("view.default", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel", takes_constants=True)
 @rule("view_as", "reshape_as", "prims.squeeze", "prims.collapse_view", "prims.split_dim", takes_constants=True)
@@ -74,6 +79,9 @@ def unbind(at: Call, x: Tensor, dim: int = 0) -> list[Tensor]:
 def cat(at: Call, tensors: list[Value], dim: int = 0) -> Tensor:
     # An empty vector may join tensors of any shape.
     parts = [at.cast(tensor_of(own)) for own in tensors if len(own.shape) == len(at.shape) and own.shape[dim] > 0]
+    if len(at.shape) < 4 and not any(own.is_tracked for own in parts):
+        # The result lies as the first part does. A table, such as RoPE's, is read by rows.
+        parts[:1] = [own.contiguous() for own in parts[:1]]
     return Tensor.concat(parts, dim) if len(parts) > 1 else parts[0] if parts else Tensor.full(at.shape, 0, at.dtype)
 
 
