@@ -357,8 +357,10 @@ def make_step(workload: Workload, mode: str, on_gpu: bool) -> Callable[[], None]
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adamw.step()
 
-    if not on_gpu:
-        return step
+    return as_graph(step) if on_gpu else step
+
+
+def as_graph(step: Callable[[], None]) -> Callable[[], None]:
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
