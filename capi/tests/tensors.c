@@ -64,7 +64,7 @@ static void operations_along_an_axis(void) {
   HOLDS(apply("slice_by", OF(x), WITH(0, 1, 4, 2)), 4, 3);
   HOLDS(apply("scatter", OF(x, ids, pair), WITH(0)), 1, 4, 2, 10);
   HOLDS(apply("scatter_add", OF(x, ids, pair), WITH(0)), 2, 4, 2, 13);
-  if (on_cpu) HOLDS(apply("scatter_max", OF(x, ids, pair), WITH(0)), 1, 4, 2, 10);
+  HOLDS(apply("scatter_max", OF(x, ids, pair), WITH(0)), 1, 4, 2, 10);
   HOLDS(apply("pad_reflect", OF(x), WITH(0, 1, 2)), 4, 1, 4, 2, 3, 2, 4);
   HOLDS(apply("pad_replicate", OF(pair), WITH(0, 1, 2)), 10, 10, 1, 1, 1);
   HOLDS(apply("resize_nearest", OF(x), WITH(0, 2)), 1, 2);
@@ -85,7 +85,6 @@ static void operations_along_an_axis(void) {
   // Of two steps, the paths 1 1, 0 1 and 1 0 give the label 1.
   hotloop_tensor *one = apply("cast", OF(floats(SHAPE(1), WITH(1))), WITH(HOTLOOP_I64));
   logits = apply("ln", OF(apply("reshape", OF(x), WITH(1, 2, 2))), NONE);
-  if (!on_cpu) return;
   HOLDS(apply("ctc_loss", OF(logits, apply("unsqueeze", OF(one), WITH(0)), apply("add", OF(one), WITH(1)), one), WITH(0)), -log(12 + 3 + 8));
 }
 

@@ -117,8 +117,6 @@ def is_comparable(sample):
 @pytest.mark.parametrize("name, dtype", CASES, ids=lambda own: str(own).removeprefix("torch."))
 def test_operator(name, dtype):
     op, device = OPERATORS[name], torch.get_default_device().type
-    if device != "cpu" and name.endswith(("ctc_loss", ".amax", ".amin")):
-        pytest.skip("runs only on a CPU")
     samples = list(
         filter(is_comparable, op.sample_inputs(device, dtype, requires_grad=dtype.is_floating_point and op.supports_autograd))
     )

@@ -48,6 +48,61 @@ fn a_perceptrons_step_has_epilogues_and_one_update() {
     });
 }
 
+/// Filters of several sizes, which other code owns in PyTorch's layout; their bf16 forms with the channels last; and the
+/// gradients, which return to that layout.
+fn adopted_filters(body: impl FnOnce(Step<'_, 1, Vec<Tensor>>, &Tensor, &Params) -> Outcome) -> Outcome {
+    Worker::set_generator(hotloop::Generator::new(1));
+    let params = Params::new(Precision::Bf16);
+    let (channels, mut layers) = ([3, 5, 64, 9, 2, 7], Vec::new());
+    for (index, &[inputs, outputs]) in channels.array_windows().enumerate() {
+        let adopt = |name: &str, shape: &[usize]| {
+            params.at(index).adopt(name, hotloop::State::new(&Tensor::normal(shape, 0.0, 0.1)?)?)
+        };
+        layers.push([
+            adopt("weight", &[outputs, inputs, 3, 1 + index % 3])?,
+            adopt("scale", &[outputs, 1, 1])?,
+        ]);
+    }
+    let sgd = Sgd::new(&params).lr(0.1);
+    let step = Step::new(|[x]| {
+        let layer = |x: Tensor, [weight, _]: &[hotloop::Param; 2]| {
+            x.conv2d(&weight.value()?, None, hotloop::ConvOptions::new().padding(1))
+        };
+        let loss = layers.iter().try_fold(x.clone(), layer)?.square()?.mean()?;
+        sgd.update(loss.backward()?)?;
+        layers.iter().map(|[_, scale]| scale.value()).chain([Ok(loss)]).collect()
+    });
+    body(step, &Tensor::normal([2, 3, 6, 6], 0.0, 1.0)?.cast(DType::Bf16)?, &params)
+}
+
+on_each_device! {
+    fn casts_of_weights_and_of_their_gradients_are_batched(_) {
+        let mut runs = Vec::new();
+        for is_batched in [true, false] {
+            adopted_filters(|step, x, params| {
+                let mut step = step.pass(Pass::Copies, is_batched);
+                let listing = step.listing([x])?;
+                assert_eq!(listing.matches("= casts(").count(), 2 * usize::from(is_batched), "{listing}");
+                let results = [step.run([x])?, step.run([x])?].concat();
+                let weights = params.all().iter().map(|param| param.master()).collect::<Result<Vec<_>>>()?;
+                runs.push([results, weights].concat());
+                Ok(())
+            })?;
+        }
+        assert_same_bits(&runs[0], &runs[1], "batched");
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_batched_casts() {
+    on_cpu(|_| {
+        adopted_filters(|mut step, x, _| {
+            Ok(ARCHITECTURES.into_iter().try_for_each(|own| step.compile_for([x], own))?)
+        })
+    });
+}
+
 /// The names of the operations that all passes leave of `body`, on inputs of ones.
 fn left_of<const N: usize>(
     shapes: [&[usize]; N],

@@ -94,15 +94,14 @@ def index_put(at: Call, x: Value, indices: list[Value | None], values: Value, ac
 def last_writers(like: Tensor, axis: int, positions: Tensor) -> Tensor:
     """For each element of `like`, the row-major place in `positions` of one that names it along `axis`, or -1.
 
-    PyTorch leaves open which of several is written. Here that is the last, which is found a bit at a time, since scattering
-    can only add.
+    PyTorch leaves open which of several is written. Here that is the last, which is found by digits that an f32 holds.
     """
     count = math.prod(positions.shape)
     places, zeros = Tensor.arange(count, "i64").reshape(positions.shape).add(1), like.full_like(0)
     best = zeros.cast("i64")
-    for bit in reversed(range(count.bit_length())):
-        reaches = places.ge(best.gather(axis, positions).add(1 << bit))
-        best = zeros.scatter_add(axis, positions, reaches.cast("f32")).gt(0).select(best.add(1 << bit), best)
+    for unit in (1 << shift for shift in reversed(range(0, count.bit_length(), 24))):
+        digits = places.sub(best.gather(axis, positions)).quotient(Tensor.full([], unit, "i64"))
+        best = best.add(zeros.scatter_max(axis, positions, digits.cast("f32")).cast("i64").mul(unit))
     return best.sub(1)
 
 
@@ -163,7 +162,6 @@ def scatter_add(at: Call, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Te
 def scatter_reduce(at: Call, x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True) -> Tensor:
     require(x.dtype in FLOATS, "reducing integers by index")
     require(reduce != "prod", "the reduction prod")
-    require(reduce in ("sum", "mean") or at.lowering.device.type == "cpu", f"the reduction {reduce} on a GPU")
     if 0 in index.shape:
         return x
     x, index = at_least_1d(x), at_least_1d(index)

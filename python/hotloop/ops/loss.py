@@ -3,7 +3,6 @@
 import math
 
 from .._alias import tensor_of
-from .._errors import require
 from .._native import Tensor
 from .table import FLOATS, Call, rule
 from .view import RESHAPES
@@ -161,7 +160,6 @@ def kl_div(at: Call, x: Tensor, target: Tensor, reduction: int = MEAN, log_targe
 def ctc_loss(
     at: Call, x: Tensor, labels: Tensor, steps: Tensor, counts: Tensor, blank: int, reduction: int, zero_infinity: bool
 ) -> Tensor:
-    require(at.lowering.device.type == "cpu", "CTC on a GPU")
     x = (x if len(x.shape) == 3 else x.reshape([x.shape[0], 1, x.shape[1]])).transpose(0, 1).cast("f32")
     (batch, longest, _), steps, counts = x.shape, *(own.reshape([x.shape[0]]) for own in (steps, counts))
     if len(labels.shape) == 1:

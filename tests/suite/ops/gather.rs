@@ -2,11 +2,9 @@
 
 use hotloop::{DType, Execution, Result, Step, Tensor};
 
-use crate::support::check::{
-    Mode, assert_same_bits, assert_values, both_ways, run, with_all_passes, with_slope,
-};
-use crate::support::reference::{Array, Inputs, Numbers};
-use crate::support::{assert_fails, on_cpu};
+use crate::support::assert_fails;
+use crate::support::check::{assert_same_bits, assert_values, both_ways, with_all_passes, with_slope};
+use crate::support::reference::{Array, Numbers};
 
 impl Array {
     pub fn gather_rows(&self, indices: &Array) -> Result<Array> {
@@ -67,6 +65,7 @@ check_op!(scatter_to_many_rows, [[300, 4]], |x| x.scatter_add_rows(&x.integers(&
 check_op!(gather, [[3, 5, 4]], |x| x.gather(1, &x.integers(&[2, 7, 4], 5)?));
 check_op!(scatter_add, [([3, 5], [3, 4])], |x, values| x.scatter_add(1, &x.integers(&[3, 4], 5)?, values));
 check_op!(scatter, [([5, 4], [3, 4])], |x, values| x.scatter(0, &x.integers(&[3, 4], 5)?, values));
+check_op!(scatter_max, [([5, 4], [9, 4])], |x, values| x.scatter_max(0, &x.integers(&[9, 4], 5)?, values));
 
 /// The rows of each table, of which the last needs three passes of the sort; and their widths.
 const TABLES: [[usize; 2]; 5] = [[1, 8], [3, 16], [256, 8], [5000, 24], [70_000, 8]];
@@ -123,6 +122,19 @@ on_each_device! {
         assert_fails(found.and_then(|all| all[0].to_bytes()), &["gather: index 256 at position 1 is outside 0..256", "gather.rs"]);
     }
 
+    fn equal_maxima_share_the_gradient_and_nan_wins(_) {
+        let (base, indices) = (Tensor::from_slice(&[2.0f32, -9.0, -1.0, 7.0], [4])?, Tensor::from_slice(&[0i64, 0, 1, 1, 2], [5])?);
+        let values = Tensor::from_slice(&[2.0f32, 2.0, -3.0, -2.0, -4.0], [5])?;
+        for [largest, gradient] in both_ways([&values], |[values]| with_slope(values, |own| base.scatter_max(0, &indices, own)))? {
+            assert_values(&largest, &[2.0, -2.0, -1.0, 7.0]);
+            assert_values(&gradient, &[1.0 / 3.0, 1.0 / 3.0, 0.0, 1.0, 0.0]);
+        }
+        let spoiled = Tensor::from_slice(&[-f32::NAN, 5.0, f32::NEG_INFINITY, -10.0, 0.0], [5])?;
+        let largest = base.scatter_max(0, &indices, &spoiled)?.to_vec::<f32>()?;
+        assert!(largest[0].is_nan() && largest[1..] == [-9.0, 0.0, 7.0], "{largest:?}");
+        assert_fails(base.scatter_max(0, &indices.add(2)?, &values), &["index 4 at position 4 is outside 0..4"]);
+    }
+
     fn an_index_out_of_range_is_named(_) {
         let (table, indices) = (Tensor::ones([3, 2], DType::F32)?, Tensor::from_slice(&[0i32, 3, 1], [3])?);
         assert_fails(table.gather_rows(&indices), &["gather: index 3 at position 1 is outside 0..3"]);
@@ -132,39 +144,4 @@ on_each_device! {
         let bytes = Tensor::from_slice(&[1u8, 2, 3, 4, 5, 6], [2, 3])?;
         assert_eq!(bytes.gather_rows(&Tensor::from_slice(&[1u16, 0], [2])?)?.to_vec::<u8>()?, [4, 5, 6, 1, 2, 3]);
     }
-}
-
-#[test]
-fn scatter_max() {
-    macro_rules! largest {
-        () => {
-            |[x, values]| x.scatter_max(0, &x.integers(&[9, 4], 5)?, values)
-        };
-    }
-    on_cpu(|_| run(Mode::Run, &[[&[5, 4], &[9, 4]]], largest!(), largest!()));
-}
-
-#[test]
-fn equal_maxima_share_the_gradient_and_nan_wins() {
-    on_cpu(|_| {
-        let (base, indices) = (
-            Tensor::from_slice(&[2.0f32, -9.0, -1.0, 7.0], [4])?,
-            Tensor::from_slice(&[0i64, 0, 1, 1, 2], [5])?,
-        );
-        let values = Tensor::from_slice(&[2.0f32, 2.0, -3.0, -2.0, -4.0], [5])?;
-        for [largest, gradient] in
-            both_ways([&values], |[values]| with_slope(values, |own| base.scatter_max(0, &indices, own)))?
-        {
-            assert_values(&largest, &[2.0, -2.0, -1.0, 7.0]);
-            assert_values(&gradient, &[1.0 / 3.0, 1.0 / 3.0, 0.0, 1.0, 0.0]);
-        }
-        let spoiled = Tensor::from_slice(&[-f32::NAN, 5.0, f32::NEG_INFINITY, -10.0, 0.0], [5])?;
-        let largest = base.scatter_max(0, &indices, &spoiled)?.to_vec::<f32>()?;
-        assert!(largest[0].is_nan() && largest[1..] == [-9.0, 0.0, 7.0], "{largest:?}");
-        assert_fails(
-            base.scatter_max(0, &indices.add(2)?, &values),
-            &["index 4 at position 4 is outside 0..4"],
-        );
-        Ok(())
-    });
 }

@@ -1,11 +1,13 @@
 //! Copies into parts of a tensor. Each is the elementwise identity, with a strided output.
 
 mod add;
+mod casts;
 mod rows;
 
 use hotloop_hl::{Result, ensure, error};
 
 pub use self::add::AddSlices;
+pub use self::casts::Casts;
 use crate::cuda::Compiler;
 use crate::op::exactly;
 use crate::ops::elementwise::{self, Elementwise};

@@ -1,9 +1,10 @@
-//! The forward-backward algorithm of connectionist temporal classification (CTC).
+//! The forward-backward algorithm of connectionist temporal classification (CTC), on both kinds of device.
 
-use hotloop_hl::{Result, ensure, error};
+use hotloop_hl::{Result, ensure};
 
 use crate::cpu::{slice, slice_mut};
-use crate::cuda::Compiler;
+use crate::cuda::launches::{Launches, Place, Shape, Structure};
+use crate::cuda::{Compiler, Source};
 use crate::op::{exactly, expect_dense};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
@@ -97,7 +98,18 @@ unsafe impl Op for Ctc {
         }))
     }
 
-    fn prepare_cuda(&self, _: &Call, _: &Compiler) -> Result<CudaPlan> {
-        Err(error!(Unavailable, "the CTC loss runs only on a CPU"))
+    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        let ([batch, steps, width], mut launches) = (call.inputs()[0].dims()?, Launches::new(compiler));
+        let places = [Place::Output(0, 0), Place::Output(1, 0), launches.scratch(batch * 2 * width * 4)];
+        let argument = (0..4).map(Place::Input).chain(places).fold(Structure::default(), Structure::address);
+        let shape = Shape { blocks: batch, threads: width.next_multiple_of(32).min(1024), shared_bytes: 0 };
+        launches.push(
+            &Source::new().text(include_str!("ctc.cu")),
+            "ctc",
+            shape,
+            argument.words(&[steps, width]),
+        )?;
+        // SAFETY: the fields mirror the kernel's `Arguments`, and describe the call's views and the workspace.
+        Ok(unsafe { launches.into_plan() })
     }
 }

@@ -1,9 +1,10 @@
 //! Scattering with a maximum.
 
-use hotloop_hl::{Result, error};
+use hotloop_hl::Result;
 
 use crate::cpu::{slice, slice_mut};
-use crate::cuda::Compiler;
+use crate::cuda::launches::{Launches, Place, Shape, Structure};
+use crate::cuda::{Compiler, Source, THREADS};
 use crate::op::{exactly, expect_dense};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
@@ -54,7 +55,16 @@ unsafe impl Op for ScatterMax {
         }))
     }
 
-    fn prepare_cuda(&self, _: &Call, _: &Compiler) -> Result<CudaPlan> {
-        Err(error!(Unavailable, "scatter_max runs only on a CPU"))
+    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        let sizes = [0, 1].map(|input| call.inputs()[input].len());
+        let (mut launches, source) = (Launches::new(compiler), Source::new().text(include_str!("max.cu")));
+        let inputs = (0..3).map(Place::Input).fold(Structure::default(), Structure::address);
+        let argument = inputs.address(Place::Output(0, 0)).words(&sizes);
+        for (name, threads) in ["start", "raise"].into_iter().zip(sizes).filter(|launch| launch.1 > 0) {
+            let shape = Shape { blocks: threads.div_ceil(THREADS), threads: THREADS, shared_bytes: 0 };
+            launches.push(&source, &format!("{name}_maxima"), shape, argument.clone())?;
+        }
+        // SAFETY: the fields mirror the kernels' `Arguments`, and describe the call's views.
+        Ok(unsafe { launches.into_plan() })
     }
 }
