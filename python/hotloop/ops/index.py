@@ -94,15 +94,14 @@ def index_put(at: Call, x: Value, indices: list[Value | None], values: Value, ac
 def last_writers(like: Tensor, axis: int, positions: Tensor) -> Tensor:
     """For each element of `like`, the row-major place in `positions` of one that names it along `axis`, or -1.
 
-    PyTorch leaves open which of several is written. Here that is the last, which is found a bit at a time, since scattering
-    can only add.
+    PyTorch leaves open which of several is written. Here that is the last, which is found by digits that an f32 holds.
     """
     count = math.prod(positions.shape)
     places, zeros = Tensor.arange(count, "i64").reshape(positions.shape).add(1), like.full_like(0)
     best = zeros.cast("i64")
-    for bit in reversed(range(count.bit_length())):
-        reaches = places.ge(best.gather(axis, positions).add(1 << bit))
-        best = zeros.scatter_add(axis, positions, reaches.cast("f32")).gt(0).select(best.add(1 << bit), best)
+    for unit in (1 << shift for shift in reversed(range(0, count.bit_length(), 24))):
+        digits = places.sub(best.gather(axis, positions)).quotient(Tensor.full([], unit, "i64"))
+        best = best.add(zeros.scatter_max(axis, positions, digits.cast("f32")).cast("i64").mul(unit))
     return best.sub(1)
 
 
@@ -157,6 +156,32 @@ def scatter_add(at: Call, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Te
     if 0 in index.shape:
         return x
     return at_least_1d(x).scatter_add(dim, at_least_1d(index), fitted(at, src, at_least_1d(index))).reshape(at.shape)
+
+
+@rule("scatter_reduce")
+def scatter_reduce(at: Call, x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True) -> Tensor:
+    require(x.dtype in FLOATS, "reducing integers by index")
+    require(reduce != "prod", "the reduction prod")
+    if 0 in index.shape:
+        return x
+    x, index = at_least_1d(x), at_least_1d(index)
+    values = fitted(at, src, index)
+    counts = Tensor.full(x.shape, 0, "f32").scatter_add(dim, index, Tensor.full(index.shape, 1, "f32"))
+    if not include_self:
+        x = counts.gt(0).select({"amax": -math.inf, "amin": math.inf}.get(reduce, 0), x)
+    if reduce in ("sum", "mean"):
+        sums = x.scatter_add(dim, index, values)
+        return (sums.div(counts.add(include_self).maximum(1)) if reduce == "mean" else sums).reshape(at.shape)
+    return (
+        x.scatter_max(dim, index, values) if reduce == "amax" else x.neg().scatter_max(dim, index, values.neg()).neg()
+    ).reshape(at.shape)
+
+
+@rule("index_reduce")
+def index_reduce(at: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
+    source = at_least_1d(source)
+    shape = [size if axis == axis_of(dim, source) else 1 for axis, size in enumerate(source.shape)]
+    return scatter_reduce(at, x, dim, index.reshape(shape).broadcast_to(source.shape), source, reduce, include_self)
 
 
 @rule("one_hot")

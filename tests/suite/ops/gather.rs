@@ -3,7 +3,7 @@
 use hotloop::{DType, Execution, Result, Step, Tensor};
 
 use crate::support::assert_fails;
-use crate::support::check::{assert_same_bits, with_all_passes};
+use crate::support::check::{assert_same_bits, assert_values, both_ways, with_all_passes, with_slope};
 use crate::support::reference::{Array, Numbers};
 
 impl Array {
@@ -38,6 +38,15 @@ impl Array {
         counts.select(sums(values)?.div(&counts)?, self)
     }
 
+    fn scatter_max(&self, axis: usize, indices: &Array, values: &Array) -> Result<Array> {
+        let places = Array::new(self.shape(), (0..self.len()).map(|place| place as f64).collect());
+        let mut largest = self.clone();
+        for (&place, &value) in places.gather(axis, indices)?.values.iter().zip(&values.values) {
+            largest.values[place as usize] = largest.values[place as usize].max(value);
+        }
+        Ok(largest)
+    }
+
     fn scatter_add_rows(&self, indices: &Array, rows: usize) -> Result<Array> {
         let named =
             |row: usize| indices.values.iter().enumerate().filter(move |(_, index)| **index == row as f64);
@@ -56,6 +65,7 @@ check_op!(scatter_to_many_rows, [[300, 4]], |x| x.scatter_add_rows(&x.integers(&
 check_op!(gather, [[3, 5, 4]], |x| x.gather(1, &x.integers(&[2, 7, 4], 5)?));
 check_op!(scatter_add, [([3, 5], [3, 4])], |x, values| x.scatter_add(1, &x.integers(&[3, 4], 5)?, values));
 check_op!(scatter, [([5, 4], [3, 4])], |x, values| x.scatter(0, &x.integers(&[3, 4], 5)?, values));
+check_op!(scatter_max, [([5, 4], [9, 4])], |x, values| x.scatter_max(0, &x.integers(&[9, 4], 5)?, values));
 
 /// The rows of each table, of which the last needs three passes of the sort; and their widths.
 const TABLES: [[usize; 2]; 5] = [[1, 8], [3, 16], [256, 8], [5000, 24], [70_000, 8]];
@@ -110,6 +120,19 @@ on_each_device! {
         let ids = Tensor::from_slice(&[0i64, 2, 255, 0, 1, 256], [2, 3])?;
         let found = with_all_passes(Step::new(many_tables)).run([&ids, &Tensor::ones([2, 32], DType::F32)?]);
         assert_fails(found.and_then(|all| all[0].to_bytes()), &["gather: index 256 at position 1 is outside 0..256", "gather.rs"]);
+    }
+
+    fn equal_maxima_share_the_gradient_and_nan_wins(_) {
+        let (base, indices) = (Tensor::from_slice(&[2.0f32, -9.0, -1.0, 7.0], [4])?, Tensor::from_slice(&[0i64, 0, 1, 1, 2], [5])?);
+        let values = Tensor::from_slice(&[2.0f32, 2.0, -3.0, -2.0, -4.0], [5])?;
+        for [largest, gradient] in both_ways([&values], |[values]| with_slope(values, |own| base.scatter_max(0, &indices, own)))? {
+            assert_values(&largest, &[2.0, -2.0, -1.0, 7.0]);
+            assert_values(&gradient, &[1.0 / 3.0, 1.0 / 3.0, 0.0, 1.0, 0.0]);
+        }
+        let spoiled = Tensor::from_slice(&[-f32::NAN, 5.0, f32::NEG_INFINITY, -10.0, 0.0], [5])?;
+        let largest = base.scatter_max(0, &indices, &spoiled)?.to_vec::<f32>()?;
+        assert!(largest[0].is_nan() && largest[1..] == [-9.0, 0.0, 7.0], "{largest:?}");
+        assert_fails(base.scatter_max(0, &indices.add(2)?, &values), &["index 4 at position 4 is outside 0..4"]);
     }
 
     fn an_index_out_of_range_is_named(_) {
