@@ -509,6 +509,12 @@ hotloop_status hotloop_parallel_run(hotloop_rank_function function,
 // An empty set whose layers compute in HOTLOOP_F32 or HOTLOOP_BF16. The master weights are always floats.
 hotloop_status hotloop_params_create(int32_t dtype, hotloop_params **params);
 
+// As hotloop_params_create, by name: `precision` is "f32", "bf16" or "fp8", and `state` is "f32" or "bf16".
+//
+// # Safety
+// Both are C strings.
+hotloop_status hotloop_params_create_named(const char *precision, const char *state, hotloop_params **params);
+
 // Adds a parameter that starts as a copy of `value`, on its device.
 //
 // # Safety

@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use hotloop::{DType, Param, Params, Precision, Result, Weights};
+use hotloop::{DType, Param, Params, Precision, Result, StatePrecision, Weights};
 use hotloop_hl::{ensure, error};
 
 use crate::arguments::{path, text};
@@ -40,6 +40,34 @@ pub extern "C" fn hotloop_params_create(
         DType::F32 => Ok(PARAMS.insert(Params::new(Precision::F32))),
         DType::Bf16 => Ok(PARAMS.insert(Params::new(Precision::Bf16))),
         other => Err(error!(Invalid, "layers compute in f32 or bf16, not {other}")),
+    })
+}
+
+/// As hotloop_params_create, by name: `precision` is "f32", "bf16" or "fp8", and `state` is "f32" or "bf16".
+///
+/// # Safety
+/// Both are C strings.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hotloop_params_create_named(
+    precision: *const c_char,
+    state: *const c_char,
+    params: Option<&mut MaybeUninit<*mut ParamsHandle>>,
+) -> Status {
+    answer(params, || {
+        // SAFETY: the caller's promise.
+        let [precision, state] = unsafe { [text(precision, "the precision")?, text(state, "the state")?] };
+        let precision = match precision {
+            "f32" => Precision::F32,
+            "bf16" => Precision::Bf16,
+            "fp8" => Precision::Fp8,
+            other => return Err(error!(Invalid, "the precision is f32, bf16 or fp8, not {other:?}")),
+        };
+        let state = match state {
+            "f32" => StatePrecision::F32,
+            "bf16" => StatePrecision::Bf16,
+            other => return Err(error!(Invalid, "the state is f32 or bf16, not {other:?}")),
+        };
+        Ok(PARAMS.insert(Params::new(precision).with_state(state)))
     })
 }
 

@@ -256,6 +256,19 @@ static void groups_have_their_settings_and_frozen_weights_stay(void) {
   HOLDS(value_of(params, "body.weight"), 1);
 }
 
+static void bf16_state_keeps_no_master(void) {
+  hotloop_params *params;
+  INVALID(hotloop_params_create_named("fp4", "f32", &params), "the precision is f32, bf16 or fp8");
+  INVALID(hotloop_params_create_named("fp8", "fp8", &params), "the state is f32 or bf16");
+  for (int is_narrow = 0; is_narrow < 2; is_narrow++) {
+    hotloop_tensor *master;
+    OK(hotloop_params_create_named("fp8", is_narrow ? "bf16" : "f32", &params));
+    OK(hotloop_params_add(params, "weight", floats(SHAPE(1, 1), WITH(1025))));
+    OK(hotloop_params_get(params, "weight", &master));
+    HOLDS(master, is_narrow ? 1024 : 1025);
+  }
+}
+
 enum { MANY_INPUTS = 40 };
 
 static int add_all(void *context, hotloop_tensor *const *inputs, hotloop_tensor **outputs) {
@@ -546,6 +559,7 @@ int main(void) {
   every_kind_of_layer_runs();
   steps_are_recorded_once_and_adopt_snapshots();
   groups_have_their_settings_and_frozen_weights_stay();
+  bf16_state_keeps_no_master();
   a_step_takes_many_inputs();
   a_step_checks_its_function_as_often_as_it_is_told();
   errors_of_kernels_and_of_a_steps_function_name_the_c_functions();

@@ -31,6 +31,7 @@ MANY_TRACES = 8
 class Body(NamedTuple):
     key: int
     tf32: bool
+    fp8: bool
     record: Callable[[list[Tensor]], list[Tensor]]
 
 
@@ -85,11 +86,12 @@ class Step:
     ) -> None:
         if not callable(loss_fn) or not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"expected a function and an optimizer, not {type(loss_fn).__name__} and {type(optimizer).__name__}")
-        if precision not in ("f32", "bf16"):
-            raise ValueError(f'the precision is {precision!r}; it must be "f32" or "bf16"')
+        if precision not in ("f32", "bf16", "fp8"):
+            raise ValueError(f'the precision is {precision!r}; it must be "f32", "bf16" or "fp8"')
         if clip_norm is not None and not clip_norm > 0:
             raise ValueError(f"clip_norm is {clip_norm}; it must be above 0")
-        self._loss_fn, self._optimizer, self._clip_norm, self._bf16 = loss_fn, optimizer, clip_norm, precision == "bf16"
+        self._loss_fn, self._optimizer, self._clip_norm, self._bf16 = loss_fn, optimizer, clip_norm, precision != "f32"
+        self._fp8 = precision == "fp8"
         self._variants: dict[Hashable, list[Variant]] = {}
         self._causes = Counter[str]()
         self._keys = itertools.count()
@@ -177,7 +179,7 @@ class Step:
                 variant.recordings[accumulates] = Recording(next(self._keys))
             recording = variant.recordings[accumulates]
             tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-            body = Body(recording.key, tf32, functools.partial(self._record, variant, recording, accumulates))
+            body = Body(recording.key, tf32, self._fp8, functools.partial(self._record, variant, recording, accumulates))
             yield variant, recording, body, [memory(self._stream, own) for own in tensors]
 
     def _placed(self, inputs: list[torch.Tensor]) -> torch.device:
@@ -296,13 +298,13 @@ def compile(
     optimizer: torch.optim.Optimizer,
     *,
     clip_norm: float | None = None,
-    precision: Literal["f32", "bf16"] = "f32",
+    precision: Literal["f32", "bf16", "fp8"] = "f32",
 ) -> Step:
     """A step that does what `zero_grad`, `loss_fn(...).backward()`, `clip_grad_norm_` and `optimizer.step()` do.
 
     `loss_fn` takes tensors, and returns the loss or a tuple that begins with it. It is traced at the first call, and for each
     new set of shapes. The optimizer is AdamW, Adam or SGD; its parameters and its state are changed in place. "bf16" is
-    `torch.autocast` around the function.
+    `torch.autocast` around the function, and "fp8" also runs its large matmuls in fp8.
 
     A call raises `UnsupportedError`, and changes nothing, if the step needs anything that Hotloop lacks.
     """

@@ -31,6 +31,7 @@ pub struct Step {
 struct Body {
     key: u64,
     tf32: bool,
+    fp8: bool,
     record: Py<PyAny>,
 }
 
@@ -45,11 +46,11 @@ impl Step {
         action: impl FnOnce(&mut Recorded, &[hotloop::Tensor]) -> hotloop::Result<T> + Send,
     ) -> Result<T> {
         let mut recorded = self.recorded.try_lock().ok_or_else(|| invalid("the step is running already"))?;
-        let (recorded, tf32) = (&mut *recorded, body.tf32);
+        let (recorded, tf32, fp8) = (&mut *recorded, body.tf32, body.fp8);
         self.key.set(body.key);
         *self.body.lock() = Some(body.record);
         let result = py.detach(|| {
-            let _modes = Modes::current().with_tf32(tf32).enter();
+            let _modes = Modes::current().with_tf32(tf32).with_fp8(fp8).enter();
             self.stream.between(theirs, || {
                 action(recorded, &inputs.iter().map(Memory::shared).collect::<hotloop::Result<Vec<_>>>()?)
             })

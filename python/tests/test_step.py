@@ -351,6 +351,13 @@ def test_bf16_follows_autocast():
     assert all("bf16" in line for line in pair.step.listing(*data).splitlines() if "matmul" in line)
 
 
+@pytest.mark.parametrize(("precision", "width", "has_fp8"), [("fp8", 2688, True), ("fp8", 768, False), ("bf16", 2688, False)])
+def test_fp8_takes_the_large_matmuls(precision, width, has_fp8):
+    layer = nn.Linear(width, width)
+    step = hotloop.compile(lambda x: layer(x).square().mean(), optim.SGD(layer.parameters(), 0.1), precision=precision)
+    assert ("to_fp8" in step.listing(torch.zeros(2688, width))) == has_fp8
+
+
 def test_random_numbers_follow_the_seed():
     weight = nn.Parameter(torch.ones(20_000))
 
