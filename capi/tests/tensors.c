@@ -261,12 +261,15 @@ static void bf16_state_keeps_no_master(void) {
   INVALID(hotloop_params_create_named("fp4", "f32", &params), "the precision is f32, bf16 or fp8");
   INVALID(hotloop_params_create_named("fp8", "fp8", &params), "the state is f32 or bf16");
   for (int is_narrow = 0; is_narrow < 2; is_narrow++) {
-    hotloop_tensor *master;
     OK(hotloop_params_create_named("fp8", is_narrow ? "bf16" : "f32", &params));
     OK(hotloop_params_add(params, "weight", floats(SHAPE(1, 1), WITH(1025))));
-    OK(hotloop_params_get(params, "weight", &master));
-    HOLDS(master, is_narrow ? 1024 : 1025);
+    OK(hotloop_params_save(params, "state.safetensors"));
+    OK(hotloop_params_create(HOTLOOP_F32, &params));
+    OK(hotloop_params_add(params, "weight", floats(SHAPE(1, 1), WITH(0))));
+    OK(hotloop_params_load(params, "state.safetensors"));
+    HOLDS(value_of(params, "weight"), is_narrow ? 1024 : 1025);
   }
+  remove("state.safetensors");
 }
 
 enum { MANY_INPUTS = 40 };
