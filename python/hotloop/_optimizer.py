@@ -145,7 +145,8 @@ class Updater:
         on_device = any(group.get("fused") or group.get("capturable") for group in groups)
         counts = [self._count(param) for param in self.params]
         self.steps = torch.tensor(counts, dtype=torch.float32, device=device if on_device else "cpu")
-        self.adopted: set[int] = set()
+        # By position: the tensors of the state that Hotloop updates.
+        self.adopted: dict[int, dict[str, torch.Tensor]] = {}
         for position, param in enumerate(self.params):
             if "step" in optimizer.state.get(param, {}):
                 optimizer.state[param]["step"] = self.steps[position]
@@ -195,31 +196,34 @@ class Updater:
     def record(self, gradients: Gradients, accumulates: bool) -> frozenset[int]:
         """Records the update, or the part that waits for it. Returns the positions that have a gradient."""
         reached = frozenset(at for at, own in enumerate(self.natives.values()) if own.has_gradient(gradients))
+        needed = sorted(reached | self.accumulated | self.exchanged)
+        for position in needed:
+            self._adopt(position)
         if accumulates:
             self.accumulated |= reached
             self.native.accumulate(gradients)
             return reached
-        try:
-            for position in sorted((reached | self.accumulated | self.exchanged) - self.adopted):
-                self._adopt(position)
-        finally:
-            self.settle()
+        # As in PyTorch, only an update makes the state appear.
+        for position in needed:
+            counts = {"step": self.steps[position]} if "betas" in self.flags[position] else {}
+            if state := counts | self.adopted[position]:
+                self.optimizer.state[self.params[position]].update(state)
+        self.settle()
         self.native.update(gradients)
         return reached
 
     def _adopt(self, position: int) -> None:
-        param, flags = self.params[position], self.flags[position]
-        if "betas" in flags:
-            self.optimizer.state[param]["step"] = self.steps[position]
-        for name in states_of(flags):
-            state = self.optimizer.state[param]
-            own = state.get(name)
+        param, adopted = self.params[position], self.adopted.setdefault(position, {})
+        for name in states_of(self.flags[position]):
+            if name in adopted:
+                continue
+            own = self.optimizer.state.get(param, {}).get(name)
             if own is None:
-                state[name] = torch.zeros_like(param.detach())
+                own = torch.zeros_like(param.detach())
             elif (own.dtype, own.device) != (param.dtype, param.device) or not self._is_laid_out_as(own, param):
-                state[name] = torch.empty_like(param.detach()).copy_(own)
-            self.native.adopt_state(self.natives[param], name, memory(self.stream, state[name]).state())
-        self.adopted.add(position)
+                own = torch.empty_like(param.detach()).copy_(own)
+            self.native.adopt_state(self.natives[param], name, memory(self.stream, own).state())
+            adopted[name] = own
 
     def _is_laid_out_as(self, state: torch.Tensor, param: torch.Tensor) -> bool:
         return state.shape == param.shape and Meta.of(state).axes == Meta.of(param).axes and can_be_state(self.stream, state)
