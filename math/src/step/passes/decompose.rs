@@ -137,7 +137,10 @@ fn concat(to: &mut Emitter, axis: usize, inputs: &[Operand], output: &Operand) -
 fn paste(to: &mut Emitter, op: &Paste, inputs: &[Operand], output: &Operand) -> Result<bool> {
     let len = inputs[0].view.shape()[op.axis];
     let source = |block: usize| usize::from(block * len != op.start);
-    Ok(op.step == 1
+    // One over everything changes a state in place. As an expression it would need memory of its own, as would the
+    // state's earlier updates.
+    Ok(len < output.view.shape()[op.axis]
+        && op.step == 1
         && op.start.is_multiple_of(len)
         && choose(to, "paste", [op.axis, len], inputs, output, source)?)
 }
