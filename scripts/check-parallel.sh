@@ -14,7 +14,8 @@ export NCCL_BUFFSIZE=$((32 << 20))
 self=$(realpath "$0")
 work=${WORK:-$(mktemp -d)}
 limit=8
-train=(./hotloop train --steps 80 --save-every 10 --resume --rank-time-limit "$limit" --json)
+resume=(./hotloop train --resume --rank-time-limit "$limit" --json)
+train=("${resume[@]}" --steps 80 --save-every 10)
 test=(./suite --ignored --nocapture --exact)
 
 by_torchrun() {
@@ -62,6 +63,8 @@ gradients() { large by_slurm two_processes_pass_gradients_through_collectives; }
 recording_alone() { large by_slurm two_processes_agree_while_one_records_again_alone; }
 differing_calls() { large by_slurm two_processes_whose_calls_differ_both_get_an_error; }
 silent_peer() { large by_slurm a_process_whose_peer_falls_silent_in_a_replay_gives_up_with_its_weights_whole; }
+sharded_ranks() { by_slurm "${test[@]}" sharding::training::two_processes_keep_every_bit; }
+sharded_memory() { by_slurm "${test[@]}" sharding::memory::two_processes_hold_what_the_arithmetic_says; }
 absent_peer() { as_task 0 "${test[@]}" parallel::large::a_process_whose_peer_never_joins_gives_up && ends_with 0 0 30; }
 
 # Starts `hotloop train` as two tasks, and waits for the first checkpoint in the folder $1.
@@ -77,6 +80,23 @@ killed_rank() {
     ends_with 0 1 $((limit + 2)) || return
     awk "BEGIN { print \"rank 0 ended\", $EPOCHREALTIME - $began, \"s after the kill\" }"
     "${train[@]}" --out "$work/killed" | grep '"workers":1,.*"steps":80,"resumed_from":[1-7]0'
+}
+
+# Kills one of two sharded ranks at random moments, each second time in a save. They must end as an unsharded job left alone.
+killed_shards() {
+    local turn folder=$work/killed-shards
+    local sharded=("${resume[@]}" --steps 40 --save-every 2 --shard all --out "$folder")
+    for turn in 0 1 2 3; do
+        local before
+        before=$(ls "$folder/checkpoints" 2>/dev/null)
+        for task in 0 1; do as_task $task "${sharded[@]}"; done
+        timeout 40 bash -c 'until [[ $(ls "$0/checkpoints" 2>/dev/null) != "$1" ]] && compgen -G "$0/checkpoints/step-*$2"; do :; done' \
+            "$folder" "$before" "$( ((turn % 2)) && echo .partial || echo '[0-9][0-9][0-9][0-9][0-9].safetensors')" >/dev/null || return
+        ((turn % 2)) || sleep "0.$((RANDOM % 10))"
+        kill -KILL "${tasks[turn / 2]}"
+        ends_with $((1 - turn / 2)) 1 $((limit + 2)) || return
+    done
+    by_slurm "${sharded[@]}" && by_slurm "${resume[@]}" --steps 40 --out "$work/whole" && cmp "$folder"/model.safetensors "$work"/whole/model.safetensors
 }
 
 stopped_rank() {
@@ -137,5 +157,6 @@ side_by_side threads empty_shares torchrun_ranks mpirun_ranks slurm_ranks differ
 side_by_side ordered_sums every_type gradients recording_alone doctor_threads doctor_ranks || status=1
 side_by_side killed_rank stopped_rank unbroken_run profiled_threads profiled_ranks || status=1
 cmp "$work"/{stopped,unbroken}/model.safetensors || status=1
+side_by_side sharded_ranks sharded_memory killed_shards || status=1
 side_by_side overhead || status=1
 exit $status

@@ -515,6 +515,15 @@ hotloop_status hotloop_params_create(int32_t dtype, hotloop_params **params);
 // Both are C strings.
 hotloop_status hotloop_params_create_named(const char *precision, const char *state, hotloop_params **params);
 
+// Another handle of the same set. In a group, each rank holds only a shard of the large matrices that are added through
+// it: `sharding` is "none", "state" for the optimizer's state and the gradients, or "all" for the weights too.
+//
+// # Safety
+// `sharding` is a C string.
+hotloop_status hotloop_params_with_sharding(hotloop_params *params,
+                                            const char *sharding,
+                                            hotloop_params **sharded);
+
 // Adds a parameter that starts as a copy of `value`, on its device.
 //
 // # Safety

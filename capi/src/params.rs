@@ -71,6 +71,24 @@ pub unsafe extern "C" fn hotloop_params_create_named(
     })
 }
 
+/// Another handle of the same set. In a group, each rank holds only a shard of the large matrices that are added through
+/// it: `sharding` is "none", "state" for the optimizer's state and the gradients, or "all" for the weights too.
+///
+/// # Safety
+/// `sharding` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hotloop_params_with_sharding(
+    params: *mut ParamsHandle,
+    sharding: *const c_char,
+    sharded: Option<&mut MaybeUninit<*mut ParamsHandle>>,
+) -> Status {
+    answer(sharded, || {
+        // SAFETY: the caller's promise.
+        let sharding = unsafe { text(sharding, "the sharding") }?.parse()?;
+        Ok(PARAMS.insert(PARAMS.get(params)?.with_sharding(sharding)))
+    })
+}
+
 /// Adds a parameter that starts as a copy of `value`, on its device.
 ///
 /// # Safety

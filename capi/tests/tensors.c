@@ -386,6 +386,30 @@ static int train_rank(void *failing, size_t rank, size_t ranks) {
   return 0;
 }
 
+static int train_shard(void *left, size_t rank, size_t ranks) {
+  hotloop_params *params;
+  hotloop_optimizer *sgd;
+  hotloop_gradients *gradients;
+  (void)ranks;
+  OK(hotloop_params_create(HOTLOOP_F32, &params));
+  INVALID(hotloop_params_with_sharding(params, "zero", &params), "the sharding is none, state or all");
+  OK(hotloop_params_with_sharding(params, "all", &params));
+  OK(hotloop_params_add(params, "w", apply("full", NONE, WITH(10 + rank, 256, 256))));
+  OK(hotloop_optimizer_create(params, "sgd", SETTINGS({"lr", 1}), &sgd));
+  hotloop_tensor *product = apply("mul", OF(value_of(params, "w"), floats(SHAPE(1), WITH(2 + 4 * rank))), NONE);
+  OK(hotloop_backward(apply("mean", OF(apply("mul", OF(product, floats(SHAPE(1), WITH(65536))), NONE)), NONE), &gradients));
+  OK(hotloop_optimizer_update(sgd, gradients));
+  HOLDS(apply("mean", OF(value_of(params, "w")), NONE), 6);
+  if (rank == 0) *(hotloop_params **)left = params;
+  return 0;
+}
+
+static void ranks_train_shards_that_are_of_no_use_alone(void) {
+  hotloop_params *left;
+  OK(hotloop_parallel_run(train_shard, &left, LIST(int32_t, 0, 1), NONE));
+  INVALID(hotloop_params_save(left, "shard.safetensors"), "these weights are sharded");
+}
+
 static void ranks_average_their_gradients_and_fail_together(void) {
   OK(hotloop_parallel_run(train_rank, NULL, LIST(int32_t, 0, 1), SETTINGS({"seed", 1})));
   INVALID(hotloop_parallel_run(train_rank, "failing", LIST(int32_t, 0, 1), NONE), "returned 99");
@@ -567,6 +591,7 @@ int main(void) {
   a_step_checks_its_function_as_often_as_it_is_told();
   errors_of_kernels_and_of_a_steps_function_name_the_c_functions();
   ranks_average_their_gradients_and_fail_together();
+  ranks_train_shards_that_are_of_no_use_alone();
   matrices_multiply_as_dense_ones();
   memory_is_shared_in_both_directions();
   bad_handles_give_a_status();

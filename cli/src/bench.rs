@@ -1,9 +1,11 @@
 //! `hotloop bench`.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::Instant;
 
 use clap::ValueEnum;
+use hotloop::hl::collective::{Communicator, Seat};
 use hotloop::models::{Gpt, LstmClassifier};
 use hotloop::parallel::{self, Reduction};
 use hotloop::profile::Profiler;
@@ -14,7 +16,7 @@ use crate::model::{Classifier, Forward, GPT_CLIP, LanguageModel, gpt_forward, na
 use crate::options::{BaseName, Options, StateName};
 use crate::output::{median, print};
 use crate::published::Llama;
-use crate::{convnext, encoders, llama, profile, published, recurrent, resnet};
+use crate::{convnext, encoders, llama, profile, published, recurrent, resnet, schedule};
 
 const ROUNDS: usize = 5;
 const LONG_ROUNDS: usize = 3;
@@ -32,6 +34,9 @@ pub struct Arguments {
     /// Prints the step's operations before and after each pass, and times nothing
     #[arg(long, conflicts_with = "json")]
     explain: bool,
+    /// Prints the calls that rank 0 of so many H100s would make, for bench/scaling.py, and times nothing
+    #[arg(long, value_name = "RANKS", hide = true, conflicts_with = "explain")]
+    schedule: Option<NonZeroUsize>,
     #[command(flatten)]
     options: Options,
 }
@@ -111,7 +116,9 @@ impl Workload {
                 "has no frozen weights that --base applies to"
             }
             (Decode1b, options) if options.state.is_some() => "trains nothing that --state applies to",
-            (Decode1b, _) if arguments.explain || !arguments.without.is_empty() => {
+            (Decode1b, _)
+                if arguments.explain || arguments.schedule.is_some() || !arguments.without.is_empty() =>
+            {
                 "takes neither --explain nor --without"
             }
             _ => return Ok(()),
@@ -203,6 +210,9 @@ fn measure(
     workload.check(arguments)?;
     device.reset_peak_memory()?;
     let ((parts, state), is_last) = (workload.recipe(), Switch::new(true));
+    let simulated = arguments.schedule.filter(|ranks| ranks.get() > 1);
+    let simulated = simulated.map(|ranks| Seat::simulated(device, ranks.get()).join()).transpose()?;
+    let _rank = simulated.as_ref().map(|own| Communicator::make_current(Some(own)));
     let params = options.params(state)?;
     if matches!(workload, Workload::Decode1b) {
         return report(workload, options, &params, measure_sampling(&params, options, profiling, started)?);
@@ -218,6 +228,9 @@ fn measure(
     let mut step = arguments.without.iter().fold(step, |step, &pass| step.pass(pass, false));
     if arguments.explain {
         return print(step.explain(batch)?.trim_end());
+    }
+    if arguments.schedule.is_some() {
+        return schedule::show(&mut step, &batch, &is_last, parts);
     }
     let mut seconds_each = |steps: usize| -> Result<f64> {
         let start = Instant::now();
@@ -322,6 +335,7 @@ fn report(workload: Workload, options: &Options, params: &Params, figures: Figur
         "workers": workers,
         "precision": precision.to_string(),
         "state": params.state_precision().to_string(),
+        "shard": params.sharding().to_string(),
         "step_ms": step_ms,
         "first_step_s": first_step_s,
         "peak_mib": peak_mib,

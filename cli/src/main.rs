@@ -19,6 +19,7 @@ mod progress;
 mod published;
 mod recurrent;
 mod resnet;
+mod schedule;
 mod train;
 
 use std::process::ExitCode;

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use hotloop::parallel::{self, Parallel};
+use hotloop::hl::cuda::device_count;
+use hotloop::parallel::{self, Parallel, Sharding};
 use hotloop::sparse::Sparsity;
 use hotloop::{BaseStorage, Device, Params, Precision, Result, StatePrecision, Worker};
 
@@ -22,6 +23,9 @@ pub struct Options {
     /// The type in which matrices' weights, gradients and moments are kept [default: f32; bf16 for llama-8b]
     #[arg(long)]
     pub state: Option<StateName>,
+    /// What several workers split among them, so that each needs less memory
+    #[arg(long, default_value = "none")]
+    shard: ShardName,
     /// How the frozen weights under LoRA are stored [default: in the precision; in fp8 only from a width of 2048]
     #[arg(long)]
     pub base: Option<BaseName>,
@@ -73,6 +77,16 @@ pub enum StateName {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+enum ShardName {
+    /// Each holds everything
+    None,
+    /// The optimizer's state and the gradients (ZeRO-2)
+    State,
+    /// The weights too, frozen ones included (FSDP)
+    All,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 pub enum BaseName {
     /// Two bytes a weight
     Bf16,
@@ -119,10 +133,15 @@ fn devices(text: &str) -> Result<Devices> {
     })
 }
 
+/// With no driver, `Device::best` is not asked, since it would say that the CPU is used.
+fn lacks_gpu() -> bool {
+    device_count().is_err() || !Device::best().is_cuda()
+}
+
 /// For a command that has one worker.
 pub fn one_device(text: &str) -> Result<Device, String> {
     match devices(text).map_err(|cause| cause.to_string())? {
-        Devices::Best { must_be_gpu } if must_be_gpu && !Device::best().is_cuda() => Ok(Device::Cuda(0)),
+        Devices::Best { must_be_gpu } if must_be_gpu && lacks_gpu() => Ok(Device::Cuda(0)),
         Devices::Best { .. } => Ok(Device::best()),
         Devices::Listed(devices) if devices.len() == 1 => Ok(devices[0]),
         Devices::Listed(_) => Err("expected one device".to_owned()),
@@ -152,9 +171,7 @@ impl Options {
         let job = match &self.device {
             Devices::Listed(devices) => Parallel::on(devices.iter().copied()),
             // Where there is no GPU, asking for the first one gives the reason.
-            Devices::Best { must_be_gpu: true } if !Device::best().is_cuda() => {
-                Parallel::on([Device::Cuda(0)])
-            }
+            Devices::Best { must_be_gpu: true } if lacks_gpu() => Parallel::on([Device::Cuda(0)]),
             Devices::Best { .. } => Parallel::new(),
         };
         let limited = || {
@@ -197,9 +214,16 @@ impl Options {
 
     /// An empty set, whose state is as asked for, or else the `usual` one.
     pub fn params(&self, usual: StateName) -> Result<Params> {
-        Ok(Params::new(self.precision()?).with_state(match self.state.unwrap_or(usual) {
-            StateName::F32 => StatePrecision::F32,
-            StateName::Bf16 => StatePrecision::Bf16,
-        }))
+        let sharding = match self.shard {
+            ShardName::None => Sharding::None,
+            ShardName::State => Sharding::State,
+            ShardName::All => Sharding::All,
+        };
+        Ok(Params::new(self.precision()?).with_sharding(sharding).with_state(
+            match self.state.unwrap_or(usual) {
+                StateName::F32 => StatePrecision::F32,
+                StateName::Bf16 => StatePrecision::Bf16,
+            },
+        ))
     }
 }

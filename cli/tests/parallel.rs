@@ -31,6 +31,35 @@ fn several_workers_train_as_one_and_print_once() {
 }
 
 #[test]
+fn sharded_workers_write_the_same_weights_and_one_worker_resumes_their_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let train = |name: &str, flags: &str| {
+        let out = folder.path().join(name);
+        let found =
+            result(&format!("train --steps 4 --save-every 2 --resume --out {} {flags}", out.display()));
+        (found, std::fs::read(out.join("model.safetensors")).unwrap())
+    };
+    let [none, state, all] =
+        ["none", "state", "all"].map(|own| train(own, &format!("--device cpu,cpu,cpu --shard {own}")));
+    assert!(state.1 == none.1 && all.1 == none.1);
+    assert_eq!((&all.0["shard"], &all.0["loss"]), (&"all".into(), &none.0["loss"]));
+    assert!(folder.path().join("all/checkpoints/step-000000004.shard-0002-of-0003.safetensors").exists());
+
+    let (resumed, weights) = train("all", "--device cpu");
+    assert!(resumed["resumed_from"] == 4 && weights == none.1);
+}
+
+#[test]
+fn a_schedule_has_the_collectives_of_its_simulated_ranks() {
+    let calls = result("bench mlp --device cpu --schedule 8 --shard all")["steps"][0]["calls"].take();
+    let bytes = |name: &str| {
+        let named = calls.as_array().unwrap().iter().filter(|own| own["name"] == name);
+        named.map(|own| own["message"].as_u64().unwrap()).sum::<u64>()
+    };
+    assert_eq!(bytes("reduce_scatter"), 4 * (784 + 1024) * 1024);
+}
+
+#[test]
 fn what_cannot_run_on_several_workers_says_why() {
     let launcher =
         [("RANK", "1"), ("WORLD_SIZE", "2"), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", "29500")];

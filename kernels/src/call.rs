@@ -292,7 +292,10 @@ impl Prepared {
     /// Whether the call keeps its order among all such calls, whatever memory they use: it
     /// [has effects](Op::has_effects), or uses the stream's error record.
     pub fn keeps_order(&self) -> bool {
-        self.call.0.op.has_effects() || matches!(&self.plan, Plan::Cuda(plan) if plan.uses_faults)
+        let op = &self.call.0.op;
+        op.has_effects()
+            || matches!(&self.plan, Plan::Cuda(plan) if plan.uses_faults)
+            || matches!(&self.plan, Plan::Cpu(plan) if plan.reads_faults || op.can_fault())
     }
 
     /// The bytes of scratch memory that a launch needs.

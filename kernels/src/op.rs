@@ -141,6 +141,8 @@ type CudaLaunch = dyn Fn(&Launcher, &Frame) -> Result<()> + Send + Sync;
 /// A call, made ready for a CPU.
 pub struct CpuPlan {
     pub(crate) workspace: usize,
+    /// Whether it looks at the stream's error.
+    pub(crate) reads_faults: bool,
     launch: Box<CpuLaunch>,
 }
 
@@ -148,7 +150,12 @@ impl CpuPlan {
     /// A plan that needs `workspace` bytes. An error from `launch` reports bad data, and must leave
     /// the outputs written.
     pub fn new(workspace: usize, launch: impl Fn(&CpuFrame) -> Result<()> + Send + Sync + 'static) -> Self {
-        Self { workspace, launch: Box::new(launch) }
+        Self { workspace, reads_faults: false, launch: Box::new(launch) }
+    }
+
+    /// As [`new`](Self::new), for a plan that looks at the stream's error, and so follows all calls that may raise one.
+    pub(crate) fn reading_faults(launch: impl Fn(&CpuFrame) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { reads_faults: true, ..Self::new(0, launch) }
     }
 
     /// # Safety

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use hotloop::parallel::Sharding;
 use hotloop::{BaseStorage, CrossEntropy, DType, Param, Params, Precision, Result, Tensor};
 
 use crate::adapter::Adapter;
@@ -22,6 +23,7 @@ pub struct Model(Arc<Inner>);
 struct Inner {
     config: Config,
     precision: Precision,
+    sharding: Sharding,
     decoder: Decoder,
     folder: Option<Folder>,
     weights: Vec<(String, Param)>,
@@ -133,7 +135,15 @@ impl ModelBuilder {
             .iter()
             .try_for_each(|adapter| adapter.check_all_used(adapted.iter().map(|(name, _)| &**name)))?;
         let (adapter, precision) = (adapter.map(|adapter| (adapter, adapted)), params.precision());
-        Ok(Model(Arc::new(Inner { config, precision, decoder, folder, weights, adapter })))
+        Ok(Model(Arc::new(Inner {
+            config,
+            precision,
+            sharding: params.sharding(),
+            decoder,
+            folder,
+            weights,
+            adapter,
+        })))
     }
 }
 
@@ -151,6 +161,10 @@ impl Model {
     /// The architecture and the sizes.
     pub fn config(&self) -> &Config {
         &self.0.config
+    }
+
+    pub(crate) fn sharding(&self) -> Sharding {
+        self.0.sharding
     }
 
     /// The adapter's settings, if there is one.

@@ -1,7 +1,7 @@
 //! Updates and evaluations on packed rows.
 
 use hotloop::optim::{Optimizer, Rule};
-use hotloop::parallel::{Reduction, all_reduce};
+use hotloop::parallel::{Reduction, Sharding, all_reduce};
 use hotloop::{DType, Result, Step, Switch, Tensor};
 
 use crate::{IGNORED, Model};
@@ -19,6 +19,8 @@ pub struct Trainer<'a> {
     step: Step<'a, 3>,
     is_last: Switch,
     micro_batch: usize,
+    /// Whether all ranks must make as many parts.
+    is_sharded: bool,
 }
 
 impl<'a> Trainer<'a> {
@@ -35,7 +37,7 @@ impl<'a> Trainer<'a> {
             }?;
             totals(&loss, labels)
         });
-        Trainer { step, is_last, micro_batch: usize::MAX }
+        Trainer { step, is_last, micro_batch: usize::MAX, is_sharded: model.sharding() != Sharding::None }
     }
 
     /// Passes at most this many rows through the model at once, at least 1, and accumulates their gradients. The update
@@ -46,14 +48,19 @@ impl<'a> Trainer<'a> {
     }
 
     /// Makes one update from `[tokens, labels, positions]`, and returns the mean loss of the labels that count, over
-    /// all ranks. It does not wait for the device.
+    /// all ranks. It does not wait for the device, unless a sharded model has micro-batches.
     pub fn update(&mut self, batch: [Tensor; 3]) -> Result<Tensor> {
         let (rows, mut sums) = (batch[0].size(0)?, None::<Tensor>);
         // A rank whose share is empty still takes part in the update.
-        for start in (0..rows.max(1)).step_by(self.micro_batch) {
-            let end = rows.min(start.saturating_add(self.micro_batch));
+        let mut parts = rows.div_ceil(self.micro_batch).max(1);
+        if self.is_sharded && self.micro_batch < usize::MAX {
+            parts = all_reduce(&Tensor::from_slice(&[parts as i64], [])?, Reduction::Max)?.item::<i64>()?
+                as usize;
+        }
+        for part in 1..=parts {
+            let [start, end] = [part - 1, part].map(|count| rows.min(count.saturating_mul(self.micro_batch)));
             let [tokens, labels, positions] = batch.each_ref().map(|field| field.slice(0, start..end));
-            self.is_last.set(end == rows);
+            self.is_last.set(part == parts);
             let own = self.step.run([tokens?, labels?, positions?])?;
             sums = Some(sums.map_or(Ok(own.clone()), |sums| sums.add(&own))?);
         }

@@ -54,4 +54,6 @@ pub use site::Scope;
 pub use split::SplitMatrix;
 pub use state::State;
 pub use step::{Execution, Outputs, Pass, Step, StepMemory, Switch, VariadicStep};
+#[doc(hidden)]
+pub use step::{Scheduled, is_recording};
 pub use tensor::Tensor;

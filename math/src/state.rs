@@ -124,7 +124,7 @@ impl State {
         Self::blank(self.view().packed_as(dtype)?, self.device())
     }
 
-    fn blank(view: View, device: Device) -> Result<State> {
+    pub(crate) fn blank(view: View, device: Device) -> Result<State> {
         let buffer = Arc::new(Buffer::zeroed(&Worker::stream_on(device)?, view.byte_end())?);
         Ok(State(Arc::new(Inner { view, buffer, snapshot: Mutex::default() })))
     }
@@ -257,7 +257,9 @@ impl State {
         Arc::as_ptr(&self.0).addr()
     }
 
-    pub(crate) fn view(&self) -> &View {
+    /// Where the elements lie in the state's memory.
+    #[doc(hidden)]
+    pub fn view(&self) -> &View {
         &self.0.view
     }
 

@@ -70,6 +70,18 @@ impl Stream {
         Ok(self.0.device().memory()?.peak)
     }
 
+    /// The start and the end of this rank's shard of weights with this shape, if they are large enough to have one.
+    fn shard_of(&self, shape: Vec<usize>) -> Result<Option<(usize, usize)>> {
+        let _current = self.enter()?;
+        Ok(hotloop::parallel::shard_of(&shape)?.map(|own| (own.start, own.end)))
+    }
+
+    /// Fills `whole`, which is dense, with each rank's `shard`.
+    fn gather(&self, py: Python<'_>, shard: Memory, whole: Memory, theirs: usize) -> Result<()> {
+        let fill = || whole.fill(&hotloop::parallel::join_shards(&shard.shared()?, whole.view.shape())?);
+        Ok(py.detach(|| self.between(theirs, fill))?)
+    }
+
     /// Fills `target`, which is dense, with what rank 0 has there.
     fn broadcast(&self, py: Python<'_>, target: Memory, theirs: usize) -> Result<()> {
         let fill = || target.fill(&hotloop::parallel::broadcast(&target.shared()?, 0)?);

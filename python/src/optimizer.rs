@@ -4,7 +4,8 @@ use std::collections::HashSet;
 
 use hotloop::hl::collective::Communicator;
 use hotloop::optim::{self, AdamWRule, Rule, SgdRule, Slot};
-use hotloop::{Params, Precision};
+use hotloop::parallel::Sharding;
+use hotloop::{Params, Precision, View};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -16,8 +17,27 @@ use crate::tensor::Tensor;
 #[derive(Clone)]
 pub struct Param(hotloop::Param);
 
+/// The shape and the strides of the weights that a state is a shard of.
+type Whole = (Vec<usize>, Vec<usize>);
+
+fn params_in(bf16: bool) -> Params {
+    Params::new(if bf16 { Precision::Bf16 } else { Precision::F32 })
+}
+
+fn adopt(params: &Params, name: &str, weights: State, whole: Option<Whole>) -> hotloop::Result<Param> {
+    let Some((shape, strides)) = whole else { return params.adopt(name, weights.0).map(Param) };
+    let whole = View::strided(weights.0.dtype(), &shape, &strides, 0)?;
+    params.adopt_shard(name, weights.0, &whole).map(Param)
+}
+
 #[pymethods]
 impl Param {
+    #[staticmethod]
+    fn frozen_shard(stream: Stream, shard: State, whole: Whole, bf16: bool) -> Result<Param> {
+        let _current = stream.enter()?;
+        Ok(adopt(&params_in(bf16), "frozen", shard, Some(whole)).inspect(Param::freeze)?)
+    }
+
     fn master(&self) -> Result<Tensor> {
         Ok(Tensor(self.0.master()?))
     }
@@ -47,6 +67,10 @@ struct PythonRule {
 impl Rule for PythonRule {
     fn name(&self) -> &str {
         "update"
+    }
+
+    fn is_elementwise(&self) -> bool {
+        true
     }
 
     fn step(&self, slot: &Slot) -> hotloop::Result<hotloop::Tensor> {
@@ -108,17 +132,18 @@ impl Optimizer {
     #[new]
     fn new(
         stream: Stream,
-        weights: Vec<(String, State)>,
+        weights: Vec<(String, State, Option<Whole>)>,
         groups: Vec<Bound<'_, Group>>,
         clip_norm: Option<f64>,
         bf16: bool,
+        shards: bool,
     ) -> Result<Optimizer> {
-        // Ranks get rank 0's weights only once the step is known to compile.
         let _current = stream.enter()?;
-        let _alone = Communicator::make_current(None);
-        let all = Params::new(if bf16 { Precision::Bf16 } else { Precision::F32 });
-        let params = weights.into_iter().map(|(name, master)| all.adopt(&name, master.0).map(Param));
+        let all = params_in(bf16).with_sharding(if shards { Sharding::State } else { Sharding::None });
+        let params = weights.into_iter().map(|(name, own, whole)| adopt(&all, &name, own, whole));
         let params = params.collect::<hotloop::Result<_>>()?;
+        // Ranks get rank 0's weights only once the step is known to compile.
+        let _alone = Communicator::make_current(None);
         let mut own = clip_norm.into_iter().fold(hotloop::Sgd::new(&all), hotloop::Sgd::clip_norm);
         for group in groups {
             own = own.group(group.get().0.lock().take().ok_or_else(|| invalid("the group is in use"))?);

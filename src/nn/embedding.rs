@@ -26,6 +26,6 @@ impl Embedding {
     #[track_caller]
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
         let _scope = self.params.scope();
-        self.weight.value()?.gather_rows(ids)
+        self.weight.rows(ids)
     }
 }

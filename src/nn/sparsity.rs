@@ -74,7 +74,7 @@ impl Sparsity {
         ensure!(weight.shape().len() == 2, "{weight:?} is not a matrix");
         ensure!(!weight.is_base(), "{weight:?} belongs to a base model, which never changes");
         ensure!(!weight.has_form(SPARSE), "{weight:?} is sparse already");
-        weight.add_form(Pruner::new(self, params, weight.master_state())?);
+        weight.add_form(Pruner::new(self, params, weight)?);
         Ok(())
     }
 }
@@ -93,7 +93,7 @@ struct Pruner {
 }
 
 impl Pruner {
-    fn new(settings: &Sparsity, params: &Params, weight: &State) -> Result<Pruner> {
+    fn new(settings: &Sparsity, params: &Params, weight: &Param) -> Result<Pruner> {
         let Sparsity { every, decay, .. } = *settings;
         ensure!(every != Some(0), "a mask cannot be renewed every 0 passes");
         ensure!(
@@ -101,7 +101,7 @@ impl Pruner {
             "the decay is {decay}; it must be finite and not negative"
         );
         let zeros = |name, shape: &[usize], dtype| {
-            params.state(name, || Tensor::zeros(shape, dtype)?.to_device(weight.device()))
+            params.state(name, || Tensor::zeros(shape, dtype)?.to_device(weight.master_state().device()))
         };
         let kept = match every {
             Some(1) => None,

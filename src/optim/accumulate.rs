@@ -6,6 +6,8 @@
 //!
 //! The sums of bf16 weights are bf16. They change in place and are the update's gradients, since there is no room for a
 //! second set.
+//!
+//! A sharded parameter's sums are shards too. They hold the parts of all ranks, and not those of this one.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +16,7 @@ use hotloop_hl::collective::Communicator;
 use hotloop_math::update::Noise;
 use hotloop_math::{DType, Gradients, MOST_WEIGHTS, State, Switch, Tensor, update};
 
-use super::buckets::over_ranks;
+use super::buckets::{any_sharded, over_ranks, scatter};
 use super::tally::{MARKS_LEN, Tally, Total, WEIGHTS_LEN};
 use super::zeros::zero_state;
 use crate::{Device, Param};
@@ -38,14 +40,14 @@ pub(super) enum Rounding {
 }
 
 impl Rounding {
-    /// Its number among those of all parameters.
-    pub fn of(self, position: usize) -> usize {
+    /// For `param`, which is at `position` among all.
+    pub fn of<'a>(self, param: &Param, position: usize, [step, progress]: [&'a Tensor; 2]) -> Noise<'a> {
         let own = match self {
             Rounding::Part(group) => group,
             Rounding::Join(group) => MOST_WEIGHTS + group,
             Rounding::Weights => 2 * MOST_WEIGHTS,
         };
-        position * (2 * MOST_WEIGHTS + 1) + own
+        Noise { tensor: position * (2 * MOST_WEIGHTS + 1) + own, start: param.start(), step, progress }
     }
 }
 
@@ -128,13 +130,19 @@ impl Pending {
         let [sum_of_weights, marks, loss, used] = tally.parts().map(counted);
         let tally = Tally { weights: sum_of_weights?, marks: marks?, loss: loss?, used: used? };
         let totals = self.totals(params.len(), tally.loss.device())?.clone();
-        let tally = Tally::read(&totals)?.join(&tally)?;
-        // Bad data later in the step cannot take back what changes in place, so then it takes back none of the part.
-        let is_in_place = params.iter().any(|param| is_narrow(&param.master_state()));
+        let mut tally = Tally::read(&totals)?.join(&tally)?;
+        let (is_sharded, mut progress) = (any_sharded(params), tally.weights.clone());
+        if is_sharded {
+            (progress, tally.used) = tally.weights_and_used_of_all_ranks()?;
+        }
+        // Bad data later in the step cannot take back what changes in place or has left for other ranks, so then it takes
+        // back none of the part.
+        let is_in_place = is_sharded || params.iter().any(|param| is_narrow(&param.master_state()));
         let store = if is_in_place { State::overwrite } else { State::assign };
         for (group, weight) in weights.iter().enumerate() {
-            let progress = &tally.weights.index(0, group)?;
-            let own = if weights.len() == 1 {
+            let (progress, one) =
+                (&progress.index(0, group)?, is_sharded.then(|| weight.full_like(1)).transpose()?);
+            let mut own = if weights.len() == 1 {
                 each(params, gradients)
             } else {
                 let one = weight.gt(0.0)?;
@@ -142,15 +150,20 @@ impl Pending {
                     Vec::from_iter((0..weights.len()).map(|other| (other == group).then_some(&one)));
                 each(params, &gradients.rescaled(&factors)?)
             };
-            for (position, gradient) in own.iter().enumerate() {
-                let Some(gradient) = gradient else { continue };
-                let sum = self.sum(group, position, &params[position])?;
+            let mut add = |position: usize, weight: &Tensor, gradient: &Tensor| {
+                let (param, sum) = (&params[position], self.sum(group, position, &params[position])?);
                 if is_narrow(&&sum) {
-                    let noise = Noise { tensor: Rounding::Part(group).of(position), step, progress };
-                    update::accumulate(&sum, weight, gradient, noise)?;
+                    let noise = Rounding::Part(group).of(param, position, [step, progress]);
+                    update::accumulate(&sum, weight, gradient, noise)
                 } else {
-                    store(&sum, &add_weighted(Some(&sum.get()?), weight, gradient)?)?;
+                    store(&sum, &add_weighted(Some(&sum.get()?), weight, gradient)?)
                 }
+            };
+            if let Some(one) = &one {
+                scatter(params, &mut own, weight, |position, shard| add(position, one, &shard))?;
+            }
+            for (position, gradient) in own.iter().enumerate() {
+                gradient.iter().try_for_each(|gradient| add(position, weight, gradient))?;
             }
         }
         totals.iter().zip(tally.parts()).try_for_each(|(total, part)| store(total, part))
@@ -174,20 +187,33 @@ impl Pending {
         if let Some(totals) = totals {
             tally = Tally::read(totals)?.join(&tally)?;
         }
-        let progress = &tally.weights.index(0, 0)?;
+        let own_progress = tally.weights.index(0, 0)?;
         if ranks.is_some() {
             tally = tally.with_weights_of_all_ranks()?;
         }
+        let progress = [own_progress, tally.weights.index(0, 0)?];
         let groups = self.sums.last_key_value().map_or(0, |((group, _), _)| group + 1).max(weights.len());
         let shares = (0..groups).map(|group| tally.share(group)).collect::<Result<Vec<_>>>()?;
         let (last, mut factor) = weighted(gradients, &weights, &shares)?;
-        let mut own = each(params, &last);
+        let (mut own, mut shards, one) = (each(params, &last), Vec::new(), factor.full_like(1)?);
+        let narrow = |position: usize| self.sums.get(&(0, position)).filter(is_narrow);
+        let noise = |group, position: usize| {
+            let progress = &progress[usize::from(params[position].layout().is_some())];
+            Rounding::Join(group).of(&params[position], position, [step, progress])
+        };
+        // A shard that joins a sum does so where it arrives, which frees its bucket.
+        scatter(params, &mut own, &factor, |position, shard| match self.sums.get(&(0, position)) {
+            Some(first) if is_narrow(&first) => update::accumulate(first, &one, &shard, noise(0, position)),
+            Some(first) => first.overwrite(&first.get()?.add(shard)?),
+            None => {
+                shards.push((position, shard));
+                Ok(())
+            }
+        })?;
+        shards.into_iter().for_each(|(position, shard)| own[position] = Some(shard));
 
         if let Some(totals) = totals {
             let mut sums = vec![None; params.len()];
-            let narrow = |position: usize| self.sums.get(&(0, position)).filter(is_narrow);
-            let noise =
-                |group, position| Noise { tensor: Rounding::Join(group).of(position), step, progress };
             for (&(group, position), sum) in &self.sums {
                 match (group, narrow(position)) {
                     (0, Some(_)) => {}
@@ -202,15 +228,16 @@ impl Pending {
                 }
             }
             for (position, (own, sum)) in own.iter_mut().zip(sums).enumerate() {
+                let factor = if params[position].layout().is_some() { &one } else { &factor };
                 *own = if let Some(first) = narrow(position) {
                     own.iter()
-                        .try_for_each(|own| update::accumulate(first, &factor, own, noise(0, position)))?;
+                        .try_for_each(|own| update::accumulate(first, factor, own, noise(0, position)))?;
                     Some(first.get()?)
                 } else {
-                    own.as_ref().map(|own| add_weighted(sum.as_ref(), &factor, own)).transpose()?.or(sum)
+                    own.as_ref().map(|own| add_weighted(sum.as_ref(), factor, own)).transpose()?.or(sum)
                 };
             }
-            factor = factor.full_like(1)?;
+            factor = one;
             self.sums.values().filter(|sum| !is_narrow(sum)).chain(totals).try_for_each(State::clear)?;
         }
         let (scale, verdict) = (tally.scale()?, Some(tally.verdict()?));

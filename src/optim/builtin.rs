@@ -88,6 +88,10 @@ impl Rule for AdamWRule {
         vec![("beta1", self.betas[0]), ("beta2", self.betas[1]), ("epsilon", self.epsilon)]
     }
 
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
     fn step(&self, slot: &Slot) -> Result<Tensor> {
         let (gradient, count) = (slot.gradient()?, slot.count()?);
         let moved = |index: usize, share: Tensor| -> Result<_> {
@@ -123,6 +127,10 @@ impl Rule for SgdRule {
 
     fn settings(&self) -> Vec<(&str, f64)> {
         vec![("momentum", self.momentum), ("nesterov", u8::from(self.nesterov).into())]
+    }
+
+    fn is_elementwise(&self) -> bool {
+        true
     }
 
     fn step(&self, slot: &Slot) -> Result<Tensor> {

@@ -7,11 +7,14 @@ use hotloop_math::update::{Fused, Shared, Target};
 use hotloop_math::{DType, Gradients, State, Tensor, update};
 
 use super::accumulate::Pending;
+use super::buckets::any_sharded;
+use super::clip::clip;
 use super::rule::{Slot, States};
 use super::tally::Total;
 use super::zeros::zero_state;
 use super::{Rule, Settings, check_setting, room};
 use crate::Param;
+use crate::parallel::{Reduction, all_reduce};
 
 pub(super) struct Live {
     pub params: Vec<Param>,
@@ -31,7 +34,7 @@ pub(super) struct Live {
 }
 
 impl Live {
-    pub fn new(params: Vec<Param>, settings: &Settings) -> Result<Live> {
+    pub fn new(params: Vec<Param>, default_rule: &dyn Rule, settings: &Settings) -> Result<Live> {
         let first = params.first().ok_or_else(|| error!(Invalid, "there are no parameters to optimize"))?;
         for group in &settings.groups {
             check_setting("a group's learning rate", group.lr.unwrap_or(0.0))?;
@@ -48,6 +51,12 @@ impl Live {
         let device = first.master_state().device();
         let lr = || Tensor::from_bytes(&(settings.lr as f32).to_le_bytes(), DType::F32, [], device);
         let counts = || zero_state(DType::I64, &[params.len()], device);
+        let group_of = |param| settings.groups.iter().position(|group| (group.chooses)(param));
+        let groups = Vec::from_iter(params.iter().map(group_of));
+        let states = params
+            .iter()
+            .zip(&groups)
+            .map(|(param, &own)| States::new(param, settings.rule(own, default_rule)));
         Ok(Live {
             lr: State::init_anew(lr)?,
             step: zero_state(DType::I64, &[], device)?,
@@ -55,11 +64,8 @@ impl Live {
             stamps: (0..=settings.groups.len()).map(|_| counts()).collect::<Result<_>>()?,
             verdict: zero_state(DType::I64, &[], device)?,
             names: Error::name_list(params.iter().map(Param::name)).into(),
-            groups: params
-                .iter()
-                .map(|param| settings.groups.iter().position(|group| (group.chooses)(param)))
-                .collect(),
-            states: params.iter().map(|_| States::default()).collect(),
+            states: states.collect(),
+            groups,
             pending: Pending::new(),
             params,
         })
@@ -71,16 +77,20 @@ impl Live {
     }
 
     pub fn state(&self, param: &Param, name: &str) -> Result<Tensor> {
-        let state = self.states_of(param).and_then(|states| states.find(name));
-        state.ok_or_else(|| error!(Invalid, "{param:?} has no state called {name:?}"))?.get()
+        let found = self.states_of(param).and_then(|states| Some((states, states.find(name)?)));
+        let (states, state) =
+            found.ok_or_else(|| error!(Invalid, "{param:?} has no state called {name:?}"))?;
+        states.layout_of(&state).into_iter().try_fold(state.get()?, |shard, layout| layout.gather(&shard))
     }
 
     pub fn adopt_state(&self, param: &Param, name: &str, state: State) -> Result<()> {
         let states =
             self.states_of(param).ok_or_else(|| error!(Invalid, "{param:?} is not this optimizer's"))?;
-        let dtype = param.master_state().dtype();
+        let (master, dtype) = (param.master_state(), param.master_state().dtype());
+        let like =
+            param.layout().filter(|_| states.layout.is_none()).map_or(master.view(), |own| own.whole());
         ensure!(
-            state.dtype() == dtype && state.has_layout_of(param.master_state()),
+            state.dtype() == dtype && state.device() == master.device() && state.view().has_layout_of(like),
             "the state {name:?}, {state:?}, is not {dtype} and laid out as {param:?}"
         );
         let kept = states.find_or(name, || Ok(state.clone()))?;
@@ -123,8 +133,10 @@ impl Live {
         for (position, param) in
             self.params.iter().enumerate().filter(|own| own.1.gradient(gradients).is_some())
         {
-            let rule = self.groups[position].and_then(|group| settings.groups[group].rule.as_deref());
-            let names = rule.unwrap_or(default_rule).fused()?.map_or(&[][..], |(_, names)| names);
+            let names = settings
+                .rule(self.groups[position], default_rule)
+                .fused()?
+                .map_or(&[][..], |(_, names)| names);
             let (states, before) = (&self.states[position], missing.len());
             missing.extend(names.iter().filter(|name| !states.has(name)).map(|name| (states, param, name)));
             let lacks_sum = waits && !self.pending.sums.contains_key(&(0, position));
@@ -161,14 +173,15 @@ impl Live {
     /// Every group's update is checked before the decision, and nothing is stored until after it.
     fn apply(&self, total: Total, default_rule: &dyn Rule, settings: &Settings) -> Result<()> {
         let Total { gradients, used, loss, mut scale, verdict } = total;
-        let present: Vec<&Tensor> = gradients.iter().flatten().collect();
+        let trained = || self.params.iter().zip(&gradients).filter(|own| own.1.is_some()).map(|own| own.0);
         ensure!(
-            !present.is_empty(),
+            trained().next().is_some(),
             "the loss depends on none of the optimizer's parameters that are not frozen"
         );
+        trained().try_for_each(Param::refresh_shard)?;
         let mut bound = None;
         if let Some(limit) = settings.clip {
-            let [clipping, norm] = update::clip(&present, &scale, limit)?;
+            let [clipping, norm] = clip(&self.params, &gradients, &scale, limit)?;
             (scale, bound) = (clipping, Some(norm));
         }
         // All rates are found first, so that nothing reads the step count after it has changed in place.
@@ -177,7 +190,7 @@ impl Live {
         let (mut moments, mut proposals) = (Vec::new(), Vec::new());
         for (index, rate) in rates.iter().enumerate() {
             let group = settings.groups.get(index);
-            let rule = group.and_then(|group| group.rule.as_deref()).unwrap_or(default_rule);
+            let rule = settings.rule(group.map(|_| index), default_rule);
             let decay = group.and_then(|group| group.decay).unwrap_or(settings.decay);
             let members = gradients
                 .iter()
@@ -218,7 +231,12 @@ impl Live {
                 let param = &self.params[*position];
                 let states =
                     [param.master_state()].into_iter().chain(moments).chain(param.stored_forms()).collect();
-                Target { position: *position, gradient: Tensor::clone(gradient), states }
+                Target {
+                    position: *position,
+                    start: param.start(),
+                    gradient: Tensor::clone(gradient),
+                    states,
+                }
             });
             let (pass, rate) =
                 (Fused::new(*rule, *decay, targets.collect(), &self.stamps[*index])?, &rates[*index]);
@@ -230,6 +248,10 @@ impl Live {
             passes.push((pass, rate));
         }
         drop(counts);
+        if any_sharded(&self.params) {
+            // Each rank has checked its own shards.
+            self.verdict.overwrite(&all_reduce(&self.verdict.get()?, Reduction::Max)?)?;
+        }
 
         let active =
             update::begin(&loss, &used, [&self.step, &self.counts, &self.verdict], self.names.clone())?;
@@ -237,6 +259,7 @@ impl Live {
         for (pass, rate) in passes {
             pass.apply(Shared { flags: &active, counts: &counts, rate, scale: &scale })?;
         }
-        proposals.into_iter().try_for_each(|proposal| proposal.apply(&active))
+        proposals.into_iter().try_for_each(|proposal| proposal.apply(&active))?;
+        trained().try_for_each(Param::refresh_whole)
     }
 }

@@ -4,6 +4,7 @@
 mod accumulate;
 mod buckets;
 mod builtin;
+mod clip;
 mod live;
 mod room;
 mod rule;
@@ -64,6 +65,13 @@ struct Settings {
     groups: Vec<Group>,
     schedule: Schedule,
     clip: Option<f64>,
+}
+
+impl Settings {
+    /// The rule of a group, or with none that of the other parameters.
+    fn rule<'a>(&'a self, group: Option<usize>, default: &'a dyn Rule) -> &'a dyn Rule {
+        group.and_then(|group| self.groups[group].rule.as_deref()).unwrap_or(default)
+    }
 }
 
 /// Some of an optimizer's parameters, with settings of their own. What is not set is the optimizer's.
@@ -162,6 +170,8 @@ impl<R: Rule> Optimizer<R> {
     /// Keeps `gradients` for the next update, weighted by how many things their loss averaged over. The
     /// update is then that of one batch with all the samples, whatever the sizes of the parts. If the loss does not
     /// show what it averaged over, parts of different sizes need [`Gradients::with_weight`].
+    ///
+    /// With [sharding](Params::with_sharding), all ranks call it equally often.
     #[track_caller]
     pub fn accumulate(&self, gradients: Gradients) -> Result<()> {
         self.with_live(|live| {
@@ -185,14 +195,14 @@ impl<R: Rule> Optimizer<R> {
         self.with_live(|live| live.step.get())
     }
 
-    /// The state that the rule keeps for `param` under `name`, such as AdamW's `exp_avg`.
+    /// The state that the rule keeps for `param` under `name`, such as AdamW's `exp_avg`. If it is sharded, all ranks call this.
     #[track_caller]
     pub fn state(&self, param: &Param, name: &str) -> Result<Tensor> {
         self.with_live(|live| live.state(param, name))
     }
 
     /// Makes `state` the one that the rule keeps for `param` under `name`, in place of the zeros that the first update
-    /// would make. It has the type and the layout of the stored weights.
+    /// would make. It has the type and the layout of the stored weights, or of their [shard](Param::shard).
     #[track_caller]
     pub fn adopt_state(&self, param: &Param, name: &str, state: State) -> Result<()> {
         self.with_live(|live| live.adopt_state(param, name, state))
@@ -217,7 +227,7 @@ impl<R: Rule> Optimizer<R> {
             let (mut slot, params) = (self.live.lock(), self.params.all());
             let live = match slot.take() {
                 Some(live) => slot.insert(live),
-                None => slot.insert(Live::new(params.clone(), &self.settings)?),
+                None => slot.insert(Live::new(params.clone(), &self.rule, &self.settings)?),
             };
             ensure!(
                 params.len() == live.params.len(),

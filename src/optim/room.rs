@@ -6,14 +6,17 @@ use crate::{DType, Param};
 
 /// Fails unless there is room for so many more tensors of state beside each parameter that trains.
 pub(super) fn check(params: &[Param], missing: &[(&Param, usize)]) -> Result<()> {
-    let len = |param: &Param| param.shape().iter().product::<usize>();
+    let len = |param: &Param| param.master_state().view().len();
     let state: usize =
         missing.iter().map(|(param, count)| count * param.master_state().dtype().size() * len(param)).sum();
     let device = params[0].master_state().device();
     if state == 0 || device.can_allocate(state)? {
         return Ok(());
     }
-    let stored = |param: &Param| param.states().map(|own| own.dtype().size()).sum::<usize>() * len(param);
+    let stored = |param: &Param| {
+        let whole = param.layout().and(param.replica());
+        param.states().chain(whole).map(|own| own.view().byte_end()).sum::<usize>()
+    };
     let weights: usize = params.iter().map(stored).sum();
     let gradients: usize = missing.iter().map(|(param, _)| param.dtype().size() * len(param)).sum();
     let memory = device.memory()?;

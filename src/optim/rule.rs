@@ -2,7 +2,8 @@
 
 use hotloop_hl::collective::Communicator;
 use hotloop_hl::{Generator, Result, Worker};
-use hotloop_math::update::{Noise, Refusal};
+use hotloop_math::collective::ShardLayout;
+use hotloop_math::update::Refusal;
 use hotloop_math::{DType, State, Tensor, Term, update};
 use parking_lot::Mutex;
 
@@ -41,6 +42,14 @@ pub trait Rule: Send + Sync + 'static {
         Vec::new()
     }
 
+    /// Whether each weight moves by its own gradient and states alone, and those have its shape or are scalars.
+    ///
+    /// With [sharding](crate::Params::with_sharding), the slot's tensors are then vectors: this rank's shards. Any other rule
+    /// gets whole tensors, and every rank holds all its states.
+    fn is_elementwise(&self) -> bool {
+        false
+    }
+
     /// The parameter's new f32 weights. The optimizer stores them and refreshes the bf16 copy, or rounds them stochastically, unless the
     /// update is skipped, as it is for all parameters if one's weights or states would not be finite.
     fn step(&self, slot: &Slot) -> Result<Tensor>;
@@ -53,25 +62,48 @@ pub trait Rule: Send + Sync + 'static {
 }
 
 /// The named states of one parameter.
-#[derive(Default)]
-pub(super) struct States(Mutex<Vec<(String, State)>>);
+pub(super) struct States {
+    named: Mutex<Vec<(String, State)>>,
+    /// Set if those that are like the weights are shards.
+    pub layout: Option<ShardLayout>,
+}
 
 impl States {
+    pub fn new(param: &Param, rule: &dyn Rule) -> States {
+        States { named: Mutex::default(), layout: param.layout().filter(|_| rule.is_elementwise()).cloned() }
+    }
+
+    /// The layout of `state`, which is one of these, if it is a shard.
+    pub fn layout_of(&self, state: &State) -> Option<&ShardLayout> {
+        self.layout.as_ref().filter(|own| state.shape() == [own.range().len()])
+    }
+
+    /// The layout of `param` if it is sharded, and its rule works on whole tensors.
+    fn gathered<'a>(&self, param: &'a Param) -> Option<&'a ShardLayout> {
+        param.layout().filter(|_| self.layout.is_none())
+    }
+
+    /// Zeros that are laid out as the weights which the rule works on.
+    pub fn zeros(&self, param: &Param, dtype: DType) -> Result<State> {
+        let master = param.master_state();
+        self.gathered(param).map_or_else(|| master.zeros_like(dtype), |layout| layout.whole_zeros(master))
+    }
+
     pub fn find(&self, name: &str) -> Option<State> {
-        self.0.lock().iter().find(|(own, _)| own == name).map(|(_, state)| state.clone())
+        self.named.lock().iter().find(|(own, _)| own == name).map(|(_, state)| state.clone())
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.0.lock().iter().any(|(own, _)| own == name)
+        self.named.lock().iter().any(|(own, _)| own == name)
     }
 
     /// The state called `name`, which starts as zeros that are laid out as the weights.
     pub fn moment(&self, param: &Param, name: &str, dtype: DType) -> Result<State> {
-        self.find_or(name, || param.master_state().zeros_like(dtype))
+        self.find_or(name, || self.zeros(param, dtype))
     }
 
     pub fn all(&self) -> Vec<(String, State)> {
-        self.0.lock().clone()
+        self.named.lock().clone()
     }
 
     /// The state called `name`. If there is none yet, it starts as what `init` returns.
@@ -88,7 +120,7 @@ impl States {
             if value.shape() != param.shape() {
                 return value.contiguous();
             }
-            let like_weights = param.master_state().zeros_like(DType::F32)?;
+            let like_weights = self.zeros(param, DType::F32)?;
             like_weights.assign(&value)?;
             like_weights.get()
         };
@@ -100,7 +132,7 @@ impl States {
             return Ok(state);
         }
         let state = make()?;
-        self.0.lock().push((name.to_owned(), state.clone()));
+        self.named.lock().push((name.to_owned(), state.clone()));
         Ok(state)
     }
 }
@@ -155,12 +187,18 @@ impl Slot<'_> {
 
     /// The weights before this update.
     pub fn weights(&self) -> Result<Tensor> {
-        self.param.master_state().get()?.cast(DType::F32)
+        match self.states.gathered(self.param) {
+            Some(_) => self.param.whole_master()?.cast(DType::F32),
+            None => self.param.master_state().get()?.cast(DType::F32),
+        }
     }
 
     /// The gradient, averaged over the accumulated batches and clipped.
     pub fn gradient(&self) -> Result<Tensor> {
-        self.gradient.mul(self.shared.scale)
+        match self.states.gathered(self.param) {
+            Some(layout) => layout.gather(self.gradient)?.mul(self.shared.scale),
+            None => self.gradient.mul(self.shared.scale),
+        }
     }
 
     /// The learning rate after the schedule, as a scalar.
@@ -217,10 +255,13 @@ impl Slot<'_> {
     /// Runs `rule`, and stores nothing yet.
     pub(super) fn propose(self, rule: &dyn Rule) -> Result<Proposal> {
         let (mut weights, position) = (rule.step(&self)?, self.position);
+        if let Some(layout) = self.states.gathered(self.param) {
+            // A copy, since all parameters' new weights wait for the decision.
+            weights = Tensor::map([&layout.own(&weights)?], DType::F32, |[own]| own)?;
+        }
         if self.param.master_state().dtype() == DType::Bf16 {
-            let (step, progress) = (&self.shared.counts.index(0, position)?, self.shared.rate);
-            weights =
-                update::round(&weights, Noise { tensor: Rounding::Weights.of(position), step, progress })?;
+            let when = [&self.shared.counts.index(0, position)?, self.shared.rate];
+            weights = update::round(&weights, Rounding::Weights.of(self.param, position, when))?;
         }
         self.param.states().try_for_each(|state| self.stage(state, &weights))?;
         let (writes, mut verdicts) =

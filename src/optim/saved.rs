@@ -11,6 +11,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use super::live::Live;
 use super::{Optimizer, Rule};
 use crate::weights::load_plan::LoadPlan;
+use crate::weights::pieces::Collected;
 use crate::{Device, Param};
 
 /// Shares an optimizer's state, whatever its rule.
@@ -72,17 +73,24 @@ impl Saved {
         format!("{}/{kind}/{}", self.name, param.name())
     }
 
-    /// Adds the state that all ranks have in common to `tensors`.
-    pub fn collect(&self, tensors: &mut Vec<(String, Tensor)>) -> Result<()> {
+    /// Whether any of its parameters is sharded.
+    pub fn has_shards(&self) -> Result<bool> {
+        Ok(self.live()?.params.iter().any(|param| param.layout().is_some()))
+    }
+
+    /// Adds the state that all ranks have in common, or this one's shards of it, to `tensors`.
+    pub fn collect(&self, tensors: &mut Collected) -> Result<()> {
         let (live, name) = (self.live()?, &self.name);
-        tensors.push((format!("{name}/lr"), live.lr.get()?));
-        tensors.push((format!("{name}/updates"), live.step.get()?));
+        tensors.push(format!("{name}/lr"), live.lr.get()?, None);
+        tensors.push(format!("{name}/updates"), live.step.get()?, None);
         let counts = live.counts.get()?;
         for (position, param) in live.params.iter().enumerate() {
-            tensors.push((self.key("updates", param), counts.index(0, position)?));
+            tensors.push(self.key("updates", param), counts.index(0, position)?, None);
             for (own, state) in live.states[position].all() {
-                let kind = if state.shape() == param.shape() { "moment" } else { "state" };
-                tensors.push((format!("{}/{own}", self.key(kind, param)), state.get()?));
+                let layout = live.states[position].layout_of(&state);
+                let kind =
+                    if layout.is_some() || state.shape() == param.shape() { "moment" } else { "state" };
+                tensors.push(format!("{}/{own}", self.key(kind, param)), state.get()?, layout);
             }
         }
         Ok(())
@@ -100,11 +108,14 @@ impl Saved {
             for kind in ["moment", "state"] {
                 let prefix = self.key(kind, param) + "/";
                 for (own, tensor) in plan.take_below(&prefix) {
-                    let existing = live.states[position].find(&own);
+                    let (states, key) = (&live.states[position], format!("{prefix}{own}"));
+                    let existing = states.find(&own).filter(|state| states.layout_of(state).is_none());
                     let shape =
                         existing.as_ref().map(State::shape).or((kind == "moment").then(|| param.shape()));
-                    plan.check_shape(&format!("{prefix}{own}"), &tensor, shape.unwrap_or(tensor.shape()));
-                    lazy.push((position, own, tensor));
+                    if plan.check_shape(&key, &tensor, shape.unwrap_or(tensor.shape())) {
+                        let layout = states.layout.as_ref().filter(|_| tensor.shape() == param.shape());
+                        lazy.push((position, own, plan.own(&key, tensor, layout)?));
+                    }
                 }
             }
         }
@@ -118,14 +129,17 @@ impl Saved {
     pub fn make(&self, lazy: Vec<LazyState>, plan: &mut LoadPlan) -> Result<()> {
         let live = self.live()?;
         for (position, name, tensor) in lazy {
-            let master = live.params[position].master_state();
-            let blank = || match tensor.shape() == master.shape() {
+            let (param, states) = (&live.params[position], &live.states[position]);
+            let master = param.master_state();
+            let blank = || match tensor.shape()
+                == if states.layout.is_some() { master.shape() } else { param.shape() }
+            {
                 // The built-in rules keep theirs in the weights' type, and other rules in f32.
-                true if tensor.dtype() == master.dtype() => master.zeros_like(master.dtype()),
-                true => master.zeros_like(DType::F32),
+                true if tensor.dtype() == master.dtype() => states.zeros(param, master.dtype()),
+                true => states.zeros(param, DType::F32),
                 false => State::init(|| tensor.cast(DType::F32)?.to_device(master.device())),
             };
-            let state = live.states[position].find_or(&name, blank)?;
+            let state = states.find_or(&name, blank)?;
             plan.write(tensor, &state);
         }
         Ok(())

@@ -1,4 +1,5 @@
-//! The gradients that wait for an update, as a checkpoint sees them. Each rank has a share of its own.
+//! The gradients that wait for an update, as a checkpoint sees them. Each rank has a share of its own. The sums
+//! of sharded parameters hold all ranks' parts, and are stored as rank 0's.
 
 use std::collections::BTreeMap;
 
@@ -10,6 +11,7 @@ use super::tally::{MARKS_LEN, Tally, WEIGHTS_LEN};
 use super::zeros::zeros;
 use crate::Device;
 use crate::weights::load_plan::LoadPlan;
+use crate::weights::pieces::Collected;
 
 /// The names of the tally's tensors, but for the used flags, which follow from the sums.
 const TALLY: [&str; 3] = ["sum_of_weights", "marks", "sum_of_losses"];
@@ -48,7 +50,7 @@ impl Share {
 
 impl Saved {
     /// Adds this rank's share to `tensors`.
-    pub fn collect_share(&self, tensors: &mut Vec<(String, Tensor)>) -> Result<()> {
+    pub fn collect_share(&self, tensors: &mut Collected) -> Result<()> {
         let live = self.live()?;
         let Some(totals) = live.pending.totals.as_ref().filter(|_| !live.pending.sums.is_empty()) else {
             return Ok(());
@@ -57,43 +59,57 @@ impl Saved {
         for (&(group, position), sum) in &live.pending.sums {
             // That a sum exists changes how an update rounds. Between updates it is zero, and takes no room.
             let value = if waiting[position] { sum.get()? } else { zeros(DType::F32, &[0], Device::CPU)? };
-            tensors.push((self.key(&kind(group), &live.params[position]), value));
+            let param = &live.params[position];
+            tensors.push(self.key(&kind(group), param), value, param.layout().filter(|_| waiting[position]));
         }
         for (name, total) in TALLY.iter().zip(totals) {
-            tensors.push((format!("{}/{name}", self.name), total.get()?));
+            tensors.push(format!("{}/{name}", self.name), total.get()?, None);
         }
         Ok(())
     }
 
-    /// Takes the share whose tensors' names begin with `prefix`.
-    pub fn take_share(&self, prefix: &str, plan: &mut LoadPlan) -> Result<Share> {
+    /// Takes the share whose tensors' names begin with `prefix`. Unless it is to be this rank's `own`, only the shards of
+    /// its sums count.
+    pub fn take_share(&self, prefix: &str, is_own: bool, plan: &mut LoadPlan) -> Result<Share> {
         let (live, mut share) = (self.live()?, Share::default());
-        let mut used = vec![0; live.params.len()];
+        let [weights, marks, loss] = TALLY.map(|name| format!("{prefix}{}/{name}", self.name));
+        let (mut used, mut is_stored) = (vec![0; live.params.len()], plan.unused.contains_key(&weights));
         for (group, (position, param)) in
             (0..MOST_WEIGHTS).flat_map(|group| live.params.iter().enumerate().map(move |own| (group, own)))
         {
             let key = prefix.to_owned() + &self.key(&kind(group), param);
-            if let Some(sum) = plan.unused.remove(&key) {
-                let sum =
-                    Some(sum).filter(|sum| sum.shape() != [0] && plan.check_shape(&key, sum, param.shape()));
+            let Some(sum) = plan.unused.remove(&key) else { continue };
+            let sum =
+                Some(sum).filter(|sum| sum.shape() != [0] && plan.check_shape(&key, sum, param.shape()));
+            is_stored = true;
+            if is_own || param.layout().is_some() {
                 used[position] |= u8::from(sum.is_some());
-                share.sums.insert((group, position), sum);
+                share.sums.insert(
+                    (group, position),
+                    sum.map(|sum| plan.own(&key, sum, param.layout())).transpose()?,
+                );
             }
         }
-        if !share.sums.is_empty() {
-            let [weights, marks, loss] = TALLY.map(|name| format!("{prefix}{}/{name}", self.name));
-            // Format 1 has the first group's weight alone.
-            if let Some(weight) = plan.unused.get_mut(&weights).filter(|weight| weight.rank() == 0) {
-                *weight = weight.cast(DType::F32)?.reshape([1, 1])?.pad(1, [0, MOST_WEIGHTS - 1], 0)?;
-                *weight = weight.broadcast_to([2, MOST_WEIGHTS])?.reshape([WEIGHTS_LEN])?;
-                plan.unused.insert(marks.clone(), zeros(DType::F32, &[MARKS_LEN], Device::CPU)?);
-            }
-            let used = Tensor::from_bytes(&used, DType::Bool, [used.len()], Device::CPU)?;
-            let found =
-                (plan.take(&weights, &[WEIGHTS_LEN]), plan.take(&marks, &[MARKS_LEN]), plan.take(&loss, &[]));
-            if let (Some(weights), Some(marks), Some(loss)) = found {
-                share.tally = Some(Tally { weights, marks, loss, used });
-            }
+        if !is_stored {
+            return Ok(share);
+        }
+        // Format 1 has the first group's weight alone.
+        if let Some(weight) = plan.unused.get_mut(&weights).filter(|weight| weight.rank() == 0) {
+            *weight = weight.cast(DType::F32)?.reshape([1, 1])?.pad(1, [0, MOST_WEIGHTS - 1], 0)?;
+            *weight = weight.broadcast_to([2, MOST_WEIGHTS])?.reshape([WEIGHTS_LEN])?;
+            plan.unused.insert(marks.clone(), zeros(DType::F32, &[MARKS_LEN], Device::CPU)?);
+        }
+        let used = Tensor::from_bytes(&used, DType::Bool, [used.len()], Device::CPU)?;
+        let found =
+            (plan.take(&weights, &[WEIGHTS_LEN]), plan.take(&marks, &[MARKS_LEN]), plan.take(&loss, &[]));
+        if let ((Some(weights), Some(marks), Some(loss)), true) = (found, is_own || !share.sums.is_empty()) {
+            let counted = |part: Tensor| if is_own { Ok(part) } else { part.full_like(0) };
+            share.tally = Some(Tally {
+                weights: counted(weights)?,
+                marks: counted(marks)?,
+                loss: counted(loss)?,
+                used,
+            });
         }
         Ok(share)
     }

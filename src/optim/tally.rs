@@ -78,16 +78,26 @@ impl Tally {
         })
     }
 
-    /// These travel apart from the loss, since the backward pass of a loss with several groups needs them first.
-    pub fn with_weights_of_all_ranks(self) -> Result<Tally> {
-        let own = Tensor::concat(&[&self.weights, &self.marks], 0)?;
+    /// The weights summed over all ranks, and the largest of each of their f32 `others`.
+    fn over_ranks(&self, others: &Tensor) -> Result<(Tensor, Tensor)> {
+        let own = Tensor::concat(&[&self.weights, others], 0)?;
         let all = {
             let _phase = Phase::Collective.enter();
             collective::all_gather(&own)?
         };
-        let (weights, marks) =
-            (all.slice(1, ..WEIGHTS_LEN)?.sum_over(0)?, all.slice(1, WEIGHTS_LEN..)?.max_over(0)?);
+        Ok((all.slice(1, ..WEIGHTS_LEN)?.sum_over(0)?, all.slice(1, WEIGHTS_LEN..)?.max_over(0)?))
+    }
+
+    /// These travel apart from the loss, since the backward pass of a loss with several groups needs them first.
+    pub fn with_weights_of_all_ranks(self) -> Result<Tally> {
+        let (weights, marks) = self.over_ranks(&self.marks)?;
         Ok(Tally { weights, marks, ..self })
+    }
+
+    /// The weights summed over all ranks, and which parameters any of them has used.
+    pub fn weights_and_used_of_all_ranks(&self) -> Result<(Tensor, Tensor)> {
+        let (weights, used) = self.over_ranks(&self.used.cast(DType::F32)?)?;
+        Ok((weights, used.gt(0)?))
     }
 
     /// What the sums are multiplied by in the end: one over the first group's weight.

@@ -32,6 +32,7 @@
 
 mod alone;
 mod links;
+mod sharded;
 mod start;
 
 pub use alone::alone;
@@ -44,9 +45,11 @@ pub use hotloop_math::collective::{
 };
 use hotloop_math::{DType, Operand, Tensor, no_grad};
 pub use links::{Links, check_links};
+pub(crate) use sharded::{Sharded, is_shardable};
+pub use sharded::{Sharding, join_shards, shard_of};
 pub use start::Parallel;
 
-use crate::Params;
+use crate::{Param, Params};
 
 /// The calling thread's number in its job, from 0.
 pub fn rank() -> usize {
@@ -80,20 +83,22 @@ pub fn mean(value: &Tensor, count: impl Operand) -> Result<Tensor> {
     })
 }
 
-/// Compares a checksum of each parameter across the ranks, and fails on all of them if one differs.
+/// Compares a checksum of each parameter across the ranks, and fails on all of them if one differs. Weights that no rank
+/// holds whole are left out.
 #[track_caller]
 pub fn check_equal(params: &Params) -> Result<()> {
     let Some(own) = Communicator::current() else { return Ok(()) };
     crate::check("check_equal", || {
-        let params = params.all();
-        let sums = params.iter().map(|param| checksum(param.master_state())?.to_device(own.device()));
+        let all = params.all();
+        let params = Vec::from_iter(all.iter().filter_map(|param| Some((param.name(), param.replica()?))));
+        let sums = params.iter().map(|(_, state)| checksum(state)?.to_device(own.device()));
         let sums = sums.collect::<Result<Vec<_>>>()?;
         if sums.is_empty() {
             return Ok(());
         }
         let all = all_gather(&Tensor::stack(&sums, 0)?)?.to_vec::<i64>()?;
         let Some(at) = (0..all.len()).find(|&at| all[at] != all[at % params.len()]) else { return Ok(()) };
-        let (rank, name) = (at / params.len(), params[at % params.len()].name());
+        let (rank, name) = (at / params.len(), params[at % params.len()].0);
         Err(error!(Data, "the weights of {name:?} differ between rank 0 and rank {rank}"))
     })
 }
@@ -106,7 +111,7 @@ pub fn broadcast_params(params: &Params) -> Result<()> {
     if ranks() == 1 {
         return Ok(());
     }
-    params.all().iter().try_for_each(|param| param.assign(&of_first_rank(param.master_state().get()?)?))?;
+    params.all().iter().try_for_each(Param::broadcast)?;
     params.buffers().iter().try_for_each(|(_, state)| state.assign(&of_first_rank(state.get()?)?))
 }
 

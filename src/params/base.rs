@@ -7,7 +7,9 @@ use hotloop_math::collective::checksum;
 use hotloop_math::{DType, State, Tensor, checkpoint, fp8};
 
 use super::form::Form;
+use super::shards::Shards;
 use super::{Entry, Params, nf4};
+use crate::parallel::Sharding;
 
 /// How the matrices of a [base](Params::as_base) are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -30,13 +32,18 @@ pub(super) struct Unpacked {
     dtype: DType,
     storage: BaseStorage,
     /// Of NF4's blocks, or fp8's one. With none, the stored matrix only has another type.
-    scales: Option<State>,
+    scales: Option<(State, Option<Shards>)>,
 }
 
 impl BaseStorage {
     /// Stores the `matrix` for layers that compute in `dtype`.
     #[track_caller]
-    pub(super) fn store(self, matrix: &Tensor, dtype: DType) -> Result<(State, Option<Unpacked>)> {
+    pub(super) fn store(
+        self,
+        matrix: &Tensor,
+        dtype: DType,
+        sharding: Sharding,
+    ) -> Result<(State, Option<Unpacked>)> {
         let (stored, scales) = match self {
             BaseStorage::Precision => (matrix.cast(dtype)?, None),
             BaseStorage::Bf16 => (matrix.cast(DType::Bf16)?, None),
@@ -44,6 +51,7 @@ impl BaseStorage {
             BaseStorage::Nf4 => nf4::quantize(matrix).map(|(codes, scales)| (codes, Some(scales)))?,
         };
         let scales = scales.as_ref().map(State::new).transpose()?;
+        let scales = scales.map(|whole| Shards::split(whole, sharding, DType::F32)).transpose()?;
         let form = (stored.dtype() != dtype).then(|| Unpacked {
             shape: matrix.shape().to_vec(),
             dtype,
@@ -60,12 +68,14 @@ impl Form for Unpacked {
     }
 
     fn derive(&self, stored: &Tensor) -> Result<Tensor> {
-        match &self.scales {
-            Some(scale) if self.storage == BaseStorage::Fp8 => {
-                fp8::dequantize(stored, &scale.get()?)?.cast(self.dtype)
-            }
-            Some(scales) => nf4::dequantize(stored, &scales.get()?, &self.shape, self.dtype),
-            None => stored.cast(self.dtype),
+        let scales = match &self.scales {
+            Some((own, Some(shards))) => shards.sharded.gather_weights(own, DType::F32, true)?,
+            Some((whole, None)) => whole.get()?,
+            None => return stored.cast(self.dtype),
+        };
+        match self.storage {
+            BaseStorage::Fp8 => fp8::dequantize(stored, &scales)?.cast(self.dtype),
+            _ => nf4::dequantize(stored, &scales, &self.shape, self.dtype),
         }
     }
 

@@ -4,19 +4,20 @@ mod base;
 pub(crate) mod form;
 mod nf4;
 mod param;
+mod shards;
 
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
 pub use base::BaseStorage;
-use hotloop_hl::{Result, ensure};
-use hotloop_math::{DType, Scope, State, Tensor};
+use hotloop_hl::{Result, ensure, error};
+use hotloop_math::{DType, Scope, State, Tensor, View};
 use indexmap::IndexMap;
 pub use param::Param;
 use parking_lot::Mutex;
 
-use crate::parallel::of_first_rank;
+use crate::parallel::{Sharded, Sharding, of_first_rank};
 use crate::{Device, Worker};
 
 /// The type that layers compute in. Sums are always f32, and [`StatePrecision`] sets what training keeps.
@@ -79,6 +80,7 @@ pub enum StatePrecision {
 pub struct Params {
     precision: Precision,
     state: StatePrecision,
+    sharding: Sharding,
     path: Arc<str>,
     entries: Arc<Mutex<IndexMap<String, Entry>>>,
     /// Where new parameters get their values, if not from their layers.
@@ -108,8 +110,16 @@ impl Entry {
 impl Params {
     /// An empty set whose layers compute in `precision`.
     pub fn new(precision: Precision) -> Params {
-        let state = StatePrecision::F32;
-        Params { precision, state, path: "".into(), entries: Arc::default(), values: None, base: None }
+        let (state, sharding) = Default::default();
+        Params {
+            precision,
+            state,
+            sharding,
+            path: "".into(),
+            entries: Arc::default(),
+            values: None,
+            base: None,
+        }
     }
 
     /// The same set. Matrices that are added through the result, and an optimizer's state for them, are kept in `state`.
@@ -130,6 +140,35 @@ impl Params {
     /// What [`with_state`](Self::with_state) has set.
     pub fn state_precision(&self) -> StatePrecision {
         self.state
+    }
+
+    /// The same set. In a [job](crate::parallel), each rank holds only a shard of the large matrices that are added through
+    /// the result, and of an optimizer's state for them. The model's code and the trained weights stay the same.
+    ///
+    /// ```
+    /// use hotloop::parallel::{Parallel, Sharding};
+    /// use hotloop::{Device, Linear, Params, Precision};
+    ///
+    /// let shards = Parallel::on([Device::Cpu(0), Device::Cpu(1)]).run(|| {
+    ///     let params = Params::new(Precision::F32).with_sharding(Sharding::All);
+    ///     Ok(Linear::new(params, 256, 256)?.weight().shard())
+    /// })?;
+    /// assert_eq!(shards, [Some(0..32768), Some(32768..65536)]);
+    /// # Ok::<(), hotloop::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_sharding(&self, sharding: Sharding) -> Params {
+        Params { sharding, ..self.clone() }
+    }
+
+    /// What [`with_sharding`](Self::with_sharding) has set.
+    pub fn sharding(&self) -> Sharding {
+        self.sharding
+    }
+
+    /// Whether any parameter below this path is sharded, a base's aside.
+    pub(crate) fn has_shards(&self) -> bool {
+        self.all().iter().any(|param| param.layout().is_some())
     }
 
     /// The same set, one level further down.
@@ -205,18 +244,28 @@ impl Params {
     #[track_caller]
     fn add_param(&self, name: &str, value: impl FnOnce() -> Result<Tensor>) -> Result<Param> {
         let param = match self.base {
-            Some(storage) => {
-                Param::of_base(self.full_name(name), &of_first_rank(value()?)?, self.precision, storage)?
-            }
+            Some(storage) => Param::of_base(
+                self.full_name(name),
+                &of_first_rank(value()?)?,
+                self.precision,
+                storage,
+                self.sharding,
+            )?,
             None => {
                 // Vectors take no room to speak of, and norms use theirs in f32.
                 let is_narrow = |value: &Tensor| self.state == StatePrecision::Bf16 && value.rank() >= 2;
                 let stored =
                     |value: Tensor| value.cast(if is_narrow(&value) { DType::Bf16 } else { DType::F32 });
                 let master = State::init(|| of_first_rank(stored(value()?)?))?;
-                Param::trainable(self.full_name(name), master, self.precision)?
+                Param::trainable(self.full_name(name), master, self.precision, self.sharding)?
             }
         };
+        self.enter(name, param)
+    }
+
+    /// Adds `param`, and returns it or the one that stands for it already.
+    #[track_caller]
+    fn enter(&self, name: &str, param: Param) -> Result<Param> {
         match self.add(name, Entry::Param(param.clone()))? {
             Some(Entry::Param(known)) => Ok(known),
             _ => Ok(param),
@@ -226,7 +275,7 @@ impl Params {
     /// Adds a parameter whose f32 weights are `master` itself, such as [other code's memory](State::from_buffer).
     ///
     /// That code may change them between steps, so in bf16 each pass rounds them anew, and no copy is kept. With
-    /// [bf16 state](Self::with_state), `master` may be bf16 too.
+    /// [bf16 state](Self::with_state), `master` may be bf16 too. It stays whole with any [sharding](Self::with_sharding).
     #[track_caller]
     pub fn adopt(&self, name: &str, master: State) -> Result<Param> {
         crate::check("parameter", || {
@@ -238,11 +287,21 @@ impl Params {
             );
             Ok(())
         })?;
-        let param = Param::adopted(self.full_name(name), master, self.precision);
-        match self.add(name, Entry::Param(param.clone()))? {
-            Some(Entry::Param(known)) => Ok(known),
-            _ => Ok(param),
-        }
+        self.enter(name, Param::adopted(self.full_name(name), master, self.precision, self.sharding)?)
+    }
+
+    /// As [`adopt`](Self::adopt), for weights like `whole` of which other code holds only this rank's shard: a vector of the
+    /// elements that [`shard_of`](crate::parallel::shard_of) names. They may be of any float type, if they stay frozen.
+    #[track_caller]
+    pub fn adopt_shard(&self, name: &str, shard: State, whole: &View) -> Result<Param> {
+        let sharded = crate::check("parameter", || {
+            let own = Sharded::like(whole)?.ok_or_else(|| error!(Invalid, "{name:?} has no shards"))?;
+            let len = own.layout().range().len();
+            let fits = shard.shape() == [len] && shard.dtype().is_float();
+            ensure!(fits, "this rank's shard of {name:?} has {len} floats, and is not {shard:?}");
+            Ok(own)
+        })?;
+        self.enter(name, Param::of_shard(self.full_name(name), shard, sharded, self.precision))
     }
 
     /// Gives a parameter a second name here. It is still one parameter, and is updated once.
@@ -273,7 +332,7 @@ impl Params {
         let name = self.full_name(name);
         match self.entries.lock().get(&name) {
             Some(Entry::Param(param)) => Ok(param.clone()),
-            _ => Err(hotloop_hl::error!(Invalid, "there is no parameter called {name:?}")),
+            _ => Err(error!(Invalid, "there is no parameter called {name:?}")),
         }
     }
 

@@ -7,7 +7,9 @@ use hotloop_hl::{Result, ensure};
 use hotloop_math::{DType, Gradients, Leaf, Modes, State, Switch, Tensor};
 
 use super::form::{Form, Forms, Rounded};
+use super::shards::{Shards, Whole};
 use super::{BaseStorage, Precision};
+use crate::parallel::{Sharded, Sharding};
 
 /// One trainable tensor: f32 master weights and, in mixed precision, a bf16 copy; or with
 /// [bf16 state](crate::Params::with_state) the bf16 weights alone. Clones refer to the same one.
@@ -18,8 +20,9 @@ struct Inner {
     name: String,
     shape: Vec<usize>,
     precision: Precision,
-    /// For a base's matrix, this is whatever is stored.
+    /// For a base's matrix, this is whatever is stored. With shards, it is this rank's.
     master: State,
+    shards: Option<Shards>,
     is_base: bool,
     leaf: Leaf,
     frozen: Switch,
@@ -29,12 +32,14 @@ struct Inner {
 }
 
 impl Inner {
-    fn new(name: String, master: State, precision: Precision) -> Inner {
+    fn new(name: String, (master, shards): (State, Option<Shards>), precision: Precision) -> Inner {
+        let whole = shards.as_ref().map_or(master.view(), |own| own.sharded.layout().whole());
         Inner {
             name,
-            shape: master.shape().to_vec(),
+            shape: whole.shape().to_vec(),
             precision,
             master,
+            shards,
             is_base: false,
             leaf: Leaf::new(),
             frozen: Switch::new(false),
@@ -46,13 +51,33 @@ impl Inner {
 
 impl Param {
     #[track_caller]
-    pub(super) fn trainable(name: String, master: State, precision: Precision) -> Result<Param> {
-        Param(Arc::new(Inner::new(name, master, precision))).with_rounded_copy()
+    pub(super) fn trainable(
+        name: String,
+        master: State,
+        precision: Precision,
+        sharding: Sharding,
+    ) -> Result<Param> {
+        let stored = Shards::split(master, sharding, precision.dtype())?;
+        Param(Arc::new(Inner::new(name, stored, precision))).with_rounded_copy()
     }
 
-    /// With no rounded copy, which would miss other code's writes to `master`.
-    pub(super) fn adopted(name: String, master: State, precision: Precision) -> Param {
-        Param(Arc::new(Inner::new(name, master, precision)))
+    /// With no rounded copy, which would miss other code's writes to `master`. That stays whole.
+    #[track_caller]
+    pub(super) fn adopted(
+        name: String,
+        master: State,
+        precision: Precision,
+        sharding: Sharding,
+    ) -> Result<Param> {
+        let (shard, mut shards) = Shards::split(master.clone(), sharding, DType::F32)?;
+        shards.iter_mut().for_each(|own| own.whole = Whole::Adopted(master.clone()));
+        Ok(Param(Arc::new(Inner::new(name, (shard, shards), precision))))
+    }
+
+    /// Likewise, where other code holds only the `shard`.
+    pub(super) fn of_shard(name: String, shard: State, sharded: Sharded, precision: Precision) -> Param {
+        let stored = (sharded.with(shard), Some(Shards { sharded, whole: Whole::Gathered }));
+        Param(Arc::new(Inner::new(name, stored, precision)))
     }
 
     #[track_caller]
@@ -61,16 +86,19 @@ impl Param {
         value: &Tensor,
         precision: Precision,
         storage: BaseStorage,
+        sharding: Sharding,
     ) -> Result<Param> {
         let (value, shape) = (value.detach(), value.shape().to_vec());
         let with =
             |stored| Param(Arc::new(Inner { shape, is_base: true, ..Inner::new(name, stored, precision) }));
         // Vectors take no room to speak of, and norms use theirs in f32.
         if value.rank() < 2 {
-            return with(State::new(&value.cast(DType::F32)?)?).with_rounded_copy();
+            return with((State::new(&value.cast(DType::F32)?)?, None)).with_rounded_copy();
         }
-        let (stored, form) = storage.store(&value, precision.dtype())?;
-        let param = with(stored);
+        // A base has nothing but the weights that layers compute with.
+        let sharding = if sharding == Sharding::All { sharding } else { Sharding::None };
+        let (stored, form) = storage.store(&value, precision.dtype(), sharding)?;
+        let param = with(Shards::split(stored, sharding, precision.dtype())?);
         form.into_iter().for_each(|form| param.add_form(form));
         Ok(param)
     }
@@ -78,7 +106,8 @@ impl Param {
     #[track_caller]
     fn with_rounded_copy(self) -> Result<Param> {
         if self.dtype() != DType::F32 && self.master_state().dtype() == DType::F32 {
-            self.add_form(Rounded(State::init(|| self.master_state().get()?.cast(self.dtype()))?));
+            let copy = State::init(|| self.master_state().get()?.cast(self.dtype()))?;
+            self.add_form(Rounded(self.shards().into_iter().fold(copy, |copy, own| own.sharded.with(copy))));
         }
         Ok(self)
     }
@@ -107,7 +136,19 @@ impl Param {
     /// parameter is frozen.
     #[track_caller]
     pub fn value(&self) -> Result<Tensor> {
-        match self.last_form()? {
+        self.value_for(true)
+    }
+
+    /// The rows of the value at `indices`.
+    #[track_caller]
+    pub(crate) fn rows(&self, indices: &Tensor) -> Result<Tensor> {
+        self.value_for(false)?.gather_rows(indices)
+    }
+
+    /// The value, for an operation whose gradient does or does not read it again.
+    #[track_caller]
+    fn value_for(&self, is_read_again: bool) -> Result<Tensor> {
+        match self.last_form(is_read_again)? {
             (source, Some(form)) => form.derive(&source),
             (value, None) => Ok(value),
         }
@@ -116,7 +157,7 @@ impl Param {
     /// One pass of a linear layer with this weight.
     #[track_caller]
     pub(crate) fn linear(&self, input: &Tensor, bias: Option<&Param>) -> Result<Tensor> {
-        let ((source, form), bias) = (self.last_form()?, bias.map(Param::value).transpose()?);
+        let ((source, form), bias) = (self.last_form(true)?, bias.map(Param::value).transpose()?);
         let input = input.cast(self.dtype())?;
         let _modes = (self.0.precision == Precision::Fp8).then(|| Modes::current().with_fp8(true).enter());
         match form {
@@ -127,8 +168,8 @@ impl Param {
 
     /// The last form that a pass derives, if any, after its source.
     #[track_caller]
-    fn last_form(&self) -> Result<(Tensor, Option<&dyn Form>)> {
-        let (mut source, mut last) = (self.last_stored()?, None);
+    fn last_form(&self, is_read_again: bool) -> Result<(Tensor, Option<&dyn Form>)> {
+        let (mut source, mut last) = (self.last_stored(is_read_again)?, None);
         for form in self.derived_forms() {
             if let Some(earlier) = last.replace(form) {
                 source = earlier.derive(&source)?;
@@ -138,10 +179,11 @@ impl Param {
     }
 
     #[track_caller]
-    fn last_stored(&self) -> Result<Tensor> {
-        let stored = self.stored_forms().last().unwrap_or(self.master_state()).get()?;
+    fn last_stored(&self, is_read_again: bool) -> Result<Tensor> {
+        let stored = self.last_state();
+        let dtype = if self.is_base() { stored.dtype() } else { self.dtype() };
         // An adopted parameter is rounded here, before it is tracked, so that its gradient is not widened.
-        Ok(self.tracked(if self.is_base() { stored } else { stored.cast(self.dtype())? }))
+        Ok(self.tracked(self.read(stored, dtype, is_read_again)?))
     }
 
     /// The f32 value. It is tracked unless the parameter is frozen.
@@ -150,13 +192,22 @@ impl Param {
         if self.is_base() && self.shape().len() >= 2 {
             return self.value()?.cast(DType::F32);
         }
-        Ok(self.tracked(self.master_state().get()?.cast(DType::F32)?))
+        Ok(self.tracked(self.read(self.master_state(), DType::F32, true)?))
     }
 
-    /// Replaces the value, and refreshes the bf16 copy.
+    /// Replaces the value, and refreshes the bf16 copy. If it is sharded, all ranks call this, and rank 0's value counts.
     #[track_caller]
     pub fn assign(&self, value: &Tensor) -> Result<()> {
         ensure!(!self.is_base(), "cannot assign to {self:?}, which belongs to a base model");
+        match self.shards() {
+            Some(shards) => self.assign_shards(shards, value),
+            None => self.assign_own(value),
+        }
+    }
+
+    /// Replaces what this rank holds.
+    #[track_caller]
+    pub(crate) fn assign_own(&self, value: &Tensor) -> Result<()> {
         for state in self.states() {
             state.assign(value)?;
         }
@@ -203,7 +254,8 @@ impl Param {
     pub(crate) fn export(&self, mut master: Tensor) -> Result<Tensor> {
         let mut earlier: Option<(Tensor, &dyn Form)> = None;
         for form in self.derived_forms() {
-            let source = earlier.map_or_else(|| self.last_stored(), |(source, form)| form.derive(&source))?;
+            let source =
+                earlier.map_or_else(|| self.last_stored(false), |(source, form)| form.derive(&source))?;
             master = form.export(master, &source)?;
             earlier = Some((source, form));
         }
@@ -216,6 +268,15 @@ impl Param {
 
     pub(crate) fn master_state(&self) -> &State {
         &self.0.master
+    }
+
+    pub(super) fn shards(&self) -> Option<&Shards> {
+        self.0.shards.as_ref()
+    }
+
+    /// The one that passes read.
+    pub(super) fn last_state(&self) -> &State {
+        self.stored_forms().last().unwrap_or(self.master_state())
     }
 
     pub(crate) fn stored_forms(&self) -> impl Iterator<Item = &State> {

@@ -9,12 +9,13 @@ use std::time::Instant;
 use hotloop_hl::{ensure, error};
 
 use super::checkpoint::{self, Parts};
-use super::folder::{self, Folder};
+use super::folder::Folder;
 use super::logs::Logs;
 use super::metrics::MetricBuffer;
 use super::ranks::Found;
 use super::ranks::{self, Votes};
 use super::record::{Settings, differences};
+use super::shelf::Shelf;
 use super::throttle::Throttle;
 use super::writer::{Files, Writer};
 use super::{Export, Phase, Run, Stop};
@@ -155,12 +156,18 @@ impl Builder {
         ranks::check_same(&shared)?;
 
         let (mut machine, mut resumed, mut files, mut lines) = (Settings::new(), None, None, 0);
-        if saves {
+        let writes_shards = saves && self.parts.has_shards()?;
+        if let Some(out) = self.out.clone() {
+            let shelf = Shelf::of(&out);
+            if writes_shards {
+                ranks::check_shared(&out, folder.as_ref().map(|own| own.leave_probe()).transpose()?)?;
+                files = Some(Files { shelf: shelf.clone(), logs: None, keep: self.keep });
+            }
             machine = self.machine()?;
-            let found = alone(|| folder.as_deref().map_or(Ok(None), checkpoint::newest))?.flatten();
-            if let Some(found) = ranks::broadcast_checkpoint(found)? {
+            if let Some(found) = ranks::broadcast_checkpoint(alone(|| checkpoint::newest(&shelf))?.flatten())?
+            {
                 (resumed, lines) = (Some(found.record.step), found.record.metric_lines);
-                self.restore(found, &machine)?;
+                self.restore(found, &shelf, &machine)?;
             }
         }
         if let Some(folder) = &folder {
@@ -169,7 +176,11 @@ impl Builder {
             }
             folder.tidy()?;
             let logs = Logs::open(folder, lines, resumed.map_or(0, |step| step.saturating_add(1)))?;
-            files = Some(Files { folder: folder.clone(), logs, keep: self.keep });
+            files = Some(Files { shelf: folder.shelf(), logs: Some(logs), keep: self.keep });
+        }
+        if writes_shards {
+            // No shard is written before the folder is tidy.
+            parallel::barrier()?;
         }
         Ok(Run {
             writer: Writer::start(Worker::device(), files)?,
@@ -183,6 +194,7 @@ impl Builder {
             votes: Votes::new(),
             samples: None,
             saves,
+            writes_shards,
             recipe: self.recipe,
             machine,
             folder,
@@ -245,13 +257,14 @@ impl Builder {
         Ok(machine)
     }
 
-    fn restore(&mut self, found: Found, machine: &Settings) -> Result<()> {
-        let Found { path, record, tensors, damaged } = found;
+    fn restore(&mut self, found: Found, shelf: &Shelf, machine: &Settings) -> Result<()> {
+        let Found { path, record, tensors, index, damaged } = found;
         let (shown, mut problems) = (path.display(), differences(&record.recipe, &self.recipe));
         if record.step > self.steps {
             problems.push(format!("it has done {} steps, and this run has only {}", record.step, self.steps));
         }
-        let problems = self.parts.restore(tensors, record.generators.len().max(1), problems)?;
+        let pieces = checkpoint::open_shards(&path, index.as_deref())?;
+        let problems = self.parts.restore(tensors, pieces, record.generators.len().max(1), problems)?;
         ensure!(
             problems.is_empty(),
             "cannot resume from {shown}, which is of another run: {}",
@@ -262,7 +275,7 @@ impl Builder {
             .zip(record.position)
             .try_for_each(|(loader, position)| loader.seek(position))?;
         Worker::set_generator(record.generator(parallel::rank(), parallel::ranks(), Worker::generator()));
-        damaged.iter().try_for_each(|path| folder::set_aside(path))?;
+        damaged.iter().try_for_each(|path| shelf.set_aside(path))?;
 
         if parallel::rank() > 0 {
             return Ok(());

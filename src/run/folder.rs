@@ -1,16 +1,18 @@
-//! A run's folder: the names in it, the lock that keeps other runs out, and which checkpoints stay.
+//! A run's folder: the names in it, and the lock that keeps other runs out.
 
 use std::fs::{self, File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use hotloop_hl::{ensure, error};
 
+use super::shelf::Shelf;
 use crate::{Error, Params, Result, durable};
 
 const WEIGHTS: &str = "model.safetensors";
 const METRICS: &str = "metrics.jsonl";
-const CHECKPOINTS: &str = "checkpoints";
+const PROBE: &str = ".shared-";
 const LOCK: &str = ".lock";
 
 pub(super) struct Folder {
@@ -27,18 +29,6 @@ pub(super) fn names_in(folder: &Path) -> Result<Vec<String>> {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         Err(cause) => Err(Error::io(folder, &cause)),
     }
-}
-
-/// The checkpoints of the run in `folder`, the newest first.
-pub(super) fn checkpoints_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    let folder = folder.join(CHECKPOINTS);
-    let numbered = |name: String| {
-        let step: u64 = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
-        Some((step, folder.join(name)))
-    };
-    let mut found = Vec::from_iter(names_in(&folder)?.into_iter().filter_map(numbered));
-    found.sort();
-    Ok(found.into_iter().rev().map(|(_, path)| path).collect())
 }
 
 impl Folder {
@@ -59,7 +49,8 @@ impl Folder {
         }
 
         let folder = Folder { path: path.to_owned(), lock };
-        let (has_checkpoints, has_weights) = (!folder.checkpoints()?.is_empty(), folder.weights().exists());
+        let (has_checkpoints, has_weights) =
+            (!folder.shelf().checkpoints()?.is_empty(), folder.weights().exists());
         let has_metrics = fs::metadata(folder.metrics()).is_ok_and(|file| file.len() > 0);
         ensure!(
             has_checkpoints || !has_weights,
@@ -74,16 +65,20 @@ impl Folder {
 
     /// Makes ready for writing, and removes what a killed run left half written.
     pub fn tidy(&self) -> Result<()> {
-        let checkpoints = self.path.join(CHECKPOINTS);
-        fs::create_dir_all(&checkpoints)
-            .and_then(|()| durable::sync_entry(&checkpoints))
-            .and_then(|()| durable::sync_entry(&self.path))
-            .map_err(|cause| Error::io(&checkpoints, &cause))?;
-        for (folder, part) in [(&self.path, WEIGHTS), (&checkpoints, "step-")] {
-            let is_partial = |name: &String| name.contains(part) && name.ends_with(durable::PARTIAL);
-            names_in(folder)?.into_iter().filter(is_partial).for_each(|name| remove(&folder.join(name)));
-        }
+        self.shelf().tidy()?;
+        durable::sync_entry(&self.path).map_err(|cause| Error::io(&self.path, &cause))?;
+        let is_partial = |name: &String| {
+            [WEIGHTS, PROBE].iter().any(|part| name.contains(part)) && name.ends_with(durable::PARTIAL)
+        };
+        names_in(&self.path)?.into_iter().filter(is_partial).for_each(|name| remove(&self.path.join(name)));
         Ok(())
+    }
+
+    /// Leaves an empty file with a new name until the next [`tidy`](Self::tidy), and returns the name. Other ranks that find
+    /// it share the folder.
+    pub fn leave_probe(&self) -> Result<String> {
+        let name = format!("{PROBE}{:x}{}", RandomState::new().hash_one(()), durable::PARTIAL);
+        durable::replace(&self.path.join(&name), |_| Ok(())).map(|()| name)
     }
 
     pub fn path(&self) -> &Path {
@@ -97,36 +92,21 @@ impl Folder {
     /// Fails unless the weights of `params` could be written now.
     pub fn try_weights(&self, params: &Params) -> Result<()> {
         let trial = self.path.join(format!("{WEIGHTS}{}", durable::PARTIAL));
-        params.save(&trial).map(|()| remove(&trial))
+        params.save_trial(&trial).map(|()| remove(&trial))
     }
 
     pub fn metrics(&self) -> PathBuf {
         self.path.join(METRICS)
     }
 
-    pub fn checkpoint(&self, step: u64) -> PathBuf {
-        self.path.join(CHECKPOINTS).join(format!("step-{step:09}.safetensors"))
-    }
-
-    /// The checkpoints, the newest first.
-    pub fn checkpoints(&self) -> Result<Vec<PathBuf>> {
-        checkpoints_in(&self.path)
-    }
-
-    /// Removes all but the newest `keep` checkpoints.
-    pub fn prune(&self, keep: usize) -> Result<()> {
-        self.checkpoints()?.iter().skip(keep).for_each(|path| remove(path));
-        Ok(())
+    pub fn shelf(&self) -> Shelf {
+        Shelf::of(&self.path)
     }
 }
 
-/// Renames a damaged checkpoint, so that it neither counts among those that are kept nor is lost.
-pub(super) fn set_aside(path: &Path) -> Result<()> {
-    fs::rename(path, path.with_added_extension("damaged")).map_err(|cause| Error::io(path, &cause))
-}
-
-fn remove(path: &Path) {
-    if let Err(cause) = fs::remove_file(path) {
+/// Another rank may have removed it just now.
+pub(super) fn remove(path: &Path) {
+    if let Some(cause) = fs::remove_file(path).err().filter(|cause| cause.kind() != io::ErrorKind::NotFound) {
         log::warn!("cannot remove {}: {cause}", path.display());
     }
 }

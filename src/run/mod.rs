@@ -7,6 +7,7 @@ mod logs;
 mod metrics;
 mod ranks;
 mod record;
+mod shelf;
 mod snapshot;
 mod stop;
 mod tensorboard;
@@ -76,7 +77,7 @@ const LONG_WAIT: Duration = Duration::from_secs(1);
 /// If a checkpoint or the metrics cannot be written but the weights can, training goes on after a warning, and
 /// [`finish`](Run::finish) writes the weights before it returns the error.
 ///
-/// In a [job](crate::parallel) all ranks make the same calls, and rank 0 has the files. A stop that one rank is asked
+/// In a [job](crate::parallel) all ranks make the same calls, and rank 0 has the files, but for each rank's shards of a checkpoint. A stop that one rank is asked
 /// for ends all at one step, and each checkpoint first compares their weights.
 #[derive(derive_more::Debug)]
 #[must_use = "a run saves its weights when `finish` is called"]
@@ -102,6 +103,8 @@ pub struct Run {
     writer: Writer,
     /// Whether the run has a folder. Of several ranks, only the first holds it.
     saves: bool,
+    /// Whether the others write into it too.
+    writes_shards: bool,
     folder: Option<Arc<Folder>>,
     save_every: Option<u64>,
     /// The step of the latest checkpoint, and when that was begun.
@@ -265,11 +268,21 @@ impl Run {
         self.guarded(|run| {
             let outcome = run.outcome().map_or_else(|| run.end(false, None), Ok)?;
             run.send_metrics()?;
+            let (ranks, is_first) = (parallel::ranks(), parallel::rank() == 0);
+            if run.writes_shards && !is_first {
+                run.writer.wait(run.writer.send(Job::Sync))?;
+            }
             alone(|| {
+                if run.writes_shards {
+                    run.writer.send(Job::Commit(run.step, ranks));
+                }
                 run.writer.wait(run.writer.send(Job::Sync))?;
                 run.folder.as_ref().map_or(Ok(()), |folder| run.save_weights(folder))
             })?;
-            Ok(outcome)
+            match run.writer.unwritten().filter(|_| !is_first) {
+                Some(unwritten) => Err(error!(Io, "{unwritten}; the weights have been written")),
+                None => Ok(outcome),
+            }
         })
     }
 
@@ -302,6 +315,8 @@ impl Run {
                 _ => cause,
             })?;
             log::warn!("{unwritten}; {GOING_ON}");
+        } else if let Some(unwritten) = self.writer.unwritten().filter(|_| self.warned.insert(GOING_ON)) {
+            log::warn!("{unwritten}; training goes on, but a checkpoint without this shard does not count");
         }
         Ok(())
     }
@@ -357,7 +372,10 @@ impl Run {
         let _wait = profile::wait(Cause::Saving);
         self.parts.models.iter().try_for_each(|(_, params)| parallel::check_equal(params))?;
         let (generators, others) = (ranks::generators()?, self.parts.of_other_ranks()?);
-        alone(|| self.submit_checkpoint(generators, others))?;
+        alone(|| self.submit_checkpoint(generators.clone(), others))?;
+        if self.writes_shards && parallel::rank() > 0 {
+            self.submit_checkpoint(generators, Vec::new())?;
+        }
         (self.saved, self.save_asked) = ((Some(self.step), Instant::now()), false);
         self.throttle.restart();
         Ok(())
@@ -382,17 +400,17 @@ impl Run {
         // The copies are queued while the device still works on the last steps. The wait that follows returns any
         // error of those steps, before a file is begun.
         let deferred = Worker::defer_sync();
-        let checkpoint = self.parts.capture(record, others)?;
+        let checkpoint = self.parts.capture(parallel::rank(), record, others)?;
         deferred.finish()?;
 
-        let place = checkpoint.snapshot.device();
+        let places = checkpoint.places();
         let handle = self.writer.send(Job::Checkpoint(Box::new(checkpoint)));
-        if place != Some(Worker::device()) {
+        if places.iter().any(|place| *place != Some(Worker::device())) {
             self.warn_once("the device has no room for a copy of the run's state, so saves hold up training");
         }
-        match place {
-            Some(_) => self.saving = Some(handle),
-            None => self.writer.wait(handle)?,
+        match places.contains(&None) {
+            false => self.saving = Some(handle),
+            true => self.writer.wait(handle)?,
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! What a run does differently when it has several ranks. Rank 0 alone has the folder, so the machines need no
-//! shared disk, and the ranks vote on all that depends on a clock or a signal.
+//! shared disk unless they write shards, and the ranks vote on all that depends on a clock or a signal.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use hotloop_hl::collective::{Collective, Communicator, Number, Reduction};
 use hotloop_hl::{Buffer, HostBuffer, ensure, error};
@@ -10,7 +10,7 @@ use hotloop_math::collective::checksum;
 use serde_json::{from_slice, json};
 
 use super::record::{Record, Settings, differences};
-use crate::parallel::{all_gather, broadcast, rank, ranks};
+use crate::parallel::{all_gather, barrier, broadcast, rank, ranks};
 use crate::{DType, Device, Error, Generator, Result, State, Tensor, Worker};
 
 /// A vote is counted this many steps after it was cast, so that no rank waits for its device to count it.
@@ -104,6 +104,18 @@ pub(super) fn check_same(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
+/// Fails unless this rank finds, in its `folder`, the file that rank 0 has left in its own under the name `probe`.
+pub(super) fn check_shared(folder: &Path, probe: Option<String>) -> Result<()> {
+    let probe: String = from_slice(&of_rank(0, json!(probe))?).map_err(|_| foreign())?;
+    ensure!(
+        folder.join(probe).exists(),
+        "each rank writes its shards of a checkpoint, so all need the same folder, and rank {}'s {} is not rank 0's",
+        rank(),
+        folder.display()
+    );
+    barrier()
+}
+
 /// Sends the `tensors` of rank `root`, one at a time. The ranks that `keep` them get them on the host.
 fn send(root: usize, tensors: &[(String, Tensor)], keep: bool) -> Result<Vec<(String, Tensor)>> {
     const TYPES: [DType; 9] = {
@@ -161,6 +173,8 @@ pub(super) struct Found {
     pub path: PathBuf,
     pub record: Record,
     pub tensors: BTreeMap<String, Tensor>,
+    /// The JSON that describes its shards, if it has any.
+    pub index: Option<String>,
     /// The newer ones that are not.
     pub damaged: Vec<PathBuf>,
 }
@@ -170,11 +184,12 @@ pub(super) fn broadcast_checkpoint(found: Option<Found>) -> Result<Option<Found>
     if ranks() == 1 {
         return Ok(found);
     }
-    let head = found.as_ref().map(|own| (own.path.display().to_string(), own.record.to_json()));
-    let head: Option<(String, String)> = from_slice(&of_rank(0, json!(head))?).map_err(|_| foreign())?;
-    let Some((path, record)) = head else { return Ok(None) };
+    let head = found.as_ref().map(|own| (own.path.display().to_string(), own.record.to_json(), &own.index));
+    let head: Option<(String, String, Option<String>)> =
+        from_slice(&of_rank(0, json!(head))?).map_err(|_| foreign())?;
+    let Some((path, record, index)) = head else { return Ok(None) };
     let own = Vec::from_iter(found.iter().flat_map(|own| own.tensors.clone()));
     let tensors = BTreeMap::from_iter(send(0, &own, found.is_none())?);
     let record = Record::from_json(&record).ok_or_else(foreign)?;
-    Ok(found.or(Some(Found { path: PathBuf::from(path), record, tensors, damaged: Vec::new() })))
+    Ok(found.or(Some(Found { path: PathBuf::from(path), record, tensors, index, damaged: Vec::new() })))
 }

@@ -13,9 +13,9 @@ use hotloop_hl::process::{ExitHold, block_file_size_signal};
 use parking_lot::Mutex;
 
 use super::checkpoint::Checkpoint;
-use super::folder::Folder;
 use super::logs::Logs;
 use super::metrics::{Points, STAGING_BYTES};
+use super::shelf::{self, Shelf};
 use super::snapshot::Downloader;
 use crate::weights::file::CHUNK;
 use crate::{Device, Error, ErrorKind, Result, Worker};
@@ -25,12 +25,15 @@ pub(super) enum Job {
     Checkpoint(Box<Checkpoint>),
     /// Makes the metrics durable.
     Sync,
+    /// Makes the checkpoint of this step and so many ranks count, in case none of them has seen the others' files in time.
+    Commit(u64, usize),
 }
 
 /// Where the files go.
 pub(super) struct Files {
-    pub folder: Arc<Folder>,
-    pub logs: Logs,
+    pub shelf: Shelf,
+    /// Only rank 0 has them.
+    pub logs: Option<Logs>,
     /// How many checkpoints stay.
     pub keep: usize,
 }
@@ -147,29 +150,36 @@ impl WriterThread {
         match (job, &mut self.files) {
             (Job::Metrics(points), files) => {
                 let points = points.download(&mut self.metrics)?;
-                if let Some((files, _)) = files {
-                    log(&self.shared, || files.logs.write(&points));
+                if let Some((Files { logs: Some(logs), .. }, _)) = files {
+                    log(&self.shared, || logs.write(&points));
                 }
                 let latest =
                     HashMap::<_, _>::from_iter(points.into_iter().map(|point| (point.name, point.value)));
                 self.shared.lock().latest.extend(latest);
                 Ok(())
             }
-            (Job::Checkpoint(mut checkpoint), Some((Files { folder, logs, keep }, downloader))) => {
-                log(&self.shared, || logs.sync());
-                checkpoint.record.metric_lines = logs.lines();
-                let path = folder.checkpoint(checkpoint.record.step);
-                self.shared.lock().unsaved = match checkpoint.write(&path, downloader) {
+            (Job::Checkpoint(mut checkpoint), Some((Files { shelf, logs, keep }, downloader))) => {
+                if let Some(logs) = logs {
+                    log(&self.shared, || logs.sync());
+                    checkpoint.record.metric_lines = logs.lines();
+                }
+                self.shared.lock().unsaved = match checkpoint.write(shelf, downloader) {
                     Err(error) if error.kind() != ErrorKind::Io => return Err(error),
                     written => written.err(),
                 };
-                folder.prune(*keep)
+                shelf.prune(*keep)
             }
-            (Job::Sync, Some((files, _))) => {
-                log(&self.shared, || files.logs.sync());
+            (Job::Sync, Some((Files { logs: Some(logs), .. }, _))) => {
+                log(&self.shared, || logs.sync());
                 Ok(())
             }
-            (Job::Checkpoint(_) | Job::Sync, None) => Ok(()),
+            (Job::Commit(step, ranks), Some((Files { shelf, keep, .. }, _))) => {
+                let failure = shelf::commit(&shelf.main(step), ranks).err();
+                let unsaved = &mut self.shared.lock().unsaved;
+                *unsaved = unsaved.take().or(failure);
+                shelf.prune(*keep)
+            }
+            (Job::Checkpoint(_) | Job::Sync | Job::Commit(..), _) => Ok(()),
         }
     }
 }

@@ -179,6 +179,11 @@ impl Reader {
         })
     }
 
+    /// Whether the file states a checksum.
+    pub fn is_checked(&self) -> bool {
+        self.checksum.is_some()
+    }
+
     fn range_of(&self, info: &TensorInfo) -> Range<u64> {
         self.data.start + info.data_offsets.0 as u64..self.data.start + info.data_offsets.1 as u64
     }
@@ -253,7 +258,7 @@ impl Reader {
             tensors.insert(name.clone(), self.tensor(name, Device::CPU, &mut |chunk| crc.update(chunk))?);
         }
         self.compare(&crc)?;
-        Ok(Contents { tensors, metadata: self.metadata.clone(), is_checked: self.checksum.is_some() })
+        Ok(Contents { tensors, metadata: self.metadata.clone(), is_checked: self.is_checked() })
     }
 }
 

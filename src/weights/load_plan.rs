@@ -3,6 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use hotloop_math::collective::ShardLayout;
+
+use super::pieces::Pieces;
 use crate::{ErrorKind, Param, Result, State, Tensor};
 
 pub(crate) struct LoadPlan {
@@ -10,16 +13,40 @@ pub(crate) struct LoadPlan {
     pub unused: BTreeMap<String, Tensor>,
     pub problems: Vec<String>,
     writes: Vec<(Tensor, Target)>,
+    /// The tensors for which those above only stand in.
+    pieces: Pieces,
 }
 
 enum Target {
     Param(Param),
+    /// What this rank holds of one.
+    Own(Param),
     State(State),
 }
 
 impl LoadPlan {
     pub fn new(tensors: BTreeMap<String, Tensor>) -> LoadPlan {
-        LoadPlan { unused: tensors, problems: Vec::new(), writes: Vec::new() }
+        LoadPlan { unused: tensors, problems: Vec::new(), writes: Vec::new(), pieces: Pieces::default() }
+    }
+
+    /// With further tensors, which are read only by [`own`](Self::own).
+    pub fn with_pieces(mut self, pieces: Pieces) -> Result<LoadPlan> {
+        self.unused.extend(pieces.stand_ins()?);
+        Ok(LoadPlan { pieces, ..self })
+    }
+
+    /// The values of the `tensor` that was taken under `name`, or with a `layout` this rank's shard of them.
+    pub fn own(&self, name: &str, tensor: Tensor, layout: Option<&ShardLayout>) -> Result<Tensor> {
+        let whole = || layout.into_iter().try_fold(tensor, |whole, layout| layout.own(&whole));
+        self.pieces.read(name, layout)?.map_or_else(whole, Ok)
+    }
+
+    /// Plans to load what this rank holds of `param`, from the tensor called `name`, which all ranks have.
+    pub fn own_param(&mut self, name: &str, param: &Param) -> Result<()> {
+        if let Some(tensor) = self.take(name, param.shape()) {
+            self.writes.push((self.own(name, tensor, param.layout())?, Target::Own(param.clone())));
+        }
+        Ok(())
     }
 
     /// The tensor called `name`; none, and a problem, unless it is there and has `shape`.
@@ -80,12 +107,15 @@ impl LoadPlan {
     }
 
     /// As [`apply`](Self::apply), as one piece of work, unless the tensors come from another device and this one has no
-    /// room for them all.
+    /// room for them all, or some are sharded.
     pub fn apply_at_once(self) -> Result<()> {
         let mut writes = Vec::new();
         for (tensor, target) in &self.writes {
             match target {
-                Target::Param(param) => writes.extend(param.states().map(|state| (state, tensor))),
+                Target::Param(param) if param.layout().is_some() => return self.apply(),
+                Target::Param(param) | Target::Own(param) => {
+                    writes.extend(param.states().map(|state| (state, tensor)))
+                }
                 Target::State(state) => writes.push((state, tensor)),
             }
         }
@@ -102,6 +132,7 @@ impl LoadPlan {
         self.writes.sort_by_key(|(tensor, _)| Reverse(tensor.len() * tensor.dtype().size()));
         self.writes.into_iter().try_for_each(|(tensor, target)| match target {
             Target::Param(param) => param.assign(&tensor.to_device(param.master_state().device())?),
+            Target::Own(param) => param.assign_own(&tensor.to_device(param.master_state().device())?),
             Target::State(state) => state.assign(&tensor.to_device(state.device())?),
         })
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod file;
 pub(crate) mod load_plan;
+pub(crate) mod pieces;
 mod shards;
 mod stored;
 
@@ -14,6 +15,7 @@ use load_plan::LoadPlan;
 pub use shards::WeightFiles;
 
 use crate::data::Preparation;
+use crate::parallel::{alone, ranks};
 use crate::{Param, Params, Result, State, Stream, Tensor, Worker};
 
 const FORMAT: file::Format = file::Format { key: "hotloop_weights", version: 2, what: "file of weights" };
@@ -31,6 +33,10 @@ fn write(
     let mut metadata = vec![(FORMAT.key, if preparation.is_some() { "2" } else { "1" }), ("format", "pt")];
     metadata.extend(preparation.as_deref().map(|json| (PREPARATION, json)));
     file::write(path, &metadata, entries, data)
+}
+
+fn stand_in(param: &Param) -> Result<Tensor> {
+    pieces::stand_in(param.master_state().dtype(), param.shape())
 }
 
 /// Tensors by name, which never change: a file's, on the CPU, or a [snapshot](Params::snapshot) of a model's.
@@ -156,6 +162,9 @@ impl Params {
     ///
     /// Names and layouts are PyTorch's, and a tied parameter is there under each of its names, so that
     /// `load_state_dict` takes the file. Equal weights give equal bytes. A failure leaves any older file whole.
+    ///
+    /// If any are [sharded](Self::with_sharding), all ranks call this, or rank 0 [alone]. Rank 0 writes the file, and gathers
+    /// one tensor at a time.
     #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(path, None)
@@ -164,8 +173,25 @@ impl Params {
     /// As [`save`](Self::save), with how the model's inputs are prepared. [`Weights::preparation`] gives it back.
     #[track_caller]
     pub fn save_with(&self, path: impl AsRef<Path>, preparation: Option<&Preparation>) -> Result<()> {
+        let write = || self.write(path.as_ref(), preparation, |param| param.export(param.whole_master()?));
+        if ranks() > 1 && self.has_shards() { alone(write).map(drop) } else { write() }
+    }
+
+    /// Writes a file of the size that [`save`](Self::save) gives, with no help from other ranks.
+    pub(crate) fn save_trial(&self, path: &Path) -> Result<()> {
+        self.write(path, None, stand_in)
+    }
+
+    /// `gather` gives the values of a sharded parameter.
+    #[track_caller]
+    fn write(
+        &self,
+        path: &Path,
+        preparation: Option<&Preparation>,
+        gather: impl Fn(&Param) -> Result<Tensor>,
+    ) -> Result<()> {
         let tensors = crate::check("save", || {
-            let (weights, prefix) = (self.weights(Ok)?, self.full_name(""));
+            let (weights, prefix) = (self.weights(Ok, stand_in)?, self.full_name(""));
             // A slip in the path would put an empty file in the place of a good one.
             ensure!(
                 prefix.is_empty() || !weights.tensors.is_empty(),
@@ -174,32 +200,47 @@ impl Params {
             Ok(Vec::from_iter(weights.iter().map(|(name, tensor)| (name.to_owned(), tensor.clone()))))
         })?;
         let (entries, tensors) = file::lay_out(tensors);
-        write(path.as_ref(), preparation, &entries, |sink| file::write_tensors(&tensors, sink))
+        write(path, preparation, &entries, |sink| {
+            entries.iter().zip(tensors).try_for_each(|(entry, tensor)| {
+                let sharded = self.get(&entry.name).ok().filter(|param| param.layout().is_some());
+                file::write_tensors(&[sharded.as_ref().map_or(Ok(tensor), &gather)?], sink)
+            })
+        })
     }
 
     /// A copy of the parameters and buffers below this path, on their device. The copies are only queued. It holds one
     /// version, also while another thread runs a [`Step`](crate::Step) that updates them.
     ///
     /// A model of the same shape on any thread or device adopts it with [`load`](Params::load), and the steps that
-    /// were recorded for that model compute with the new weights.
+    /// were recorded for that model compute with the new weights. If any are sharded, all ranks call this, or rank 0 [alone].
     #[track_caller]
     pub fn snapshot(&self) -> Result<Weights> {
         let masters = self.all().into_iter().map(|param| param.master_state().device());
         let device = masters.chain(self.buffers().iter().map(|(_, state)| state.device())).next();
         // On a stream of its own, so that an adopter does not also wait for the steps that are queued later.
-        let side = device.map(Stream::new).transpose()?;
+        // A rank's collectives stay on one stream.
+        let side = device.filter(|_| !self.has_shards()).map(Stream::new).transpose()?;
         let (_side, _unsynced) = (side.as_ref().map(Worker::use_stream), Worker::pause_sync());
-        crate::check("snapshot", || self.weights(|value| State::new(&value)?.get()))
+        let copy = |value: Tensor| State::new(&value)?.get();
+        crate::check("snapshot", || self.weights(copy, |param| copy(param.export(param.whole_master()?)?)))
     }
 
-    /// What `keep` makes of each parameter and buffer, as they are at one moment.
-    fn weights(&self, keep: impl Fn(Tensor) -> Result<Tensor>) -> Result<Weights> {
+    /// What `keep` makes of each parameter and buffer, as they are at one moment. A sharded one is what `gather` gives.
+    fn weights(
+        &self,
+        keep: impl Fn(Tensor) -> Result<Tensor>,
+        gather: impl Fn(&Param) -> Result<Tensor>,
+    ) -> Result<Weights> {
         let (params, buffers, mut tensors) = (self.with_names(), self.buffers(), BTreeMap::new());
         let masters = params.iter().map(|(_, param)| param.master_state());
         let states = Vec::from_iter(masters.chain(buffers.iter().map(|(_, state)| state)));
         let mut values = State::get_all(&states)?.into_iter();
         for ((names, param), master) in params.iter().zip(values.by_ref()) {
-            let stored = Stored::new(keep(param.export(master)?)?);
+            let stored = Stored::new(if param.layout().is_some() {
+                gather(param)
+            } else {
+                keep(param.export(master)?)
+            }?);
             tensors.extend(names[1..].iter().map(|name| (name.clone(), stored.alias())));
             tensors.insert(names[0].clone(), stored);
         }
@@ -224,6 +265,7 @@ impl Params {
     ///
     /// Types are converted. A tied parameter needs only one of its names. If any tensor is missing, extra or
     /// of the wrong shape, or if those of a tied parameter differ, the error lists them all, and nothing changes.
+    /// If any are sharded, all ranks call this, and rank 0's values count for those.
     #[track_caller]
     pub fn load(&self, weights: &Weights) -> Result<()> {
         self.load_except(weights, &[])

@@ -11,7 +11,7 @@ use hotloop::{
 use tempfile::tempdir;
 
 use crate::parallel::threads;
-use crate::support::check::{assert_same_bits, with_exact_passes};
+use crate::support::check::{assert_same_bits, with_all_passes, with_exact_passes};
 use crate::support::{Outcome, assert_fails, fresh_cpu};
 
 /// Ragged, and longer than a piece of any kernel.
@@ -230,17 +230,17 @@ on_each_device! {
 
     fn training_in_parts_takes_eight_bytes_a_parameter(device) {
         let (before, params, is_last) = (device.memory()?.live, narrow(), Switch::new(false));
-        // On a GPU, small gradients are made early, and cuBLASLt has workspaces.
-        let (depth, width) = if device.is_cuda() { (96, 2048) } else { (32, 256) };
+        // cuBLASLt has workspaces.
+        let (depth, width) = if device.is_cuda() { (96, 2048) } else { (32, 1024) };
         let table = Embedding::new(params.at("table"), 16, width)?;
         let layers = (0..depth).map(|index| Linear::without_bias(params.at(index), width, width)).collect::<Result<Vec<_>>>()?;
         let adamw = AdamW::new(&params).clip_norm(1.0);
-        let mut step = Step::new(|[tokens]| {
+        let step = Step::new(|[tokens]| {
             let logits = layers.iter().try_fold(table.forward(tokens)?, |x, layer| layer.forward(&x))?;
             let gradients = logits.cross_entropy(tokens)?.backward()?;
             if is_last.is_on() { adamw.update(gradients) } else { adamw.accumulate(gradients) }
-        })
-        .pass(hotloop::Pass::Tuning, false);
+        });
+        let mut step = with_all_passes(step).pass(hotloop::Pass::Tuning, false);
         for last in [false, true] {
             is_last.set(last);
             step.run([Tensor::zeros([2, 4], DType::I64)?.t()?])?;

@@ -38,6 +38,7 @@ mod readers;
 mod recurrent;
 mod refusals;
 mod run;
+mod sharding;
 mod sparse;
 mod step;
 mod step_checks;

@@ -119,6 +119,7 @@ pub fn fit(
             "workers": parallel::ranks(),
             "precision": precision.to_string(),
             "state": params.state_precision().to_string(),
+            "shard": params.sharding().to_string(),
             "steps": outcome.steps,
             "resumed_from": resumed_from,
             "stopped": outcome.stopped,

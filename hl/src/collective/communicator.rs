@@ -36,6 +36,7 @@ struct Inner {
     in_flight: Mutex<VecDeque<Event>>,
     /// How many collectives this rank has launched. Each has the same number on all ranks.
     launched: AtomicU64,
+    next_number: AtomicU64,
 }
 
 thread_local! {
@@ -48,7 +49,7 @@ impl Communicator {
         nccl: Option<Arc<Nccl>>,
         sends_bf16_gradients: bool,
     ) -> Result<Communicator> {
-        let (is_closed, in_flight, launched) = Default::default();
+        let (is_closed, in_flight, launched, next_number) = Default::default();
         let own = Communicator(Arc::new(Inner {
             member,
             nccl,
@@ -56,6 +57,7 @@ impl Communicator {
             is_closed,
             in_flight,
             launched,
+            next_number,
         }));
         // NCCL connects each algorithm at its first use, with all ranks. That should not fall to a capture.
         let sizes: &[usize] =
@@ -95,6 +97,12 @@ impl Communicator {
     #[doc(hidden)]
     pub fn sends_bf16_gradients(&self) -> bool {
         self.0.sends_bf16_gradients
+    }
+
+    /// The next of 0, 1, 2 and so on. Ranks that make things in the same order can name them to each other by these.
+    #[doc(hidden)]
+    pub fn next_number(&self) -> u64 {
+        self.0.next_number.fetch_add(1, SeqCst)
     }
 
     /// Whether its collectives go through NCCL, and so can be part of a graph. Others need the calling thread.

@@ -15,7 +15,7 @@ pub(super) const SOURCE: &str = include_str!("combine.cu");
 /// # Safety
 /// The message's ranges are valid and aligned, and `access` names their buffers.
 pub(super) unsafe fn run(
-    &Member { rank, ref rendezvous, limit, .. }: &Member,
+    &Member { rank, ranks, ref rendezvous, limit, .. }: &Member,
     stream: &Stream,
     access: Access<'_>,
     Message { collective, from, len, to }: Message,
@@ -28,7 +28,9 @@ pub(super) unsafe fn run(
         unsafe { stream.transfer(Access { reads: &reads, writes: &[&bytes] }, from, bytes.address(), len) }?;
         bytes.written_by(stream, stream.now(), &stream.mark()?);
     }
-    let parts = rendezvous.arrive_and_wait(rank, Contribution { collective, bytes }, limit)?;
+    let given = rendezvous.arrive_and_wait(rank, Contribution { collective, bytes }, limit)?;
+    // Simulated ranks give what the one real rank does.
+    let parts = Vec::from_iter(given.iter().cycle().take(ranks));
 
     let copy = |part: &Contribution, start: usize, to: usize, len: usize| {
         let access = Access { reads: &[&part.bytes], writes: access.writes };
@@ -36,7 +38,7 @@ pub(super) unsafe fn run(
         unsafe { stream.transfer(access, part.bytes.address() + start, to, len) }
     };
     let (number, how, start, len) = match collective {
-        Collective::Broadcast(root) => return copy(&parts[root], 0, to, len),
+        Collective::Broadcast(root) => return copy(parts[root], 0, to, len),
         Collective::AllGather => {
             return parts.iter().enumerate().try_for_each(|(rank, part)| copy(part, 0, to + rank * len, len));
         }
@@ -52,7 +54,7 @@ pub(super) unsafe fn run(
             (number, how, rank * (len / parts.len()), len / parts.len())
         }
     };
-    copy(&parts[0], start, to, len)?;
+    copy(parts[0], start, to, len)?;
     for part in &parts[1..] {
         let nearby;
         let (source, start) = if stream.gpu().is_some() && part.bytes.device() != stream.device() {

@@ -108,6 +108,15 @@ impl Seat {
         Ok(devices.iter().enumerate().map(seat).collect())
     }
 
+    /// Rank 0 of a job whose other `ranks` are only simulated: in each collective, they give what this one does.
+    #[doc(hidden)]
+    pub fn simulated(device: Device, ranks: usize) -> Seat {
+        let (job, rendezvous, limit) = (fresh_job(), Rendezvous::new(1), DEFAULT_LIMIT);
+        let member =
+            Member { job, rank: 0, ranks: ranks.max(1), device, rendezvous, limit, are_threads: true };
+        Seat { member, link: Link::Copies, bf16_gradients: false }
+    }
+
     /// This process's seat in a launcher's job, on `device` or else on [`Device::best`].
     ///
     /// The ranks meet at `MASTER_ADDR`, on the port after `MASTER_PORT`; or at `NCCL_COMM_ID`, if that is set.

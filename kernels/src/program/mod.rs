@@ -248,6 +248,11 @@ impl Program {
         self.instructions.iter().map(|own| &own.prepared.call)
     }
 
+    /// For each call, its stream and the earlier calls on other streams that it waits for.
+    pub fn order(&self) -> impl Iterator<Item = (usize, &[usize])> {
+        self.instructions.iter().zip(&self.waits).map(|(own, waits)| (own.stream, &waits[..]))
+    }
+
     /// Gives the profiler's labels: one for each call and one for the feeds and results, or none at all.
     /// The graph is captured again, since that is when its nodes get their labels.
     pub fn set_labels(&mut self, labels: Arc<[Label]>) {

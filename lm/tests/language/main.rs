@@ -6,5 +6,6 @@ mod hub;
 mod models;
 mod refusals;
 mod sampling;
+mod sharding;
 mod smollm;
 mod support;

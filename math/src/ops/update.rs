@@ -16,6 +16,8 @@ use crate::{DType, State, Tensor, View, transaction};
 pub struct Target<'a> {
     /// Its position among the optimizer's flags and counts.
     pub position: usize,
+    /// For a shard, the element of the whole at which it starts.
+    pub start: usize,
     /// Its gradient, in any float type and layout.
     pub gradient: Tensor,
     /// Its f32 or bf16 weights; as many moments of that type as the rule has; and any bf16 copy to refresh. All are laid
@@ -47,7 +49,7 @@ pub struct Fused<'a> {
 impl Tensor {
     /// The same values with no gaps, and the axes in the order of `like`. A part of a bucket stays where it is.
     #[track_caller]
-    fn as_one_run(&self, like: &View) -> Result<Tensor> {
+    pub(crate) fn as_one_run(&self, like: &View) -> Result<Tensor> {
         let packed = like.packed_as(self.dtype())?;
         let is_fit = self.view.is_one_run() && self.view.has_layout_of(&packed);
         if is_fit { Ok(self.detach()) } else { self.detach().laid_out_as(&packed) }
@@ -78,7 +80,7 @@ impl<'a> Fused<'a> {
     pub fn new(rule: Rule, decay: f64, targets: Vec<Target<'a>>, stamps: &'a State) -> Result<Fused<'a>> {
         let bf16_copy = targets.iter().any(|target| target.states.len() > 1 + rule.moments());
         let stored = targets.first().map_or(DType::F32, |target| target.states[0].dtype());
-        let positions = targets.iter().map(|target| target.position).collect();
+        let positions = targets.iter().map(|target| (target.position, target.start)).collect();
         let gradients = targets.iter().map(|target| target.gradient.as_gradient_of(target.states[0]));
         let gradients = gradients.collect::<Result<_>>()?;
         let states = targets.into_iter().flat_map(|target| target.states).chain([stamps]).collect();
@@ -146,6 +148,8 @@ pub fn admit(loss: &Tensor, step: &Tensor) -> Result<Tensor> {
 pub struct Noise<'a> {
     /// What is rounded.
     pub tensor: usize,
+    /// For a shard of that, the element at which it starts.
+    pub start: usize,
     /// An i64 count of the updates.
     pub step: &'a Tensor,
     /// An f32 that tells the parts of one update apart.
@@ -158,7 +162,7 @@ pub struct Noise<'a> {
 pub fn accumulate(sum: &State, weight: &Tensor, gradient: &Tensor, noise: Noise<'_>) -> Result<()> {
     let gradient = gradient.detach().laid_out_as(&sum.view().packed_as(gradient.dtype())?)?;
     let inputs = [&gradient, weight, noise.step, noise.progress];
-    apply_to_states(Accumulate { tensor: noise.tensor }, &inputs, &[sum]).map(drop)
+    apply_to_states(Accumulate { tensor: noise.tensor, start: noise.start }, &inputs, &[sum]).map(drop)
 }
 
 /// Sets a sum to 0 in place, once all that reads it has run.
@@ -174,7 +178,7 @@ pub fn round(value: &Tensor, noise: Noise<'_>) -> Result<Tensor> {
     let (value, one) =
         (value.detach().laid_out_as(&zeros.view.packed_as(value.dtype())?)?, noise.progress.full_like(1)?);
     let inputs = [&value, &one, noise.step, noise.progress, &zeros];
-    apply_n(Accumulate { tensor: noise.tensor }, &inputs).map(|[rounded]| rounded)
+    apply_n(Accumulate { tensor: noise.tensor, start: noise.start }, &inputs).map(|[rounded]| rounded)
 }
 
 /// The f32 factor that is `scale` and also clips `gradients` at the norm `limit`, and their norm with it.

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hotloop_hl::{Buffer, Result};
+use hotloop_kernels::ops::collective::{Communicate, Payload};
 use hotloop_kernels::ops::elementwise::fused::Member;
 use hotloop_kernels::{Call, Op, View};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -138,6 +139,16 @@ impl Node {
         Member { call: &self.call, inputs: &self.inputs, results: &self.results }
     }
 
+    /// What it carries, if it is a collective.
+    pub fn payload(&self) -> Option<&Payload> {
+        self.call.op_as::<Communicate>().map(|op| &op.payload)
+    }
+
+    /// Whether it is an all-gather of sharded weights, for a forward or a backward pass.
+    pub fn gathers_weights(&self) -> bool {
+        matches!(self.payload(), Some(Payload::Weights { .. }))
+    }
+
     /// Whether it may be moved or repeated: it only writes new values.
     pub fn is_pure(&self) -> bool {
         self.call.op().updates() == 0 && !self.call.op().has_effects()
@@ -225,6 +236,11 @@ impl List {
     /// The values that are needed after the last node.
     pub fn roots(&self) -> impl Iterator<Item = ValueId> {
         self.outputs.iter().map(|output| output.0).chain(self.writes.iter().map(|write| write.1))
+    }
+
+    pub fn roots_mut(&mut self) -> impl Iterator<Item = &mut ValueId> {
+        let outputs = self.outputs.iter_mut().map(|output| &mut output.0);
+        outputs.chain(self.writes.iter_mut().map(|write| &mut write.1))
     }
 
     /// Each reading of a value, in order, with the node that reads. A root is read by one past the last.

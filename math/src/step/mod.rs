@@ -25,6 +25,8 @@ use hotloop_hl::Result;
 pub(crate) use list::ValueId;
 pub use outputs::Outputs;
 pub use passes::Pass;
+pub use recorder::is_recording;
+pub use replay::Scheduled;
 pub use switch::Switch;
 pub use variadic::VariadicStep;
 
@@ -155,6 +157,11 @@ impl<'a, const N: usize, O: Outputs> Step<'a, N, O> {
     #[doc(hidden)]
     pub fn compile_for(&mut self, inputs: [impl AsRef<Tensor>; N], architecture: u32) -> Result<()> {
         self.0.compile_for(&inputs, architecture)
+    }
+
+    #[doc(hidden)]
+    pub fn schedule(&mut self, inputs: [impl AsRef<Tensor>; N]) -> Result<(Vec<Scheduled>, usize)> {
+        self.0.schedule(&inputs)
     }
 }
 

@@ -40,8 +40,8 @@ impl<'a> Placer<'a> {
             (true, true) => Tuning::BitEqual,
             (true, false) => Tuning::Any,
         };
-        let has_streams = passes.has(Pass::Streams) && passes.target.is_some();
-        Placer { stream, tuning, side_streams: if has_streams { streams::SIDE_STREAMS } else { 0 } }
+        let side_streams = if passes.has(Pass::Streams) { streams::SIDE_STREAMS } else { 0 };
+        Placer { stream, tuning, side_streams }
     }
 
     pub fn place(self, list: List) -> Result<Placement> {

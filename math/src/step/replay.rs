@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use hotloop_hl::trace::{self, Cause};
 use hotloop_hl::{Buffer, ErrorKind, Result, Stream, Worker};
+use hotloop_kernels::ops::collective::Communicate;
 use hotloop_kernels::program::{Feed, Instruction, Place, Program};
-use hotloop_kernels::{Prepared, View};
+use hotloop_kernels::{Call, Prepared, View};
 
 use super::fit::{StepMemory, fit, fits};
 use super::labels::Labels;
@@ -31,7 +32,31 @@ pub(super) struct Replay {
     result_views: Vec<View>,
 }
 
+/// One call of a step, for a program that predicts the step's time.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Scheduled {
+    pub name: String,
+    pub flops: u64,
+    pub bytes: u64,
+    /// For a collective, the bytes of the larger of its operand and its result.
+    pub message: Option<usize>,
+    pub stream: usize,
+    /// The earlier calls on other streams that it waits for.
+    pub waits: Vec<usize>,
+}
+
 impl Replay {
+    pub fn schedule(&self) -> Vec<Scheduled> {
+        let scheduled = |(call, (stream, waits)): (&Call, (usize, &[usize]))| {
+            let (cost, sizes) = (call.cost(), call.inputs().iter().chain(call.outputs()).map(View::byte_end));
+            let message = call.op_as::<Communicate>().and(sizes.max());
+            let name = call.op().name().to_owned();
+            Scheduled { name, flops: cost.flops, bytes: cost.bytes, message, stream, waits: waits.to_vec() }
+        };
+        self.program.calls().zip(self.program.order()).map(scheduled).collect()
+    }
+
     /// `arena` is the step's, which goes if memory is short.
     pub fn new(
         recording: Recording,

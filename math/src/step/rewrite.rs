@@ -37,8 +37,7 @@ pub(super) fn rewrite(
         }
     }
     let Rewriter { mut list, replacements, .. } = graph;
-    let outputs = list.outputs.iter_mut().map(|output| &mut output.0);
-    replace_all(outputs.chain(list.writes.iter_mut().map(|write| &mut write.1)), &replacements);
+    replace_all(list.roots_mut(), &replacements);
     Ok(list)
 }
 

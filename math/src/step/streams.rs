@@ -2,9 +2,11 @@
 //!
 //! The choices rest on rough times, and decide only the speed: a program finds its own waits.
 
+use hotloop_kernels::ops::collective::Payload;
+use hotloop_kernels::ops::update::Accumulate;
 use hotloop_kernels::{Cost, Prepared};
 
-use super::list::reorder;
+use super::list::{Node, reorder};
 use super::lower::Lowered;
 use crate::region::Phase;
 
@@ -23,8 +25,11 @@ const SHORTEST_GUEST: f64 = 15.0;
 const GUEST_SHARE: f64 = 0.2;
 /// In nodes. A matmul that is delayed keeps its operands alive.
 const LONGEST_DELAY: usize = 12;
-/// A result this small may as well be made early and kept.
+/// A result this small may as well be made early and kept; in a step that is there to save memory, only the latter.
 const SMALL: usize = 1 << 20;
+const TINY: usize = 1 << 14;
+/// A bucket of sharded gradients is taken to have left when so many more are ready. If not, the step waits for it.
+const BUCKETS_IN_FLIGHT: usize = 2;
 
 type Nodes = smallvec::SmallVec<[usize; 4]>;
 
@@ -79,14 +84,14 @@ pub(super) fn duration(cost: &Cost) -> f64 {
 }
 
 /// Moves each node that needs little new memory up to the last one that it follows, since a stream runs in order.
-fn hoist(lowered: &mut Lowered, prepared: &mut [Prepared]) {
+fn hoist(lowered: &mut Lowered, prepared: &mut [Prepared], small: usize) {
     // The node that stays in place before this one, counted from 1, and the steps from there.
     let mut places: Vec<(usize, usize)> = Vec::new();
     for (index, (earlier, own)) in dependencies(lowered, prepared).iter().zip(&*prepared).enumerate() {
-        let is_small = own.call().outputs().iter().map(|view| view.byte_end()).sum::<usize>() <= SMALL;
+        let is_small = own.call().outputs().iter().map(|view| view.byte_end()).sum::<usize>() <= small;
         let (anchor, steps) = earlier.iter().map(|&other| places[other]).max().unwrap_or((0, 0));
         let region = lowered.list.nodes[index].region;
-        let is_light = own.call().cost().bytes <= SMALL as u64 && region.checkpoint.is_none();
+        let is_light = own.call().cost().bytes <= small as u64 && region.checkpoint.is_none();
         let moves = is_small && (region.phase == Phase::Optimizer || is_light);
         places.push(if moves { (anchor, steps + 1) } else { (index + 1, 0) });
     }
@@ -134,11 +139,18 @@ fn interleave(dependencies: &[Nodes], costs: &[Cost]) -> (Vec<(usize, usize)>, V
     (places, is_guest)
 }
 
+fn is_scatter(node: &Node) -> bool {
+    matches!(node.payload(), Some(Payload::ShardedGradients(_)))
+}
+
 /// Reorders the nodes, and gives each a slot: on stream 0, on one of `side_streams`, or on the collectives' stream.
 pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut [Prepared], side_streams: usize) -> Vec<Slot> {
-    let mut is_guest = vec![false; prepared.len()];
+    // Work that runs ahead, or queues on a side stream, holds its memory meanwhile. That would undo what these save.
+    let saves =
+        |node: &Node| is_scatter(node) || node.gathers_weights() || node.call.op_as::<Accumulate>().is_some();
+    let (is_frugal, mut is_guest) = (lowered.list.nodes.iter().any(saves), vec![false; prepared.len()]);
     if side_streams > 0 {
-        hoist(lowered, prepared);
+        hoist(lowered, prepared, if is_frugal { TINY } else { SMALL });
         let costs = Vec::from_iter(prepared.iter().map(|own| own.call().cost()));
         let places;
         (places, is_guest) = interleave(&dependencies(lowered, prepared), &costs);
@@ -161,7 +173,7 @@ pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut [Prepared], side_str
             // Of the streams that are free in time, the one that idles least; so a chain stays on its stream.
             let delay = |stream: &usize| ((free[*stream] - ready).max(0.0), ready - free[*stream]);
             let by_delay = |a: &usize, b: &usize| delay(a).partial_cmp(&delay(b)).unwrap_or(a.cmp(b));
-            (1..=side_streams).min_by(by_delay).unwrap_or(0)
+            (1..=side_streams).filter(|&own| !is_frugal || free[own] <= free[0]).min_by(by_delay).unwrap_or(0)
         };
         let start = ready.max(free[stream]);
         free[stream] = start + durations[index];
@@ -169,16 +181,21 @@ pub(super) fn arrange(lowered: &mut Lowered, prepared: &mut [Prepared], side_str
     }
 
     let main: Vec<usize> = (0..runs.len()).filter(|&index| runs[index].0 == 0).collect();
+    let scatters = Vec::from_iter((0..runs.len()).filter(|&index| is_scatter(&lowered.list.nodes[index])));
     let slot = |(index, &(stream, start, end)): (usize, &(usize, f64, f64))| {
-        if stream == 0 {
+        // A gather's readers wait for it, and it has been placed to start early enough.
+        if stream == 0 || lowered.list.nodes[index].gathers_weights() {
             return Slot { stream, since: index, until: index };
         }
         let first_beside = main.partition_point(|&other| runs[other].2 <= start);
         let since = first_beside.checked_sub(1).map_or(0, |before| main[before] + 1);
-        // A collective's time depends on the links, so it holds its memory to the end.
-        let first_after = main.get(main.partition_point(|&other| runs[other].1 < end));
-        let until = first_after.filter(|_| stream <= side_streams).map_or(runs.len(), |&other| other);
-        Slot { stream, since: since.min(index), until: until.max(index) }
+        // A collective's time depends on the links, so it holds its memory to the end, unless that is sharded.
+        let first_after = match stream <= side_streams {
+            true => main.get(main.partition_point(|&other| runs[other].1 < end)),
+            false => scatters.get(scatters.partition_point(|&other| other < index) + BUCKETS_IN_FLIGHT),
+        };
+        let until = first_after.map_or(runs.len(), |&other| other);
+        Slot { stream, since: if is_frugal { index } else { since.min(index) }, until: until.max(index) }
     };
     runs.iter().enumerate().map(slot).collect()
 }

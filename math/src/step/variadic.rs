@@ -9,7 +9,7 @@ use super::fit::{StepMemory, fits};
 use super::passes::{Hopper, Passes};
 use super::recorder::{self, Recording};
 use super::recordings::{Key, Recordings, dense_views};
-use super::replay::Replay;
+use super::replay::{Replay, Scheduled};
 use super::{Execution, Outputs, Pass, check, lower};
 use crate::site::caller;
 use crate::{Tensor, transaction};
@@ -167,6 +167,16 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         let lowered = lower::lower(self.passes_for(Some(target)).run(list.clone(), |_, _| {})?)?;
         list.nodes.iter().chain(&lowered.list.nodes).try_for_each(|node| node.call.compile_for(target))?;
         hotloop_kernels::program::Program::compile_for(target)
+    }
+
+    /// The calls that an H100 with room for all would make, and the bytes of its arena. Nothing runs.
+    #[doc(hidden)]
+    pub fn schedule(&mut self, inputs: &[impl AsRef<Tensor>]) -> Result<(Vec<Scheduled>, usize)> {
+        let (inputs, chosen) = (&borrowed(inputs)[..], [&self.chosen[..], &[(Pass::Fit, false)]].concat());
+        let recording = Self::record(&mut *self.body, inputs, None)?;
+        let passes = Passes { chosen: &chosen, ..self.passes_for(Some(Target::new(90, 132))) };
+        let replay = Replay::new(recording, &stream_for(inputs)?, passes, &mut None)?;
+        Ok((replay.schedule(), replay.memory.bytes))
     }
 
     fn record(body: &mut Body<'a, O>, inputs: &[&Tensor], checked: Option<&Recording>) -> Result<Recording> {

@@ -87,8 +87,8 @@ fn a_newer_format_is_refused_and_not_taken_for_damage() {
         let folder = tempdir()?;
         train(RECIPE, folder.path(), 3)?;
         let newest = checkpoint_in(folder.path(), 3);
-        rewrite(&newest, |header| header["__metadata__"]["hotloop_checkpoint"] = "4".into())?;
-        assert_fails(train(RECIPE, folder.path(), NEVER), &["03.safetensors: this checkpoint has format 4"]);
+        rewrite(&newest, |header| header["__metadata__"]["hotloop_checkpoint"] = "5".into())?;
+        assert_fails(train(RECIPE, folder.path(), NEVER), &["03.safetensors: this checkpoint has format 5"]);
         assert!(newest.exists());
         let weights = folder.path().join("model.safetensors");
         rewrite(&weights, |header| header["__metadata__"]["hotloop_weights"] = "3".into())?;

@@ -31,7 +31,7 @@ unsafe impl Op for OwnFault {
 
     fn prepare_cpu(&self, _: &Call) -> Result<CpuPlan> {
         let OwnFault { rank, ranks } = *self;
-        Ok(CpuPlan::new(0, move |frame| {
+        Ok(CpuPlan::reading_faults(move |frame| {
             // SAFETY: the output has this type and length.
             for (index, flag) in unsafe { slice_mut(frame.outputs[0], ranks) }.iter_mut().enumerate() {
                 *flag = f32::from(index == rank && frame.faulted);

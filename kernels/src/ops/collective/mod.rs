@@ -22,6 +22,31 @@ pub struct Communicate {
     pub ranks: Communicator,
     /// What they do.
     pub collective: Collective,
+    /// What they send.
+    pub payload: Payload,
+}
+
+/// What a collective carries. The step compiler orders a sharded step's collectives by this alone, since it is the same on
+/// all ranks, whatever their shapes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Payload {
+    /// Anything that is none of the others.
+    #[default]
+    Other,
+    /// The shards of weights that a forward pass reads. Unlike other collectives, this all-gather may be merged with an
+    /// equal one, or repeated.
+    Weights {
+        /// The number of the sharded tensor.
+        tensor: u64,
+        /// Equal for gathers of the same contents within one recording.
+        version: usize,
+        /// Whether a backward pass reads them too.
+        is_read_again: bool,
+    },
+    /// A bucket of the gradients of these sharded tensors.
+    ShardedGradients(Vec<u64>),
+    /// A bucket of gradients that every rank gets whole.
+    WholeGradients,
 }
 
 impl Communicate {
@@ -121,7 +146,7 @@ unsafe impl Op for Communicate {
             hotloop_hl::collective::compile_for(compiler.target().architecture)?;
             return Ok(without_gpu());
         };
-        let (Communicate { ranks, collective }, len) = (self.clone(), call.inputs()[0].byte_end());
+        let (Communicate { ranks, collective, .. }, len) = (self.clone(), call.inputs()[0].byte_end());
         ensure!(stream.device() == ranks.device(), "{ranks:?} cannot use a tensor on {}", stream.device());
         let fault = stream.fault_record()?;
         // SAFETY: the frame holds the views. The plan runs only for this stream, and a program paces its replays.

@@ -9,8 +9,6 @@ use crate::cuda::{Compiler, THREADS};
 use crate::ops::update::table::{pieces_of_each, tables};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
-/// Each slot starts at a multiple of this many elements, which is a line of a GPU's cache.
-const SLOT_UNIT: usize = 32;
 /// The elements that one block takes.
 const PIECE: usize = THREADS * 4 * 4;
 
@@ -35,6 +33,9 @@ struct Slot {
 }
 
 impl Pack {
+    /// Each slot starts at a multiple of this many elements, which is a line of a GPU's cache.
+    pub const SLOT_UNIT: usize = 32;
+
     /// The element at which each slot starts.
     pub fn starts(&self) -> Vec<usize> {
         self.slots().iter().map(|slot| slot.start).collect()
@@ -43,7 +44,7 @@ impl Pack {
     fn slots(&self) -> Vec<Slot> {
         let (mut end, mut inputs) = (0usize, 0);
         let slot = |&(given, is_present): &(usize, bool)| {
-            let (start, len) = (end, given.div_ceil(SLOT_UNIT).saturating_mul(SLOT_UNIT));
+            let (start, len) = (end, given.div_ceil(Self::SLOT_UNIT).saturating_mul(Self::SLOT_UNIT));
             (end, inputs) = (end.saturating_add(len), inputs + usize::from(is_present));
             let (input, given) = if is_present { (inputs, given) } else { (0, 0) };
             Slot { start, len, input, given }

@@ -2,7 +2,7 @@
 
 use hotloop_hl::{Result, ensure};
 
-use super::rounding::{SEEDS, noise, rounded, with_rounding};
+use super::rounding::{SEEDS, TENSOR_BITS, check_start, noise, rounded, with_rounding};
 use super::table::CPU_PIECE;
 use crate::cpu::convert::Floats;
 use crate::cpu::{pieces, simd, slice};
@@ -18,6 +18,8 @@ use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 pub struct Accumulate {
     /// Tells the sum from the others.
     pub tensor: usize,
+    /// For a shard, the element of the whole at which it starts.
+    pub start: usize,
 }
 
 // SAFETY: the plans read three scalars, and go through two runs of one length at the starts of their buffers.
@@ -33,6 +35,7 @@ unsafe impl Op for Accumulate {
             "cannot add {gradient:?} to {sum:?}"
         );
         expect_like(gradient, &sum.packed_as(gradient.dtype())?)?;
+        check_start(self.start)?;
         expect_dense(weight, DType::F32, &[])?;
         expect_dense(step, DType::I64, &[])?;
         expect_dense(progress, DType::F32, &[])?;
@@ -44,7 +47,8 @@ unsafe impl Op for Accumulate {
     }
 
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
-        let (tensor, dtype, len) = (self.tensor, call.inputs()[0].dtype(), call.inputs()[0].len());
+        let (Accumulate { tensor, start }, dtype, len) =
+            (*self, call.inputs()[0].dtype(), call.inputs()[0].len());
         // SAFETY: the shape rule has checked each type and length, and no other task has the piece.
         Ok(CpuPlan::new(0, move |frame| unsafe {
             let [weight, progress] = [1, 3].map(|input| slice::<f32>(frame.inputs[input], 1)[0]);
@@ -57,7 +61,7 @@ unsafe impl Op for Accumulate {
                     let (gradients, sums) =
                         (gradient.read(part.start, &mut spare[..part.len()]), &mut sums[..part.len()]);
                     sum.read(part.start, sums);
-                    noise(seed, tensor, part.start / 8, &mut words[..part.len().div_ceil(2)]);
+                    noise(seed, tensor, (start + part.start) / 8, &mut words[..part.len().div_ceil(2)]);
                     for (at, (sum, gradient)) in sums.iter_mut().zip(gradients).enumerate() {
                         *sum = rounded(*sum + weight * gradient, words[at / 2] >> (at % 2 * 16));
                     }
@@ -69,12 +73,14 @@ unsafe impl Op for Accumulate {
     }
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        let (tensor, gradient) = (self.tensor, &call.inputs()[0]);
+        let (first_block, gradient) = ((self.tensor << TENSOR_BITS) + self.start / 8, &call.inputs()[0]);
         let source =
             with_rounding(Source::new().element("T", gradient.dtype()).constant("THREADS", THREADS), 1);
         let (kernel, len) =
             (compiler.pdl_kernel(&source.text(include_str!("accumulate.cu")), "accumulate")?, gradient.len());
         // SAFETY: the arguments match the kernel, and describe the call's views.
-        Ok(unsafe { one_kernel(kernel, grid_of(len.div_ceil(8))?, move |args| args.size(len).size(tensor)) })
+        Ok(unsafe {
+            one_kernel(kernel, grid_of(len.div_ceil(8))?, move |args| args.size(len).size(first_block))
+        })
     }
 }

@@ -41,7 +41,7 @@ unsafe impl Op for CopyIf {
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
         let CopyIf { count, faulted } = *self;
         let pieces = pieces_of_each(call.inputs()[count..].iter().map(View::byte_end));
-        Ok(CpuPlan::new(0, move |frame| {
+        Ok(CpuPlan::reading_faults(move |frame| {
             frame.for_ranges(if frame.faulted == faulted { pieces.len() } else { 0 }, 64, |range| {
                 for (pair, part) in &pieces[range] {
                     let [from, to] = [*pair, count + pair].map(|input| frame.inputs[input] + part.start);

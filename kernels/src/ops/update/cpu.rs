@@ -105,7 +105,7 @@ pub(super) fn update(op: Update, slots: Vec<Slot>) -> CpuPlan {
             let (mut copies, mut words) = (vec![0f32; 3 * room], vec![0; room]);
             let wide = copies.as_mut_ptr().expose_provenance();
             simd!(for (slot, part) in &pieces[range] {
-                let Slot { position, gradient, gradient_type, weights, .. } = slots[*slot];
+                let Slot { position, start, gradient, gradient_type, weights, .. } = slots[*slot];
                 // SAFETY: the shape rule has checked each type and length, and no other task has this piece.
                 unsafe {
                     let Some(step) = Step::of(&op, frame, position) else { continue };
@@ -129,7 +129,7 @@ pub(super) fn update(op: Update, slots: Vec<Slot>) -> CpuPlan {
                         noise(
                             SEEDS[0] ^ step.count as u64,
                             position,
-                            part.start / 4,
+                            (start + part.start) / 4,
                             &mut words[..part.len()],
                         );
                         for index in 0..=moments {

@@ -46,17 +46,11 @@ impl Launches {
     fn args(&self, table: &Table, frame: &Frame) -> Args {
         let (op, moments) = (&self.op, self.op.rule.moments());
         let entry = |index: usize| {
-            let Slot { position, gradient, weights, .. } = self.slots[index];
+            let Slot { position, start, gradient, weights, .. } = self.slots[index];
             let state = |present: bool, index: usize| if present { frame.inputs[weights + index] } else { 0 };
             let [first, second] = [1, 2].map(|index| state(index <= moments, index));
-            [
-                position,
-                frame.inputs[gradient],
-                frame.inputs[weights],
-                first,
-                second,
-                state(op.bf16_copy, moments + 1),
-            ]
+            let last = if op.bf16_copy { frame.inputs[weights + moments + 1] } else { start };
+            [position, frame.inputs[gradient], frame.inputs[weights], first, second, last]
         };
         let [a, b, log_a, log_b, epsilon] = match op.rule {
             Rule::Sgd { momentum, nesterov } => [momentum, nesterov.into(), 0.0, 0.0, 0.0],

@@ -20,6 +20,7 @@ pub use begin::{BeginUpdate, Refusal};
 pub use clip::Clip;
 pub use commit::CopyIf;
 use hotloop_hl::{Result, ensure};
+use rounding::check_start;
 
 use crate::cuda::Compiler;
 use crate::op::expect_dense;
@@ -72,8 +73,9 @@ pub struct Update {
     pub rule: Rule,
     /// The weight decay.
     pub decay: f64,
-    /// Each parameter's position among the flags and counts.
-    pub positions: Vec<usize>,
+    /// Each parameter's position among the flags and counts; and for a shard, the element of the whole at which it
+    /// starts, so that it is rounded as the whole would be.
+    pub positions: Vec<(usize, usize)>,
     /// Whether each parameter has a bf16 copy to refresh.
     pub bf16_copy: bool,
     /// The type of the weights and moments: f32, or bf16, to which they are rounded stochastically.
@@ -100,6 +102,7 @@ const HEAD: usize = 4;
 #[derive(Clone, Copy)]
 struct Slot {
     position: usize,
+    start: usize,
     len: usize,
     gradient: usize,
     gradient_type: DType,
@@ -132,11 +135,12 @@ impl Update {
     }
 
     fn slots(&self, inputs: &[View]) -> Vec<Slot> {
-        let slot = |(index, &position): (usize, &usize)| {
+        let slot = |(index, &(position, start)): (usize, &(usize, usize))| {
             let (gradient, weights) =
                 (HEAD + index, HEAD + self.positions.len() + index * self.states_each());
             Slot {
                 position,
+                start,
                 len: inputs[weights].len(),
                 gradient,
                 gradient_type: inputs[gradient].dtype(),
@@ -160,6 +164,7 @@ unsafe impl Op for Update {
         let expected = self.tail() + 1;
         ensure!(inputs.len() == expected, "expected {expected} inputs, found {}", inputs.len());
         ensure!(matches!(self.stored, DType::F32 | DType::Bf16), "weights cannot be kept in {}", self.stored);
+        ensure!(!self.bf16_copy || self.stored == DType::F32, "weights in bf16 have no bf16 copy");
         let count = inputs[0].len();
         expect_dense(&inputs[0], DType::Bool, &[count])?;
         expect_dense(&inputs[1], DType::I64, &[count])?;
@@ -168,6 +173,7 @@ unsafe impl Op for Update {
         expect_dense(&inputs[self.tail()], DType::I64, &[count])?;
         for slot in self.slots(inputs) {
             ensure!(slot.position < count, "there is no flag {} among {count}", slot.position);
+            check_start(slot.start)?;
             let (gradient, states) = (&inputs[slot.gradient], &inputs[slot.weights..][..self.states_each()]);
             ensure!(
                 gradient.dtype().is_float() && gradient.is_one_run() && gradient.has_layout_of(&states[0]),

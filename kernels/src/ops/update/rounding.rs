@@ -4,7 +4,7 @@
 //! The random bits are Philox's. Their seed and position follow from what is rounded and when, and from no worker's
 //! generator, so all ranks and a resumed run round alike.
 
-use hotloop_hl::random;
+use hotloop_hl::{Result, ensure, random};
 
 use crate::cuda::Source;
 
@@ -12,6 +12,12 @@ use crate::cuda::Source;
 pub(super) const SEEDS: [u64; 2] = [0x9E37_79B9_7F4A_7C15, 0xC2B2_AE3D_27D4_EB4F];
 /// Each tensor has 2 to this power of a seed's blocks.
 pub(super) const TENSOR_BITS: u32 = 38;
+
+/// A block of Philox serves up to 8 neighbours, which a shard must not part.
+pub(super) fn check_start(start: usize) -> Result<()> {
+    ensure!(start.is_multiple_of(8), "a shard cannot start at element {start}");
+    Ok(())
+}
 
 /// `value`, rounded with the low 16 bits of `noise`. No finite value becomes infinite.
 #[inline(always)]

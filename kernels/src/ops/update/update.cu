@@ -6,7 +6,11 @@ struct Entry {
     u64 position;
     const void *gradient;
     Stored *weights, *first, *second;
-    bf16 *copy;
+    union {
+        bf16 *copy;
+        // Weights in bf16 have no copy. If they are a shard, this is where it starts in the whole.
+        u64 start;
+    };
 };
 
 // For SGD, `a` is the momentum and `b` the Nesterov flag. For AdamW they are 1 - beta for each moment, and `log_a`
@@ -74,7 +78,7 @@ KERNEL(THREADS) update(const __grid_constant__ Table<Entry> table, const u8 *act
         asm volatile("" ::: "memory");
         if (!is_active) return;
         values.move(settings, rate, scale, count);
-        if constexpr (sizeof(Stored) == 2) values.round_stochastically(entry.position, count, at);
+        if constexpr (sizeof(Stored) == 2) values.round_stochastically(entry.position, count, entry.start + at);
         store(entry.weights + at, values.weight);
         if constexpr (MOMENTS > 0) store(entry.first + at, values.first);
         if constexpr (MOMENTS > 1) store(entry.second + at, values.second);

@@ -2,6 +2,7 @@
 //!
 //! A collective's gradient is another collective, so all ranks' losses must depend on its result, or none.
 
+mod shards;
 mod training;
 
 use std::ops::Range;
@@ -9,9 +10,10 @@ use std::ops::Range;
 use hotloop_hl::Result;
 pub use hotloop_hl::collective::Reduction;
 use hotloop_hl::collective::{Collective, Communicator};
-use hotloop_kernels::ops::collective::Communicate;
+use hotloop_kernels::ops::collective::{Communicate, Payload};
 use hotloop_kernels::{DType, View};
-pub use training::{checksum, sum_bucket, sum_with_faults};
+pub use shards::ShardLayout;
+pub use training::{checksum, scatter_bucket, sum_bucket, sum_with_faults};
 
 use crate::Tensor;
 use crate::autograd::{Backward, loss_weight};
@@ -27,9 +29,14 @@ fn place() -> (usize, usize) {
 /// Runs `collective` on `input` as `dtype`. The result has no gradient.
 #[track_caller]
 fn run(collective: Collective, input: &Tensor, dtype: DType) -> Result<Tensor> {
+    run_with(Payload::Other, collective, input, dtype)
+}
+
+#[track_caller]
+fn run_with(payload: Payload, collective: Collective, input: &Tensor, dtype: DType) -> Result<Tensor> {
     let dense = input.detach().laid_out_as(&View::dense(dtype, input.shape())?)?;
     match Communicator::current() {
-        Some(ranks) => apply_n(Communicate { ranks, collective }, &[&dense]).map(|[result]| result),
+        Some(ranks) => apply_n(Communicate { ranks, collective, payload }, &[&dense]).map(|[result]| result),
         None if collective == Collective::AllGather => dense.unsqueeze(0),
         None => Ok(dense),
     }
@@ -173,16 +180,23 @@ pub fn all_to_all(tensor: &Tensor) -> Result<Tensor> {
 /// This rank's [`shard`] of [`ordered_sum`]'s result, with the same bits.
 #[track_caller]
 pub fn ordered_sum_scatter(tensor: &Tensor) -> Result<Tensor> {
-    let (name, ranks) = ("ordered_sum_scatter", place().1);
+    let name = "ordered_sum_scatter";
     require!(tensor, name, tensor.rank() > 0, "a scalar has no axis to cut");
     require!(tensor, name, tensor.dtype().is_float(), "expected floats, not {}", tensor.dtype());
-    let rows = tensor.shape()[0];
+    let (rows, sum) = (tensor.shape()[0], add_in_order(Payload::Other, tensor)?);
+    Ok(with_gradient(sum, tensor, move |gradient, _| all_gather_shards(gradient, rows)))
+}
+
+/// [`ordered_sum_scatter`], with no gradient.
+#[track_caller]
+fn add_in_order(payload: Payload, tensor: &Tensor) -> Result<Tensor> {
+    let (rows, ranks) = (tensor.shape()[0], place().1);
     let parts =
-        all_to_all(&padded(&tensor.detach(), rows, ranks)?)?.unflatten(0, [ranks, rows.div_ceil(ranks)])?;
+        run_with(payload, Collective::AllToAll, &padded(&tensor.detach(), rows, ranks)?, tensor.dtype())?;
+    let parts = parts.unflatten(0, [ranks, rows.div_ceil(ranks)])?;
     let part = |rank| parts.index(0, rank)?.slice(0, ..shard(rows).len());
     let add = |sum: Tensor, rank| map("add", [&sum, &part(rank)?], DType::F32, |[sum, part]| sum + part);
-    let sum = (1..ranks).try_fold(part(0)?.cast(DType::F32)?, add)?;
-    Ok(with_gradient(sum, tensor, move |gradient, _| all_gather_shards(gradient, rows)))
+    (1..ranks).try_fold(part(0)?.cast(DType::F32)?, add)
 }
 
 /// The f32 sum of all ranks' floats, added in f32 in the order of the ranks. So its bits depend on neither the

@@ -1,17 +1,21 @@
 //! The collectives that optimizers and runs make: buckets of gradients, the loss with the faults, and checksums.
 
 use hotloop_hl::Result;
-use hotloop_hl::collective::{Communicator, Reduction};
-use hotloop_kernels::ops::collective::{OwnFault, Pack};
+use hotloop_hl::collective::{Collective, Communicator, Number, Reduction};
+use hotloop_kernels::ops::collective::{OwnFault, Pack, Payload};
 use hotloop_kernels::ops::elementwise::{Builder, Combine};
 use hotloop_kernels::ops::indices::CheckIndices;
 use hotloop_kernels::{DType, View};
 
-use super::{all_reduce, ordered_sum};
+use super::{ShardLayout, add_in_order, all_gather_shards, all_reduce, place, run_with};
 use crate::dispatch::apply_n;
 use crate::formula::Formula;
 use crate::region::Phase;
 use crate::{State, Tensor};
+
+fn sends_bf16() -> bool {
+    Communicator::current().is_some_and(|own| own.sends_bf16_gradients())
+}
 
 /// The f32 sums over all ranks of `factor` times each gradient, through one sum that a recorded step starts
 /// as soon as the gradients exist. Each is laid out as the weights beside it, and an absent one counts as zeros.
@@ -25,14 +29,50 @@ pub fn sum_bucket(factor: &Tensor, parts: &[(&State, Option<&Tensor>)]) -> Resul
         Pack { parts: parts.iter().map(|(weights, own)| (weights.view().len(), own.is_some())).collect() };
     let (starts, _phase) = (op.starts(), Phase::Collective.enter());
     let [bucket] = apply_n(op, &Vec::from_iter(&inputs))?;
-    let bucket = match Communicator::current().is_some_and(|own| own.sends_bf16_gradients()) {
-        true => ordered_sum(&bucket.cast(DType::Bf16)?)?,
-        false => all_reduce(&bucket, Reduction::Sum)?,
+    let (payload, sum) = (Payload::WholeGradients, Collective::AllReduce(Number::F32, Reduction::Sum));
+    let bucket = match sends_bf16() {
+        true => all_gather_shards(&add_in_order(payload, &bucket.cast(DType::Bf16)?)?, bucket.len())?,
+        false => run_with(payload, sum, &bucket, DType::F32)?,
     };
     let view = |((weights, _), start): (&(&State, _), usize)| {
         Ok(bucket.with_view(View::strided(DType::F32, weights.shape(), weights.view().strides(), start)?))
     };
     parts.iter().zip(starts).map(view).collect()
+}
+
+/// This rank's shards of what [`sum_bucket`] would give, through one reduce-scatter.
+#[track_caller]
+pub fn scatter_bucket(factor: &Tensor, parts: &[(&ShardLayout, Option<&Tensor>)]) -> Result<Vec<Tensor>> {
+    let flat = parts.iter().map(|(layout, own)| own.map(|own| layout.flatten(own)).transpose());
+    let flat = flat.collect::<Result<Vec<_>>>()?;
+    // Each rank's part of the bucket has its shard of each gradient, and then zeros up to the longest shard.
+    let (mut inputs, mut op) = (vec![factor.detach()], Pack { parts: Vec::new() });
+    for rank in 0..place().1 {
+        for ((layout, _), flat) in parts.iter().zip(&flat) {
+            let shard = flat.as_ref().map(|flat| flat.slice(0, layout.range_of(rank))).transpose()?;
+            let shard = shard.filter(|own| !own.is_empty());
+            let given = shard.as_ref().map_or(0, Tensor::len);
+            let zeros = layout.longest() - given.next_multiple_of(Pack::SLOT_UNIT);
+            op.parts.extend([(given, true), (zeros, false)].into_iter().filter(|part| part.0 > 0));
+            inputs.extend(shard);
+        }
+    }
+    let _phase = Phase::Collective.enter();
+    let [bucket] = apply_n(op, &Vec::from_iter(&inputs))?;
+    let payload = Payload::ShardedGradients(parts.iter().map(|(layout, _)| layout.id()).collect());
+    let sums = match sends_bf16() {
+        true => add_in_order(payload, &bucket.cast(DType::Bf16)?)?,
+        false => {
+            run_with(payload, Collective::ReduceScatter(Number::F32, Reduction::Sum), &bucket, DType::F32)?
+        }
+    };
+    let mut end = 0;
+    let own = |(layout, _): &(&ShardLayout, _)| {
+        let start = end;
+        end += layout.longest();
+        sums.slice(0, start..start + layout.range().len())
+    };
+    parts.iter().map(own).collect()
 }
 
 /// The sums over all ranks of the f32 `loss` and of the f32 vector `others`. If any rank's stream holds an error,

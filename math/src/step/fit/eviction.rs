@@ -74,6 +74,8 @@ impl<'a> Planner<'a> {
             }
         }
         list.writes.iter().for_each(|&(_, value)| sizes[value] = 0);
+        // A repeat will find sharded weights gathered anew, and few are whole at a time.
+        list.nodes.iter().filter(|node| node.gathers_weights()).for_each(|node| sizes[node.results[0]] = 0);
         let time = |node: &Node| {
             let repeats = node.region.phase == Phase::Forward && node.is_pure();
             repeats.then(|| duration(&node.call.cost()))

@@ -12,8 +12,8 @@ use hotloop_kernels::{Call, View};
 pub use report::StepMemory;
 use rustc_hash::FxHashMap;
 
-use super::list::{List, Origin};
-use super::passes::dead;
+use super::list::{List, Node, Origin};
+use super::passes::{dead, overlap};
 use super::placement::{Placement, Placer};
 use super::verify::{effects, verify};
 
@@ -48,7 +48,10 @@ pub(super) fn fit(
         FxHashMap::from_iter(whole.prepared.iter().map(|own| (kind(own.call()), own.workspace())));
     let planner = Planner::new(list, |node| workspaces.get(&kind(&node.call)).copied().unwrap_or(0));
     let place = |plan: Plan, placer: Placer| -> Result<_> {
-        let fitted = dead::run(plan.list);
+        let mut fitted = dead::run(plan.list);
+        if fitted.nodes.iter().any(Node::gathers_weights) {
+            fitted = overlap::run(fitted);
+        }
         if cfg!(debug_assertions) {
             verify(&fitted, &effects(list)).map_err(|error| error.during("the pass fit is wrong"))?;
         }

@@ -77,7 +77,7 @@ pub(super) fn too_large(tightest: &Placement, spare: usize, device: Device) -> R
         for &value in &node.inputs {
             let is_state = matches!(list.values[value].origin, Origin::State(_));
             if is_state && phases[value] != Some(Phase::Forward) {
-                phases[value] = Some(node.region.phase);
+                phases[value] = Some(if node.gathers_weights() { Phase::Forward } else { node.region.phase });
             }
         }
     }

@@ -13,7 +13,8 @@ const MOST_BYTES: usize = 64 << 20;
 pub(super) fn run(mut list: List) -> Result<List> {
     let waits = |node: &Node| node.region.phase == Phase::Backward && node.call.op_as::<SumParts>().is_some();
     // A collective can start only once all its gradients exist. A short list keeps a side stream free for each sum.
-    let has_collectives = list.nodes.iter().any(|node| node.region.phase == Phase::Collective);
+    let has_collectives =
+        list.nodes.iter().any(|node| node.region.phase == Phase::Collective && !node.gathers_weights());
     if has_collectives || list.nodes.iter().filter(|node| waits(node)).count() < 8 {
         return Ok(list);
     }

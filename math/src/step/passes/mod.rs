@@ -17,8 +17,10 @@ mod lm_head;
 mod loss;
 mod low_rank;
 mod matmul_sums;
-mod overlap;
+pub(super) mod overlap;
+mod prefetch;
 mod recompute;
+mod shard;
 mod tied;
 
 use std::fmt;
@@ -29,8 +31,8 @@ use hotloop_hl::{Error, Result, error};
 
 pub(super) use self::gemm::Hopper;
 use self::lm_head::Device;
-use super::list::List;
-use super::verify::{effects, verify};
+use super::list::{List, Node};
+use super::verify::{self, verify};
 use crate::region::{Phase, Region};
 
 macro_rules! passes {
@@ -58,6 +60,8 @@ macro_rules! passes {
 passes! {
     /// Drops work whose result nothing uses, at the start and after each other pass.
     Dead "dead",
+    /// Plans the all-gathers of sharded weights. All ranks must choose alike.
+    Shard "shard",
     /// Common subexpression elimination: runs equal operations once.
     Cse "cse",
     /// Finds a cross-entropy and its gradient in one pass over the logits.
@@ -94,13 +98,13 @@ passes! {
     Recompute "recompute",
     /// Adds each gradient to its bf16 sum as soon as it exists.
     Accumulate "accumulate",
-    /// Starts each collective as soon as its gradients exist.
+    /// Starts each collective as soon as its gradients exist, and gathers sharded weights ahead of their use.
     Overlap "overlap",
     /// Recomputes activations until the step fits in memory.
     Fit "fit",
     /// Chooses among the algorithms of NVIDIA's libraries by timing them.
     Tuning "tuning",
-    /// Runs independent work side by side on a GPU.
+    /// Runs independent work side by side. By default only on a GPU.
     Streams "streams",
 }
 
@@ -148,6 +152,7 @@ impl Passes<'_> {
                     | FuseReductions
                     | BatchSums
                     | BatchLookups
+                    | Streams
             );
         self.chosen.iter().rfind(|choice| choice.0 == pass).map_or(by_default, |choice| choice.1)
     }
@@ -162,12 +167,18 @@ impl Passes<'_> {
 
     /// Shows `watch` the list after each pass.
     pub fn run(self, mut list: List, mut watch: impl FnMut(Pass, &List)) -> Result<List> {
-        let (effects, hopper, on_gpu) = (effects(&list), self.hopper(), self.target.is_some());
+        let (mut effects, hopper, on_gpu) = (verify::effects(&list), self.hopper(), self.target.is_some());
         let head_device = if on_gpu { hopper.map_or(Device::OtherGpu, Device::Hopper) } else { Device::Cpu };
         for &pass in Pass::ALL.iter().filter(|&&pass| self.has(pass)) {
             let has_any = |is_so: fn(Region) -> bool| list.nodes.iter().any(|node| is_so(node.region));
             list = match pass {
                 Pass::Dead => list,
+                // The only one that changes the effects.
+                Pass::Shard if list.nodes.iter().any(Node::gathers_weights) => {
+                    let list = shard::run(list);
+                    effects = verify::effects(&list);
+                    list
+                }
                 Pass::Cse => cse::run(list)?,
                 Pass::Loss => loss::run(list)?,
                 Pass::Tied => tied::run(list)?,
@@ -192,7 +203,8 @@ impl Passes<'_> {
                 // Last, since the others move work to its readers.
                 Pass::Overlap if has_any(|own| own.phase == Phase::Collective) => overlap::run(list),
                 // The last three act when the list is prepared.
-                Pass::MatmulSums
+                Pass::Shard
+                | Pass::MatmulSums
                 | Pass::Gemm
                 | Pass::Recompute
                 | Pass::Overlap
