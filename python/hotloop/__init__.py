@@ -2,6 +2,7 @@
 
 from ._errors import UnsupportedError
 from ._native import DataError, Error
+from ._shards import gathered, shard
 from ._step import Step, compile
 
-__all__ = ["DataError", "Error", "Step", "UnsupportedError", "compile"]
+__all__ = ["DataError", "Error", "Step", "UnsupportedError", "compile", "gathered", "shard"]

@@ -14,6 +14,7 @@ from . import _native
 from ._errors import Problem
 from ._memory import Meta, can_be_state, memory
 from ._native import Gradients, Group, Stream, Tensor
+from ._shards import Splitter, mark_of, whole_meta
 from ._watch import line_of
 
 KINDS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
@@ -103,10 +104,11 @@ class Updater:
         clip_norm: float | None,
         bf16: bool,
         has_ranks: bool,
+        shards: bool,
         previous: "Updater | None",
     ) -> None:
         self.optimizer, self.stream, self.bf16, self.has_ranks = optimizer, stream, bf16, has_ranks
-        self.awaits_broadcast = has_ranks
+        self.awaits_broadcast, self.splitter = has_ranks, Splitter(stream, device) if shards else None
         groups = optimizer.param_groups
         self.numbers = [numbers_of(group) for group in groups]
         # The groups whose numbers a scheduler moves. The fused kernels hold theirs as constants.
@@ -118,7 +120,7 @@ class Updater:
             param: index
             for index, group in enumerate(groups)
             for param in group["params"]
-            if param.dtype == torch.float32 and param.device == device and param.numel() > 0
+            if param.dtype == torch.float32 and param.device == device and 0 not in whole_meta(param).shape
         }
         self.params: list[torch.Tensor] = list(members)
         self.flags = [flags_of(groups[index]) for index in members.values()]
@@ -130,7 +132,9 @@ class Updater:
         self.states = {param: memory(stream, param).state() for param in self.params}
         chosen = [{label for label, own in zip(labels, members.values(), strict=True) if own == at} for at in range(len(groups))]
         rules = [self._rule(index, group, chosen[index]) for index, group in enumerate(groups)]
-        self.native = _native.Optimizer(stream, list(zip(labels, self.states.values(), strict=True)), rules, clip_norm, bf16)
+        wholes = [(mark.whole.shape, mark.whole.strides) if (mark := mark_of(param)) else None for param in self.params]
+        weights = list(zip(labels, self.states.values(), wholes, strict=True))
+        self.native = _native.Optimizer(stream, weights, rules, clip_norm, bf16, shards)
         self.natives = dict(zip(self.params, self.native.params, strict=True))
         # What ranks exchange depends only on which parameters are frozen, since each rank may reach others.
         self.exchanged = {at for at, param in enumerate(self.params) if has_ranks and param.requires_grad}
@@ -214,14 +218,19 @@ class Updater:
 
     def _adopt(self, position: int) -> None:
         param, adopted = self.params[position], self.adopted.setdefault(position, {})
+        whole, splitter = whole_meta(param), self.splitter or Splitter(self.stream, param.device)
+        is_sharded = bool(mark_of(param) or self.splitter and splitter.takes(whole))
+        like = splitter.own(param.detach(), whole) if is_sharded and not mark_of(param) else param.detach()
         for name in states_of(self.flags[position]):
             if name in adopted:
                 continue
             own = self.optimizer.state.get(param, {}).get(name)
             if own is None:
-                own = torch.zeros_like(param.detach())
-            elif (own.dtype, own.device) != (param.dtype, param.device) or not self._is_laid_out_as(own, param):
-                own = torch.empty_like(param.detach()).copy_(own)
+                own = torch.zeros_like(like)
+            elif is_sharded and own.shape == whole.shape:
+                own = torch.empty_like(like).copy_(splitter.own(own, whole))
+            elif (own.dtype, own.device) != (param.dtype, param.device) or not self._is_laid_out_as(own, like):
+                own = torch.empty_like(like).copy_(own)
             self.native.adopt_state(self.natives[param], name, memory(self.stream, own).state())
             adopted[name] = own
 

@@ -7,10 +7,15 @@ import torch
 
 from ._alias import Slot, StateSlot
 from ._errors import Problem, require
-from ._lower import Lowering
-from ._memory import Meta, can_be_state, memory
-from ._native import Stream, Tensor
+from ._lower import Lowering, leaves
+from ._memory import Meta, can_be_state, memory, name_of
+from ._native import Param, Stream, Tensor
 from ._optimizer import Updater
+from ._shards import mark_of, whole_meta
+from ._trace import Node
+
+# Under autocast, these round all their operands.
+ROUNDING = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d", "conv3d", "convolution")
 
 
 class Sources:
@@ -22,9 +27,12 @@ class Sources:
         updater: Updater | None,
         names: dict[torch.Tensor, str],
         inputs: list[Tensor],
+        shards: dict[torch.Tensor, Param],
+        nodes: list[Node],
     ) -> None:
         self.stream, self.device, self.optimized, self.updater = stream, device, optimized, updater
-        self.names, self.inputs = names, inputs
+        self.names, self.inputs, self.shards = names, inputs, shards
+        self.read_unrounded = read_unrounded(nodes) if shards else set()
         self.lowering = Lowering(device, self.slot)
         # Tensors with the same elements are one state. The first of them stands for all.
         self.shared: dict[object, tuple[torch.Tensor, Slot]] = {}
@@ -43,7 +51,7 @@ class Sources:
         require(source.grad_fn is None, f"{name} was computed from a parameter outside the loss function")
         require(not has_hooks(source), f"a hook on {name}")
         self.read.append(source)
-        if source.requires_grad and source in self.optimized and source.numel() > 0:
+        if source.requires_grad and source in self.optimized and 0 not in whole_meta(source).shape:
             require(source.dtype == torch.float32, f"training a parameter of type {source.dtype}; keep it in float32")
             return self._parameter(source)
         if (place := place_of(source)) not in self.shared:
@@ -52,16 +60,34 @@ class Sources:
 
     def _parameter(self, source: torch.Tensor) -> Slot:
         if self.updater is None:
-            return Slot(memory(self.stream, source).tensor(), "a trained parameter")
+            return (
+                self._gathered(source)
+                if source in self.shards
+                else Slot(memory(self.stream, source).tensor(), "a trained parameter")
+            )
         require(self.trained[place_of(source)] is source, f"{self.name(source)} shares its memory with another parameter")
+        self.written.add(source)
         param = self.updater.natives[source]
+        if mark_of(source):
+            return self._gathered(source, param)
         master = param.master()
         if self.updater.bf16:
             self.lowering.origins.cast(self.lowering.origins.rounds_by(master, param.value), "bf16")
-        self.written.add(source)
         return Slot(master, "a trained parameter")
 
+    def _gathered(self, source: torch.Tensor, trained: Param | None = None) -> Slot:
+        """Each form that is asked for travels, whether or not it is read. So the trace decides, which all ranks have alike."""
+        param, origins = trained or self.shards[source], self.lowering.origins
+        is_rounded = source.dtype == torch.float32 and self.updater is not None and self.updater.bf16
+        if source.dtype == torch.bfloat16 or (is_rounded and source not in self.read_unrounded):
+            whole = param.value()
+        else:
+            whole = origins.rounds_by(param.master(), param.value) if is_rounded else param.master()
+        return Slot(origins.cast(whole, name_of(source.dtype)), "a sharded parameter")
+
     def _untrained(self, source: torch.Tensor) -> Slot:
+        if mark_of(source):
+            return self._gathered(source)
         if self.updater and place_of(source) in self.trained:
             return Slot(self.updater.states[self.trained[place_of(source)]].get(), "a parameter")
         if not can_be_state(self.stream, source):
@@ -80,8 +106,22 @@ class Sources:
                     yield Problem(f"{self.name(first)} and {self.name(second)} overlap in memory, and the step changes one")
 
 
+def read_unrounded(nodes: list[Node]) -> set[torch.Tensor]:
+    """The user's tensors that any call reads without rounding them to bf16, also through a view."""
+    found, bases = set(), {node: node.source for node in nodes if isinstance(node.source, torch.Tensor)}
+    for node in nodes:
+        name = node.target.overloadpacket.__name__ if hasattr(node.target, "overloadpacket") else ""
+        for base in [bases[own] for own in leaves((node.args, node.kwargs), Node) if own in bases]:
+            if node.is_view and name != "alias":
+                bases[node] = base
+            elif name not in ROUNDING or node.site.autocast != torch.bfloat16:
+                found.add(base)
+    return found
+
+
 def place_of(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    # An empty shard has no address.
+    return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:

@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_unflatten
 from . import _native, _ranks
 from ._arguments import describe, replaced
 from ._errors import Problem, UnsupportedError
-from ._memory import NAMES, memory
-from ._native import Error, Memory, Tensor
+from ._memory import NAMES, Meta, memory
+from ._native import Error, Memory, Param, Tensor
 from ._optimizer import Updater, problems_of
+from ._shards import Splitter, keep_states_whole_outside, mark_of
 from ._sources import Sources, has_hooks, place_of
 from ._trace import Node, Trace, trace
 from ._watch import Watch
@@ -63,6 +64,7 @@ class Variant:
         self.recordings: dict[bool, Recording] = {}
         self.places = self.present_places()
         self.is_spent = False
+        self.shards: dict[torch.Tensor, Param] = {}
 
     def tracked(self) -> set[torch.Tensor]:
         """The tensors that PyTorch's loop would probably give a `.grad`."""
@@ -82,16 +84,23 @@ class Step:
     """One training step. `compile` makes it."""
 
     def __init__(
-        self, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, clip_norm: float | None, precision: str
+        self, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, clip_norm: float | None, precision: str, shard: str
     ) -> None:
         if not callable(loss_fn) or not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"expected a function and an optimizer, not {type(loss_fn).__name__} and {type(optimizer).__name__}")
         if precision not in ("f32", "bf16", "fp8"):
             raise ValueError(f'the precision is {precision!r}; it must be "f32", "bf16" or "fp8"')
+        if shard not in ("none", "state", "all"):
+            raise ValueError(f'shard is {shard!r}; it must be "none", "state" or "all"')
         if clip_norm is not None and not clip_norm > 0:
             raise ValueError(f"clip_norm is {clip_norm}; it must be above 0")
         self._loss_fn, self._optimizer, self._clip_norm, self._bf16 = loss_fn, optimizer, clip_norm, precision != "f32"
-        self._fp8 = precision == "fp8"
+        self._fp8, self._shard = precision == "fp8", shard
+        # The sharded parameters, as the steps that do not train them read them.
+        self._frozen: dict[object, Param] = {}
+        if shard != "none" or any(map(mark_of, self._optimized())):
+            self._shard = "state" if shard == "none" else shard
+            keep_states_whole_outside(optimizer)
         self._variants: dict[Hashable, list[Variant]] = {}
         self._causes = Counter[str]()
         self._keys = itertools.count()
@@ -133,9 +142,8 @@ class Step:
             updater, traced = self._updater, variant.trace
             assert updater and self._device and traced.outputs and traced.structure is not None
             if updater.awaits_broadcast:
-                _ranks.broadcast(
-                    self._stream, dict.fromkeys([*updater.params, *variant.names]), self._device, self._their_stream()
-                )
+                whole = (own for own in dict.fromkeys([*updater.params, *variant.names]) if not mark_of(own))
+                _ranks.broadcast(self._stream, whole, self._device, self._their_stream())
                 updater.awaits_broadcast = False
             results = [torch.empty(own.meta.shape, dtype=own.meta.dtype, device=self._device) for own in variant.outputs]
             outputs = [memory(self._stream, own, dense=True) for own in results]
@@ -172,7 +180,11 @@ class Step:
         device = self._placed(tensors)
         is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
         with torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext():
-            variant = self._variant(signature, args, kwargs, tensors)
+            variant, inputs = self._variant(signature, args, kwargs, tensors), [memory(self._stream, own) for own in tensors]
+            if not variant.recordings and self._rank and self._split(variant, inputs):
+                variant = self._variant(signature, args, kwargs, tensors)
+            if not variant.recordings:
+                variant.shards = self._shards_of(variant)
             if not (self._updater and self._updater.is_current()):
                 self._renew(variant)
             if accumulates not in variant.recordings:
@@ -180,7 +192,33 @@ class Step:
             recording = variant.recordings[accumulates]
             tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
             body = Body(recording.key, tf32, self._fp8, functools.partial(self._record, variant, recording, accumulates))
-            yield variant, recording, body, [memory(self._stream, own) for own in tensors]
+            yield variant, recording, body, inputs
+
+    def _split(self, variant: Variant, inputs: list[Memory]) -> bool:
+        """Shards the large parameters that the trace reads, if that is asked for and it compiles. Returns whether any is new."""
+        assert self._device
+        splitter, modules = Splitter(self._stream, self._device), variant.trace.watch.paths
+        chosen = {own for own in variant.tensors if own in variant.names and isinstance(own, torch.nn.Parameter)}
+        if self._shard != "all" or not any(not mark_of(own) and splitter.takes(Meta.of(own)) for own in chosen):
+            return False
+        self._drop_updater()
+        trial = functools.partial(self._lower, variant, self._shards_of(variant))
+        self._recorded.listing(Body(next(self._keys), False, False, lambda own: trial(own)[1]), inputs, self._their_stream())
+        self._variants.clear()
+        return splitter.split(modules, chosen)
+
+    def _shards_of(self, variant: Variant) -> dict[torch.Tensor, Param]:
+        found = {}
+        for own in variant.tensors:
+            if mark := mark_of(own):
+                if mark.is_gathered:
+                    raise Error("a step cannot run inside gathered()")
+                if place_of(own) not in self._frozen:
+                    bf16 = own.dtype == torch.bfloat16 or (own.dtype == torch.float32 and self._bf16)
+                    state, whole = memory(self._stream, own).state(), (mark.whole.shape, mark.whole.strides)
+                    self._frozen[place_of(own)] = Param.frozen_shard(self._stream, state, whole, bf16)
+                found[own] = self._frozen[place_of(own)]
+        return found
 
     def _placed(self, inputs: list[torch.Tensor]) -> torch.device:
         """The step's device, which is that of the parameters."""
@@ -205,6 +243,7 @@ class Step:
         if device != self._device:
             self._drop_updater()
             self._variants.clear()
+            self._frozen.clear()
             self._rank = _ranks.own(device)
             self._stream = _native.Stream(device.index if device.type == "cuda" else None, self._rank)
             self._recorded, self._device = _native.Step(self._stream), device
@@ -258,7 +297,7 @@ class Step:
         previous = self._updater
         self._drop_updater()
         if not any(problems_of(self._optimizer)) and any(own.dtype == torch.float32 for own in self._optimized()):
-            settings = variant.names, self._clip_norm, self._bf16, self._rank is not None
+            settings = variant.names, self._clip_norm, self._bf16, self._rank is not None, self._shard != "none"
             self._updater = Updater(self._optimizer, self._stream, self._device, *settings, previous)
             # A parameter that Hotloop could not write where it lay has moved.
             variant.places = variant.present_places()
@@ -266,19 +305,27 @@ class Step:
     def _optimized(self) -> set[torch.Tensor]:
         return {param for group in self._optimizer.param_groups for param in group["params"]}
 
-    def _record(self, variant: Variant, recording: Recording, accumulates: bool, inputs: list[Tensor]) -> list[Tensor]:
+    def _lower(self, variant: Variant, shards: dict[torch.Tensor, Param], inputs: list[Tensor]) -> tuple[Sources, list[Tensor]]:
+        """Records the forward pass, or raises all that Hotloop lacks for it."""
         assert self._device
         traced = variant.trace
-        sources = Sources(self._stream, self._device, self._optimized(), self._updater, variant.names, inputs)
+        sources = Sources(
+            self._stream, self._device, self._optimized(), self._updater, variant.names, inputs, shards, traced.nodes
+        )
         outputs = sources.lowering.run(traced.nodes, variant.outputs)
         problems = [*traced.problems, *sources.lowering.problems, *sources.overlaps(), *problems_of(self._optimizer)]
         problems += [
             Problem(f"a result of type {own.meta.dtype}") for own in variant.outputs if own.meta and own.meta.dtype not in NAMES
         ]
-        if problems or self._updater is None:
+        if problems or not any(own.dtype == torch.float32 for own in self._optimized()):
             raise UnsupportedError(problems or [Problem("the optimizer has no float32 parameter")])
         if not traced.outputs or not isinstance(traced.outputs[0], Node):
             raise TypeError("the loss function must return the loss as a tensor, or a tuple that begins with it")
+        return sources, outputs
+
+    def _record(self, variant: Variant, recording: Recording, accumulates: bool, inputs: list[Tensor]) -> list[Tensor]:
+        sources, outputs = self._lower(variant, variant.shards, inputs)
+        assert self._updater
         if others := variant.tracked() - self._optimized():
             first = min(map(sources.name, others))
             warnings.warn(f"{len(others)} tensors that the optimizer lacks, such as {first}, get no gradient", stacklevel=1)
@@ -299,6 +346,7 @@ def compile(
     *,
     clip_norm: float | None = None,
     precision: Literal["f32", "bf16", "fp8"] = "f32",
+    shard: Literal["none", "state", "all"] = "none",
 ) -> Step:
     """A step that does what `zero_grad`, `loss_fn(...).backward()`, `clip_grad_norm_` and `optimizer.step()` do.
 
@@ -306,6 +354,8 @@ def compile(
     new set of shapes. The optimizer is AdamW, Adam or SGD; its parameters and its state are changed in place. "bf16" is
     `torch.autocast` around the function, and "fp8" also runs its large matmuls in fp8.
 
+    Under a launcher, `shard="state"` splits the optimizer's state and the gradients over the ranks, and "all" the parameters too.
+
     A call raises `UnsupportedError`, and changes nothing, if the step needs anything that Hotloop lacks.
     """
-    return Step(loss_fn, optimizer, clip_norm, precision)
+    return Step(loss_fn, optimizer, clip_norm, precision, shard)

@@ -28,6 +28,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_on
 
 from ._errors import Problem, UnsupportedError
 from ._memory import Meta
+from ._shards import whole_meta
 from ._watch import PLAIN, Watch
 
 TORCH, OWN = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
@@ -253,7 +254,7 @@ class Tracer(TorchFunctionMode):
             if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
                 self.refuse(f"a tensor of class {type(tensor).__name__} and layout {tensor.layout}")
                 raise Stop
-            self.stand_ins[id(tensor)] = self.source(tensor, Meta.of(tensor), tensor.device, tensor.requires_grad)
+            self.stand_ins[id(tensor)] = self.source(tensor, whole_meta(tensor), tensor.device, tensor.requires_grad)
         return self.stand_ins[id(tensor)]
 
     def node_of(self, tensor: torch.Tensor) -> Node:
