@@ -15,7 +15,7 @@ from typing import Any
 Call = dict[str, Any]
 
 # Of one card: FLOP and bytes a second, and the seconds that a launch adds.
-FLOPS, BYTES, LAUNCH = 6.0e14, 2.8e12, 2e-6
+FLOPS, BYTES, LAUNCH = 6.6e14, 2.8e12, 2e-6
 # While a collective runs, the other kernels lack the multiprocessors that NCCL takes.
 MULTIPROCESSORS, TAKEN = 132, 24
 
