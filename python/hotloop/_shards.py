@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,13 @@ class Sharded:
     whole: Meta
     # Inside `gathered`, it holds all of that.
     is_gathered: bool = False
+    # What the latest `state_dict` holds for it.
+    saved: Callable[[], torch.Tensor | None] = lambda: None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.is_gathered:
+            raise Error("a sharded model can be copied or pickled only inside `with hotloop.gathered(model):`")
+        return type(None), ()
 
 
 def mark_of(tensor: torch.Tensor) -> Sharded | None:
@@ -42,6 +51,8 @@ class Splitter:
 
     @staticmethod
     def on(device: torch.device) -> "Splitter":
+        # A model may have moved to the CPU since it was sharded.
+        device = next(iter(_ranks.JOINED), device)
         return Splitter(Stream(device.index if device.type == "cuda" else None, _ranks.own(device)), device)
 
     def _theirs(self) -> int:
@@ -58,46 +69,56 @@ class Splitter:
 
     def gather(self, shard: torch.Tensor, whole: Meta) -> torch.Tensor:
         """All ranks call this."""
-        result = shard.new_empty(whole.shape)
-        self.stream.gather(memory(self.stream, shard), memory(self.stream, result, dense=True), self._theirs())
-        return result.as_strided(whole.shape, whole.strides)
+        own = shard.to(self.device)
+        result = own.new_empty(whole.shape)
+        self.stream.gather(memory(self.stream, own), memory(self.stream, result, dense=True), self._theirs())
+        return result.to(shard.device).as_strided(whole.shape, whole.strides)
 
-    def split(self, modules: Iterable[nn.Module], chosen: set[torch.Tensor] | None = None) -> bool:
-        """Makes each large parameter of `modules` this rank's shard of rank 0's, one at a time. Returns whether any is new."""
-        is_new = False
+    def split(self, modules: Iterable[nn.Module], chosen: dict[torch.Tensor, str]) -> None:
+        """Makes each large one of the `chosen` parameters of `modules` this rank's shard of rank 0's, one at a time."""
+        new = [param for param in sorted(chosen, key=chosen.__getitem__) if not mark_of(param) and self.takes(Meta.of(param))]
+        self._check_same([(chosen[param], param.shape) for param in new])
+        for param in new:
+            value = torch.empty_like(param.detach(), device=self.device).copy_(param.detach())
+            self.stream.broadcast(memory(self.stream, value.as_strided([value.numel()], [1])), self._theirs())
+            param.grad, param.data = None, self.own(value, Meta.of(value)).clone()
+            param._hotloop_sharded = Sharded(Meta.of(value))  # type: ignore[attr-defined, unused-ignore]
         for module in modules:
-            params = list(module.parameters(recurse=False))
-            for param in params:
-                if not mark_of(param) and (chosen is None or param in chosen) and self.takes(Meta.of(param)):
-                    value = torch.empty_like(param.detach(), device=self.device).copy_(param.detach())
-                    self.stream.broadcast(memory(self.stream, value.as_strided([value.numel()], [1])), self._theirs())
-                    param.grad, param.data = None, self.own(value, Meta.of(value)).clone()
-                    param._hotloop_sharded, is_new = Sharded(Meta.of(value)), True  # type: ignore[attr-defined, unused-ignore]
-            if any(map(mark_of, params)) and save_whole not in module._state_dict_hooks.values():
-                module.register_state_dict_post_hook(save_whole)
-                module.register_load_state_dict_pre_hook(load_own)
-        return is_new
+            if marks := [mark for param in module.parameters(recurse=False) if (mark := mark_of(param))]:
+                # A deep copy leaves out a parameter's attributes, but meets its module's.
+                module.__dict__["_hotloop_shards"] = marks
+                if save_whole not in module._state_dict_hooks.values():
+                    module.register_state_dict_post_hook(save_whole)
+                    module.register_load_state_dict_pre_hook(load_own)
+
+    def _check_same(self, params: list[tuple[str, torch.Size]]) -> None:
+        if params:
+            own = zlib.crc32(repr(params).encode())
+            first = torch.tensor([own], device=self.device)
+            self.stream.broadcast(memory(self.stream, first, dense=True), self._theirs())
+            if first.item() != own:
+                raise Error("this rank has other parameters to shard than rank 0; all ranks must read the same ones")
 
 
-def shards_in(module: nn.Module) -> Iterator[tuple[str, nn.Parameter, Meta]]:
+def shards_in(module: nn.Module) -> Iterator[tuple[str, nn.Parameter, Sharded]]:
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
         if (mark := mark_of(param)) and not mark.is_gathered:
-            yield name, param, mark.whole
+            yield name, param, mark
 
 
 def save_whole(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
-    for name, param, whole in shards_in(module):
+    for name, param, mark in shards_in(module):
         # The tensor that an earlier name has, so that tied weights stay tied.
-        earlier = (own for own in state.values() if getattr(own, "_hotloop_source", None) == id(param))
-        if (value := next(earlier, None)) is None:
-            value = Splitter.on(param.device).gather(param.detach(), whole).cpu()
-            value._hotloop_source = id(param)  # type: ignore[attr-defined, unused-ignore]
+        value = mark.saved()
+        if value is None or all(own is not value for own in state.values()):
+            value = Splitter.on(param.device).gather(param.detach(), mark.whole).cpu()
+            mark.saved = weakref.ref(value)
         state[prefix + name] = value
 
 
 def load_own(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any) -> None:
-    for name, param, whole in shards_in(module):
-        value = state.get(prefix + name)
+    for name, param, mark in shards_in(module):
+        value, whole = state.get(prefix + name), mark.whole
         if metadata.get("assign_to_params_buffers"):
             raise Error(f"{prefix}{name} is sharded, so it cannot be loaded with assign=True")
         if isinstance(value, torch.Tensor) and value.shape == whole.shape:
@@ -112,7 +133,7 @@ def shard(model: nn.Module, device: torch.device | str | int) -> nn.Module:
     This is what `compile(..., shard="all")` does at its first step, for a model that is too large to be whole on a device.
     """
     place = torch.empty(0, device=device).device
-    Splitter.on(place).split(model.modules())
+    Splitter.on(place).split(model.modules(), {param: name for name, param in model.named_parameters()})
     return model.to(place)
 
 
@@ -150,9 +171,11 @@ def change_states(optimizer: torch.optim.Optimizer, stored: dict[str, Any], save
     return {**stored, "state": states}
 
 
-def keep_states_whole_outside(optimizer: torch.optim.Optimizer) -> None:
-    """Makes the optimizer's `state_dict` what it would be with no sharding."""
-    if not getattr(optimizer, "_hotloop_sharded", False):
+def shards_states(optimizer: torch.optim.Optimizer, is_asked: bool) -> bool:
+    """Whether all steps shard the optimizer's states from now on. Its `state_dict` is then what it would be with no sharding."""
+    has_shards = any(mark_of(param) for group in optimizer.param_groups for param in group["params"])
+    if (is_asked or has_shards) and not hasattr(optimizer, "_hotloop_sharded"):
         optimizer._hotloop_sharded = True  # type: ignore[attr-defined, unused-ignore]
         optimizer.register_state_dict_post_hook(functools.partial(change_states, saves=True))
         optimizer.register_load_state_dict_pre_hook(functools.partial(change_states, saves=False))
+    return hasattr(optimizer, "_hotloop_sharded")

@@ -18,7 +18,7 @@ from ._errors import Problem, UnsupportedError
 from ._memory import NAMES, Meta, memory
 from ._native import Error, Memory, Param, Tensor
 from ._optimizer import Updater, problems_of
-from ._shards import Splitter, keep_states_whole_outside, mark_of
+from ._shards import Splitter, mark_of, shards_states
 from ._sources import Sources, has_hooks, place_of
 from ._trace import Node, Trace, trace
 from ._watch import Watch
@@ -98,9 +98,9 @@ class Step:
         self._fp8, self._shard = precision == "fp8", shard
         # The sharded parameters, as the steps that do not train them read them.
         self._frozen: dict[object, Param] = {}
-        if shard != "none" or any(map(mark_of, self._optimized())):
-            self._shard = "state" if shard == "none" else shard
-            keep_states_whole_outside(optimizer)
+        # The parameters that stay whole, since the loss function changes them.
+        self._written: set[torch.Tensor] = set()
+        shards_states(optimizer, shard != "none")
         self._variants: dict[Hashable, list[Variant]] = {}
         self._causes = Counter[str]()
         self._keys = itertools.count()
@@ -195,17 +195,27 @@ class Step:
             yield variant, recording, body, inputs
 
     def _split(self, variant: Variant, inputs: list[Memory]) -> bool:
-        """Shards the large parameters that the trace reads, if that is asked for and it compiles. Returns whether any is new."""
+        """Shards the large parameters that the trace reads, if that is asked for and it compiles. Returns whether to trace again."""
         assert self._device
         splitter, modules = Splitter(self._stream, self._device), variant.trace.watch.paths
-        chosen = {own for own in variant.tensors if own in variant.names and isinstance(own, torch.nn.Parameter)}
-        if self._shard != "all" or not any(not mark_of(own) and splitter.takes(Meta.of(own)) for own in chosen):
+        read = {own for own in variant.tensors if own in variant.names and isinstance(own, torch.nn.Parameter)}
+        if self._shard != "all" or not any(not mark_of(own) and splitter.takes(Meta.of(own)) for own in read - self._written):
             return False
+
+        def trial(given: list[Tensor]) -> list[Tensor]:
+            sources, outputs = self._lower(variant, shards, given)
+            self._written |= sources.written
+            return outputs
+
         self._drop_updater()
-        trial = functools.partial(self._lower, variant, self._shards_of(variant))
-        self._recorded.listing(Body(next(self._keys), False, False, lambda own: trial(own)[1]), inputs, self._their_stream())
+        shards = self._shards_of(variant)
+        self._recorded.listing(Body(next(self._keys), False, False, trial), inputs, self._their_stream())
         self._variants.clear()
-        return splitter.split(modules, chosen)
+        # Recording will refuse a change to what the optimizer holds.
+        if not any(own.dtype == torch.float32 for own in self._written & self._optimized()):
+            chosen = read - self._written
+            splitter.split(modules, {own: name for own, name in variant.names.items() if own in chosen})
+        return True
 
     def _shards_of(self, variant: Variant) -> dict[torch.Tensor, Param]:
         found = {}
@@ -216,7 +226,9 @@ class Step:
                 if place_of(own) not in self._frozen:
                     bf16 = own.dtype == torch.bfloat16 or (own.dtype == torch.float32 and self._bf16)
                     state, whole = memory(self._stream, own).state(), (mark.whole.shape, mark.whole.strides)
-                    self._frozen[place_of(own)] = Param.frozen_shard(self._stream, state, whole, bf16)
+                    self._frozen[place_of(own)] = Param.frozen_shard(
+                        self._stream, variant.names.get(own, "frozen"), state, whole, bf16
+                    )
                 found[own] = self._frozen[place_of(own)]
         return found
 
@@ -297,7 +309,8 @@ class Step:
         previous = self._updater
         self._drop_updater()
         if not any(problems_of(self._optimizer)) and any(own.dtype == torch.float32 for own in self._optimized()):
-            settings = variant.names, self._clip_norm, self._bf16, self._rank is not None, self._shard != "none"
+            shards = shards_states(self._optimizer, self._shard != "none")
+            settings = variant.names, self._clip_norm, self._bf16, self._rank is not None, shards
             self._updater = Updater(self._optimizer, self._stream, self._device, *settings, previous)
             # A parameter that Hotloop could not write where it lay has moved.
             variant.places = variant.present_places()

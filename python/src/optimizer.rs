@@ -33,9 +33,9 @@ fn adopt(params: &Params, name: &str, weights: State, whole: Option<Whole>) -> h
 #[pymethods]
 impl Param {
     #[staticmethod]
-    fn frozen_shard(stream: Stream, shard: State, whole: Whole, bf16: bool) -> Result<Param> {
+    fn frozen_shard(stream: Stream, name: &str, shard: State, whole: Whole, bf16: bool) -> Result<Param> {
         let _current = stream.enter()?;
-        Ok(adopt(&params_in(bf16), "frozen", shard, Some(whole)).inspect(Param::freeze)?)
+        Ok(adopt(&params_in(bf16), name, shard, Some(whole)).inspect(Param::freeze)?)
     }
 
     fn master(&self) -> Result<Tensor> {

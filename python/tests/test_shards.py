@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -161,6 +162,89 @@ def test_a_model_is_sharded_as_it_moves_and_is_whole_while_gathered(on_two_ranks
         assert_close(step(tokens), expected, rtol=1e-3, atol=0)
         state = model.state_dict()
         assert state["head.weight"] is state["table.weight"]
+
+    on_two_ranks(body)
+
+
+@pytest.mark.parametrize(("is_sharded", "is_trained"), [(False, True), (True, True), (True, False)])
+def test_ranks_that_read_different_matrices_get_an_error(on_two_ranks, is_sharded, is_trained):
+    def body(rank):
+        model = make(0)
+        layers = nn.ModuleList([model.trained, model.frozen]).requires_grad_(is_trained)
+        if is_sharded:
+            hotloop.shard(model, torch.get_default_device())
+        optimizer = optimizer_of(model) if is_trained else optim.SGD(model.norm.parameters())
+        step = hotloop.compile(lambda x: layers[rank](model.norm(x)).mean(), optimizer, shard="all")
+        try:
+            step(torch.ones(2, WIDTH))
+        except hotloop.Error as error:
+            errors.append(str(error))
+
+    errors = []
+    on_two_ranks(body)
+    assert len(errors) == 2 and any("must read the same" in own for own in errors), errors
+
+
+@pytest.mark.parametrize("shard", ["state", "all"])
+def test_a_second_step_shards_as_the_first_does(on_two_ranks, shard):
+    def body(rank):
+        states = []
+        for first in ("none", shard):
+            model = make(0)
+            optimizer = optimizer_of(model)
+            for step in [hotloop.compile(model, optimizer), hotloop.compile(model, optimizer, shard=first)] * 2:
+                step(share(rank, 0))
+                step.synchronize()
+            states.append(optimizer.state_dict()["state"])
+        assert_equal(*states)
+
+    on_two_ranks(body)
+
+
+@pytest.mark.filterwarnings("ignore:6 tensors that the optimizer lacks")
+def test_an_optimizer_saves_whole_states_of_what_another_step_has_sharded(on_two_ranks):
+    def body(rank):
+        model = make(0)
+        other = optim.AdamW([model.trained.weight])
+        for step in (hotloop.compile(model, optimizer_of(model), shard="all"), hotloop.compile(model, other)):
+            step(share(rank, 0))
+            step.synchronize()
+        assert other.state_dict()["state"][0]["exp_avg"].shape == (WIDTH, WIDTH)
+
+    on_two_ranks(body)
+
+
+def test_a_model_is_copied_only_while_it_is_whole(on_two_ranks):
+    def body(rank):
+        model, whole = hotloop.shard(make(0), torch.get_default_device()), make(0)
+        assert not vars(model.state_dict()["trained.weight"])
+        for duplicate in (copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))):
+            with pytest.raises(hotloop.Error, match="only inside"):
+                duplicate(model)
+            with hotloop.gathered(model):
+                other = duplicate(model)
+            assert_equal(other.state_dict(), whole.state_dict())
+            assert_equal(copy.deepcopy(other)(share(0, 0)), whole(share(0, 0)))
+
+    on_two_ranks(body)
+
+
+def test_a_matrix_that_the_loss_function_changes_stays_whole(on_two_ranks):
+    def body(rank):
+        model = make(0)
+
+        def loss(tokens):
+            model.frozen.weight.mul_(0.5)
+            return model(tokens)
+
+        with pytest.raises(hotloop.UnsupportedError, match="in place"):
+            hotloop.compile(loss, optimizer_of(model), shard="all")(share(rank, 0))
+        assert model.trained.weight.ndim == 2
+        step = hotloop.compile(loss, optim.AdamW(own for own in model.parameters() if own.requires_grad), shard="all")
+        for turn in range(2):
+            step(share(rank, turn))
+        assert model.trained.weight.ndim == 1
+        assert_equal(model.frozen.weight, make(0).frozen.weight / 4)
 
     on_two_ranks(body)
 

@@ -130,9 +130,11 @@ impl Live {
         waits: bool,
     ) -> Result<()> {
         let (mut missing, mut counts) = (Vec::new(), Vec::new());
-        for (position, param) in
-            self.params.iter().enumerate().filter(|own| own.1.gradient(gradients).is_some())
-        {
+        // Ranks must have shards of the same states, whichever parameters each has used.
+        let needs = |param: &Param| {
+            param.gradient(gradients).is_some() || param.layout().is_some() && !param.is_frozen()
+        };
+        for (position, param) in self.params.iter().enumerate().filter(|own| needs(own.1)) {
             let names = settings
                 .rule(self.groups[position], default_rule)
                 .fused()?

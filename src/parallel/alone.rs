@@ -1,14 +1,14 @@
-//! Work that rank 0 does while the others wait.
+//! Work that some ranks do while the others wait.
 //!
-//! Rank 0 sends them a heartbeat. So the work may take any time, and a rank 0 that dies in it is
-//! still missed within the time limit. When the work reads sharded weights, rank 0 asks them for their shards.
+//! Those at work send a heartbeat. So the work may take any time, and a rank that dies in it is
+//! still missed within the time limit. When rank 0's work reads sharded weights, it asks the others for their shards.
 
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{RecvTimeoutError, bounded};
-use hotloop_hl::collective::{Collective, Communicator};
+use hotloop_hl::collective::{Collective, Communicator, Number, Reduction};
 use hotloop_hl::{Buffer, Result, Stream, Worker, error};
 use hotloop_math::Tensor;
 use parking_lot::Mutex;
@@ -68,14 +68,53 @@ pub fn alone<T>(work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         }
     }
     let waiting = &Arc::new(Mutex::new(own.clone()));
-    let result = std::thread::scope(|scope| {
+    let beat = |side: &Stream| broadcast_status(&waiting.lock(), side, [WORKING, 0, 0]).map(drop);
+    let result = with_heartbeat(own, beat, || {
+        let _apart = Communicator::make_current(None);
+        let _waiting = scopeguard::guard(WAITING.replace(Some(waiting.clone())), |outer| WAITING.set(outer));
+        work()
+    });
+    let sent = broadcast_status(own, &stream, [if result.is_ok() { DONE } else { FAILED }, 0, 0]);
+    result.and_then(|result| sent.map(|_| Some(result)))
+}
+
+/// Runs `work`, which makes no collective, on every rank. Those that finish wait for the others, past the time limit too.
+pub(crate) fn side_by_side<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let Some(own) = &Communicator::current() else { return work() };
+    super::barrier()?;
+    // Whether any rank is working, and whether any has failed.
+    let of_any = |stream: &Stream, flags: [bool; 2]| {
+        let mut bytes = flags.map(|flag| i32::from(flag).to_ne_bytes());
+        let buffer = Buffer::from_bytes(stream, bytes.as_flattened())?;
+        own.run(stream, Collective::AllReduce(Number::I32, Reduction::Max), &buffer, &buffer)?;
+        stream.read(&buffer, 0, bytes.as_flattened_mut()).map(|()| bytes.map(|flag| flag != [0; 4]))
+    };
+    let result = with_heartbeat(own, |side| of_any(side, [true, false]).map(drop), work);
+    let stream = Worker::stream_on(own.device())?;
+    let others = loop {
+        match of_any(&stream, [false, result.is_err()]) {
+            Ok([true, _]) => {}
+            Ok([false, true]) => break Err(error!(Peer, "another rank failed in its part of a checkpoint")),
+            ended => break ended,
+        }
+    };
+    result.and_then(|result| others.map(|_| result))
+}
+
+/// Runs `work`, while another thread calls `beat` with a stream of its own, often enough for the time limit.
+fn with_heartbeat<T>(
+    own: &Communicator,
+    beat: impl Fn(&Stream) -> Result<()> + Send,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    std::thread::scope(|scope| {
         let (_working, ended) = bounded::<()>(0);
-        // If this fails, so has the job, and the last status below says why.
+        // If this fails, so has the job, and the next collective says why.
         let heartbeat = move || -> Result<()> {
             let (pause, mut side) = (HEARTBEAT_INTERVAL.min(own.time_limit() / 8), None);
             while ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
                 let stream = side.take().map_or_else(|| Stream::new(own.device()), Ok)?;
-                broadcast_status(&waiting.lock(), side.insert(stream), [WORKING, 0, 0])?;
+                beat(side.insert(stream))?;
             }
             Ok(())
         };
@@ -83,10 +122,29 @@ pub fn alone<T>(work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
             .name("hotloop-heartbeat".into())
             .spawn_scoped(scope, move || heartbeat().inspect_err(|error| own.fail(error)))
             .map_err(|cause| error!(Unavailable, "cannot start a thread: {cause}"))?;
-        let _apart = Communicator::make_current(None);
-        let _waiting = scopeguard::guard(WAITING.replace(Some(waiting.clone())), |outer| WAITING.set(outer));
         work()
-    });
-    let sent = broadcast_status(own, &stream, [if result.is_ok() { DONE } else { FAILED }, 0, 0]);
-    result.and_then(|result| sent.map(|_| Some(result)))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Device;
+    use crate::parallel::{Parallel, rank};
+
+    #[test]
+    fn ranks_side_by_side_outlast_the_time_limit_and_fail_together() -> Result<()> {
+        let (limit, cpus) = (Duration::from_secs(2), [Device::CPU; 3]);
+        let found = Parallel::on(cpus).time_limit(limit).run(|| {
+            let slow = side_by_side(|| {
+                std::thread::sleep(limit * rank() as u32 * 3 / 4);
+                Ok(rank())
+            })?;
+            let failed = side_by_side(|| if rank() == 1 { Err(error!(Io, "no room")) } else { Ok(()) });
+            Ok((slow, failed.map_err(|error| error.kind())))
+        })?;
+        let [peer, own] = [Err(crate::ErrorKind::Peer), Err(crate::ErrorKind::Io)];
+        assert_eq!(found, [(0, peer), (1, own), (2, peer)]);
+        Ok(())
+    }
 }

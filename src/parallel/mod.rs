@@ -36,6 +36,7 @@ mod sharded;
 mod start;
 
 pub use alone::alone;
+pub(crate) use alone::side_by_side;
 use hotloop_hl::collective::Communicator;
 use hotloop_hl::{Result, Worker, error};
 use hotloop_math::collective::checksum;

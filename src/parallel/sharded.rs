@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
@@ -91,13 +92,16 @@ pub(super) fn gather_named([id, place]: [u64; 2]) -> Result<Tensor> {
 impl Sharded {
     /// For tensors like `whole`. None if they are small, or there are no other ranks.
     pub fn like(whole: &View) -> Result<Option<Sharded>> {
+        Sharded::named(whole, "")
+    }
+
+    /// As [`like`](Self::like), for code that may make them in another order on another rank. Their collectives then differ.
+    pub fn named(whole: &View, name: &str) -> Result<Option<Sharded>> {
         // A closure that makes a layer runs again when its step is checked, and on some ranks alone.
         let ranks = Communicator::current().filter(|own| own.ranks() > 1 && !is_recording());
         let Some(ranks) = ranks.filter(|_| is_shardable(whole.shape())) else { return Ok(None) };
-        let own = Arc::new(Inner {
-            layout: ShardLayout::new(whole, ranks.next_number())?,
-            states: Mutex::default(),
-        });
+        let id = BuildHasherDefault::<DefaultHasher>::new().hash_one((ranks.next_number(), name));
+        let own = Arc::new(Inner { layout: ShardLayout::new(whole, id)?, states: Mutex::default() });
         KNOWN.with_borrow_mut(|all| {
             if all.len() == all.capacity() {
                 all.retain(|_, other| other.strong_count() > 0);

@@ -291,11 +291,13 @@ impl Params {
     }
 
     /// As [`adopt`](Self::adopt), for weights like `whole` of which other code holds only this rank's shard: a vector of the
-    /// elements that [`shard_of`](crate::parallel::shard_of) names. They may be of any float type, if they stay frozen.
+    /// elements that [`shard_of`](crate::parallel::shard_of) names. They may be of any float type, if they stay frozen. All ranks
+    /// give the same `name`.
     #[track_caller]
     pub fn adopt_shard(&self, name: &str, shard: State, whole: &View) -> Result<Param> {
         let sharded = crate::check("parameter", || {
-            let own = Sharded::like(whole)?.ok_or_else(|| error!(Invalid, "{name:?} has no shards"))?;
+            let own =
+                Sharded::named(whole, name)?.ok_or_else(|| error!(Invalid, "{name:?} has no shards"))?;
             let len = own.layout().range().len();
             let fits = shard.shape() == [len] && shard.dtype().is_float();
             ensure!(fits, "this rank's shard of {name:?} has {len} floats, and is not {shard:?}");

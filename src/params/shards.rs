@@ -115,7 +115,7 @@ impl Param {
         }
     }
 
-    /// Before an update: takes what other code may have written into the shard.
+    /// Before an update or a checkpoint: takes what other code may have written into the shard.
     #[track_caller]
     pub(crate) fn refresh_shard(&self) -> Result<()> {
         let Some(Shards { sharded, whole: Whole::Adopted(whole) }) = self.shards() else { return Ok(()) };

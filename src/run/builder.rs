@@ -263,13 +263,16 @@ impl Builder {
         if record.step > self.steps {
             problems.push(format!("it has done {} steps, and this run has only {}", record.step, self.steps));
         }
-        let pieces = checkpoint::open_shards(&path, index.as_deref())?;
-        let problems = self.parts.restore(tensors, pieces, record.generators.len().max(1), problems)?;
+        let problems = parallel::side_by_side(|| {
+            let pieces = checkpoint::open_shards(&shelf.here(&path), index.as_deref())?;
+            self.parts.restore(tensors, pieces, record.generators.len().max(1), problems)
+        })?;
         ensure!(
             problems.is_empty(),
             "cannot resume from {shown}, which is of another run: {}",
             problems.join("; ")
         );
+        self.parts.refresh()?;
         self.loader
             .iter_mut()
             .zip(record.position)

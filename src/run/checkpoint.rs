@@ -68,6 +68,7 @@ impl Parts {
         let (params, mut tensors) =
             (self.named(Params::distinct), Collected { whole: others, ..Collected::default() });
         for (name, param) in &params {
+            param.refresh_shard()?;
             tensors.push(name.clone(), param.master_state().get()?, param.layout());
         }
         for (name, state) in self.states() {
@@ -87,7 +88,7 @@ impl Parts {
     }
 
     /// Loads `tensors` and `pieces`, which `savers` ranks stored, unless there are mismatches or earlier `problems`. Then it returns
-    /// them all, and changes nothing.
+    /// them all, and changes nothing. It makes no collective.
     pub fn restore(
         &self,
         tensors: BTreeMap<String, Tensor>,
@@ -135,8 +136,12 @@ impl Parts {
         }
         self.optimizers.iter().zip(lazy).try_for_each(|(own, lazy)| own.make(lazy, &mut plan))?;
         self.optimizers.iter().zip(shares).try_for_each(|(own, share)| own.make_share(share, &mut plan))?;
-        plan.apply()?;
-        params.iter().try_for_each(|(_, param)| param.refresh_whole()).map(|()| Vec::new())
+        plan.apply().map(|()| Vec::new())
+    }
+
+    /// After a restore, gathers the whole weights that layers compute with. All ranks call this.
+    pub fn refresh(&self) -> Result<()> {
+        self.named(Params::distinct).iter().try_for_each(|(_, param)| param.refresh_whole())
     }
 }
 
@@ -226,7 +231,7 @@ impl Checkpoint {
         if let Some(main) = main {
             write(&shelf::pending(&path), FORMAT.version, &[(RECORD_KEY, &json), (INDEX_KEY, &index)], main)?;
         }
-        shelf::commit(&path, ranks)
+        shelf.commit(step, ranks)
     }
 }
 

@@ -34,7 +34,7 @@ use writer::{Job, JobHandle, Writer};
 
 use crate::data::{AnyLoader, Position, Preparation};
 use crate::optim::{Optimizer, Rule};
-use crate::parallel::{self, alone};
+use crate::parallel::{self, alone, side_by_side};
 use crate::{Error, ErrorKind, Generator, Params, Result, Tensor, Worker};
 
 /// How often a run saves, unless it is told a number of steps.
@@ -268,18 +268,14 @@ impl Run {
         self.guarded(|run| {
             let outcome = run.outcome().map_or_else(|| run.end(false, None), Ok)?;
             run.send_metrics()?;
-            let (ranks, is_first) = (parallel::ranks(), parallel::rank() == 0);
-            if run.writes_shards && !is_first {
-                run.writer.wait(run.writer.send(Job::Sync))?;
+            if run.writes_shards {
+                run.settle_shards()?;
             }
             alone(|| {
-                if run.writes_shards {
-                    run.writer.send(Job::Commit(run.step, ranks));
-                }
                 run.writer.wait(run.writer.send(Job::Sync))?;
                 run.folder.as_ref().map_or(Ok(()), |folder| run.save_weights(folder))
             })?;
-            match run.writer.unwritten().filter(|_| !is_first) {
+            match run.writer.unwritten().filter(|_| parallel::rank() > 0) {
                 Some(unwritten) => Err(error!(Io, "{unwritten}; the weights have been written")),
                 None => Ok(outcome),
             }
@@ -372,22 +368,38 @@ impl Run {
         let _wait = profile::wait(Cause::Saving);
         self.parts.models.iter().try_for_each(|(_, params)| parallel::check_equal(params))?;
         let (generators, others) = (ranks::generators()?, self.parts.of_other_ranks()?);
-        alone(|| self.submit_checkpoint(generators.clone(), others))?;
-        if self.writes_shards && parallel::rank() > 0 {
-            self.submit_checkpoint(generators, Vec::new())?;
+        if self.writes_shards {
+            self.settle_shards()?;
+            side_by_side(|| self.submit_checkpoint(generators, others))?;
+        } else {
+            alone(|| self.submit_checkpoint(generators, others))?;
         }
         (self.saved, self.save_asked) = ((Some(self.step), Instant::now()), false);
         self.throttle.restart();
         Ok(())
     }
 
-    /// Hands a snapshot to the writer. Only one exists at a time.
-    fn submit_checkpoint(&mut self, generators: Vec<Generator>, others: Vec<(String, Tensor)>) -> Result<()> {
+    /// Waits until no rank writes its shard of the latest checkpoint, which rank 0 then makes count or removes.
+    fn settle_shards(&mut self) -> Result<()> {
+        side_by_side(|| self.wait_for_save())?;
+        if let Some(step) = self.saved.0.filter(|_| self.folder.is_some()) {
+            self.writer.send(Job::Settle(step, parallel::ranks()));
+        }
+        Ok(())
+    }
+
+    fn wait_for_save(&mut self) -> Result<()> {
         let began = Instant::now();
         self.saving.take().map_or(Ok(()), |handle| self.writer.wait(handle))?;
         if began.elapsed() >= LONG_WAIT && self.step < self.steps && !self.stop.is_requested() {
             self.warn_once("training has to wait for the disk; save less often");
         }
+        Ok(())
+    }
+
+    /// Hands a snapshot to the writer. Only one exists at a time.
+    fn submit_checkpoint(&mut self, generators: Vec<Generator>, others: Vec<(String, Tensor)>) -> Result<()> {
+        self.wait_for_save()?;
         self.send_metrics()?;
         let record = Record {
             step: self.step,

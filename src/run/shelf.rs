@@ -3,6 +3,7 @@
 //! A checkpoint counts once its main file has its name. With shards, rank 0 writes that file as pending, and whichever rank
 //! then finds all the shards beside it renames it.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
@@ -30,17 +31,6 @@ pub(super) fn pending(main: &Path) -> PathBuf {
     main.with_added_extension(PENDING)
 }
 
-/// Makes the checkpoint at `main` count, if all its files are there.
-pub(super) fn commit(main: &Path, ranks: usize) -> Result<()> {
-    if !(0..ranks).all(|rank| shard_of(main, rank, ranks).exists()) {
-        return Ok(());
-    }
-    match fs::rename(pending(main), main).and_then(|()| durable::sync_entry(main)) {
-        Err(cause) if cause.kind() != NotFound => Err(Error::io(main, &cause)),
-        _ => Ok(()),
-    }
-}
-
 impl Shelf {
     /// That of the run in `folder`.
     pub fn of(folder: &Path) -> Shelf {
@@ -49,6 +39,30 @@ impl Shelf {
 
     pub fn main(&self, step: u64) -> PathBuf {
         self.0.join(format!("{PREFIX}{step:09}{ENDING}"))
+    }
+
+    /// The file here that has the name of `other`, which another rank has found under its own path to the folder.
+    pub fn here(&self, other: &Path) -> PathBuf {
+        self.0.join(other.file_name().unwrap_or_default())
+    }
+
+    /// Makes the checkpoint of `step` count, if the shards of all `ranks` are there.
+    pub fn commit(&self, step: u64, ranks: usize) -> Result<()> {
+        // A network file system may remember that a name was missing, but lists a folder afresh.
+        let (main, parts) =
+            (&self.main(step), HashSet::<PathBuf>::from_iter(self.parts()?.into_iter().map(|own| own.1)));
+        if !(0..ranks).all(|rank| parts.contains(&shard_of(main, rank, ranks))) {
+            return Ok(());
+        }
+        match fs::rename(pending(main), main).and_then(|()| durable::sync_entry(main)) {
+            Err(cause) if cause.kind() != NotFound => Err(Error::io(main, &cause)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Once no rank writes the checkpoint of `step`: commits it, or removes what there is of it.
+    pub fn settle(&self, step: u64, ranks: usize) -> Result<()> {
+        self.commit(step, ranks).and_then(|()| self.remove_strays(step))
     }
 
     /// The files whose names begin as a checkpoint's do, with their steps and the rest of their names. The newest come first.

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::checkpoint::Checkpoint;
 use super::logs::Logs;
 use super::metrics::{Points, STAGING_BYTES};
-use super::shelf::{self, Shelf};
+use super::shelf::Shelf;
 use super::snapshot::Downloader;
 use crate::weights::file::CHUNK;
 use crate::{Device, Error, ErrorKind, Result, Worker};
@@ -25,8 +25,8 @@ pub(super) enum Job {
     Checkpoint(Box<Checkpoint>),
     /// Makes the metrics durable.
     Sync,
-    /// Makes the checkpoint of this step and so many ranks count, in case none of them has seen the others' files in time.
-    Commit(u64, usize),
+    /// Ends the checkpoint of this step and so many ranks, none of which still writes it.
+    Settle(u64, usize),
 }
 
 /// Where the files go.
@@ -173,13 +173,13 @@ impl WriterThread {
                 log(&self.shared, || logs.sync());
                 Ok(())
             }
-            (Job::Commit(step, ranks), Some((Files { shelf, keep, .. }, _))) => {
-                let failure = shelf::commit(&shelf.main(step), ranks).err();
+            (Job::Settle(step, ranks), Some((Files { shelf, keep, .. }, _))) => {
+                let failure = shelf.settle(step, ranks).err();
                 let unsaved = &mut self.shared.lock().unsaved;
                 *unsaved = unsaved.take().or(failure);
                 shelf.prune(*keep)
             }
-            (Job::Checkpoint(_) | Job::Sync | Job::Commit(..), _) => Ok(()),
+            (Job::Checkpoint(_) | Job::Sync | Job::Settle(..), _) => Ok(()),
         }
     }
 }

@@ -129,7 +129,7 @@ impl Communicator {
             Ok(())
         };
         check().map_err(|error: Error| error.during(collective.name()).on(self.device()))?;
-        let message = Message { collective, from: from.address(), len: from.len(), to: to.address() };
+        let message = Message { collective, from: from.address(), len: from.len(), to: to.address(), tag: 0 };
         // SAFETY: both ranges are whole buffers of the right sizes, and the access names them.
         unsafe { self.queue(stream, Access { reads: &[from], writes: &[to] }, message) }
     }

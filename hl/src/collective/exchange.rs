@@ -18,7 +18,7 @@ pub(super) unsafe fn run(
     &Member { rank, ranks, ref rendezvous, limit, .. }: &Member,
     stream: &Stream,
     access: Access<'_>,
-    Message { collective, from, len, to }: Message,
+    Message { collective, from, len, to, tag }: Message,
 ) -> Result<()> {
     // SAFETY: the copy fills it. In a broadcast, only the root's is read.
     let bytes = unsafe { Buffer::uninit(stream, len) }?;
@@ -28,7 +28,7 @@ pub(super) unsafe fn run(
         unsafe { stream.transfer(Access { reads: &reads, writes: &[&bytes] }, from, bytes.address(), len) }?;
         bytes.written_by(stream, stream.now(), &stream.mark()?);
     }
-    let given = rendezvous.arrive_and_wait(rank, Contribution { collective, bytes }, limit)?;
+    let given = rendezvous.arrive_and_wait(rank, Contribution { collective, bytes, tag }, limit)?;
     // Simulated ranks give what the one real rank does.
     let parts = Vec::from_iter(given.iter().cycle().take(ranks));
 

@@ -132,7 +132,13 @@ pub struct Message {
     pub len: usize,
     /// The address of the result. It is apart from those bytes; or, in an all-reduce or a broadcast, it may be `from`.
     pub to: usize,
+    /// Names what the bytes hold, or is 0. Ranks must agree on it as on the size.
+    pub tag: u64,
 }
+
+/// What ranks do wrong when only their tags differ.
+const OTHER_CONTENTS: &str = "with sharding, all ranks must read the same parameters in the same order, \
+    make the same calls of `checkpoint`, and have equally many weighted terms in their losses";
 
 /// Compiles the collectives' own CUDA kernels for a GPU that need not be present.
 #[doc(hidden)]

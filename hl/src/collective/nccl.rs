@@ -138,7 +138,7 @@ impl Nccl {
     /// # Safety
     /// The message's ranges, and the stream of `fault`, stay valid until the work has run.
     pub unsafe fn launch(&self, stream: &Launcher, fault: FaultRecord, message: Message) -> Result<()> {
-        let Message { collective, from, len, to } = message;
+        let Message { collective, from, len, to, .. } = message;
         let (api, from, to, raw) =
             (self.api, from as *const c_void, to as *mut c_void, stream.handle().cast());
         let bytes = ncclDataType_t::ncclUint8;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::Collective;
+use super::{Collective, OTHER_CONTENTS};
 use crate::trace::{self, Cause};
 use crate::{Buffer, Device, Error, Result, error};
 
@@ -47,6 +47,7 @@ pub(super) enum Stage {
 pub(super) struct Contribution {
     pub collective: Collective,
     pub bytes: Buffer,
+    pub tag: u64,
 }
 
 struct State {
@@ -175,10 +176,14 @@ impl Rendezvous {
 }
 
 fn mismatch(contributions: &[Contribution]) -> Option<Error> {
-    let call = |contribution: &Contribution| (contribution.collective, contribution.bytes.len());
-    let rank = contributions.iter().position(|contribution| call(contribution) != call(&contributions[0]))?;
-    let [first, other] = [0, rank].map(|rank| {
-        format!("{:?} on {} bytes", contributions[rank].collective, contributions[rank].bytes.len())
-    });
-    Some(error!(Invalid, "the ranks' calls differ: rank 0 has {first}, and rank {rank} has {other}"))
+    let call = |own: &Contribution| (own.collective, own.bytes.len(), own.tag);
+    let rank = contributions.iter().position(|own| call(own) != call(&contributions[0]))?;
+    let pair = [0, rank].map(|rank| &contributions[rank]);
+    let [first, other] = pair.map(|own| format!("{:?} on {} bytes", own.collective, own.bytes.len()));
+    let hint = if pair[0].tag == pair[1].tag {
+        String::new()
+    } else {
+        format!(" for other parameters; {OTHER_CONTENTS}")
+    };
+    Some(error!(Invalid, "the ranks' calls differ: rank 0 has {first}, and rank {rank} has {other}{hint}"))
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use sha2::{Digest, Sha256};
 
-use super::{Collective, Message};
+use super::{Collective, Message, OTHER_CONTENTS};
 use crate::cuda::{Args, FAULT_SOURCE, FaultCode, FaultRecord, Gpu, Grid, Kernel, Launcher};
 use crate::{Buffer, Error, Result, Stream, error};
 
@@ -21,8 +21,8 @@ pub(super) fn source() -> String {
 }
 
 /// A hash that is the same in every process.
-fn signature(collective: Collective, len: usize) -> usize {
-    let digest = Sha256::digest(format!("{collective:?} {len}"));
+fn signature(Message { collective, len, tag, .. }: Message) -> usize {
+    let digest = Sha256::digest(format!("{collective:?} {len} {tag}"));
     usize::from(u16::from_le_bytes([digest[0], digest[1]]))
 }
 
@@ -64,7 +64,7 @@ impl Watch {
         stream.synchronize()?;
         let mismatch = error!(
             Invalid,
-            "the ranks' calls differ: another rank made another collective, or gave another size or type"
+            "the ranks' calls differ: another rank made another collective, or gave another size, type or parameter; {OTHER_CONTENTS}"
         );
         let mismatches = Collective::NAMES.map(|name| FaultCode::of(mismatch.clone().during(name)));
         Ok(Watch { counts, begins, ends, signatures, mismatches })
@@ -78,11 +78,11 @@ impl Watch {
         &self,
         stream: &Launcher,
         fault: FaultRecord,
-        Message { collective, len, .. }: Message,
+        message @ Message { collective, .. }: Message,
         call: impl FnOnce(usize) -> Result<()>,
     ) -> Result<()> {
         let (grid, counts) = (Grid::linear(1, 1)?, std::ptr::from_ref(self.counts).expose_provenance());
-        let signature = self.signatures.address() + 2 * size_of::<i32>() * signature(collective, len);
+        let signature = self.signatures.address() + 2 * size_of::<i32>() * signature(message);
         let (mut before, mut after) = (Args::new(), Args::new());
         before.address(counts).size(collective.index());
         after.address(counts).address(signature).words(fault.argument(self.mismatches[collective.index()]));

@@ -158,3 +158,8 @@ fn damaged_weights_do_no_harm() {
 fn damaged_checkpoints_and_logs_do_no_harm() {
     survives_damage(targets::RUN);
 }
+
+#[test]
+fn damaged_sharded_checkpoints_do_no_harm() {
+    survives_damage(targets::SHARDS);
+}

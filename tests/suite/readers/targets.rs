@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use flate2::write::GzEncoder;
 use hotloop::data::{Dataset, Lines, Loader, Preparation, Reader, Tokens, read_array};
-use hotloop::{AdamW, DType, Params, Precision, Result, Run, Tensor, Weights};
+use hotloop::{AdamW, DType, Params, Precision, Result, Run, Sgd, StatePrecision, Tensor, Weights};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -184,6 +184,31 @@ pub const RUN: Target = Target {
     },
 };
 
+/// The pieces are a sharded checkpoint's header and data, and the headers of its two shards. One worker resumes it.
+pub const SHARDS: Target = Target {
+    seeds: |_| {
+        let main = unsealed(include_bytes!("../../fixtures/run-4/checkpoints/step-000000001.safetensors"));
+        let [first, second] = STORED_SHARDS.map(|own| header_and_data(own).0);
+        vec![[&main[..], first, second].join(NEXT)]
+    },
+    read: |folder, input| {
+        let [header, data, first, second] = pieces(input)[..] else { return false };
+        fs::create_dir(folder.join("checkpoints")).unwrap();
+        write(folder, CHECKPOINT, &sealed(header, data));
+        for (rank, header) in [first, second].into_iter().enumerate() {
+            let name = CHECKPOINT.replace('.', &format!(".shard-000{rank}-of-0002."));
+            write(folder, &name, &sealed(header, header_and_data(STORED_SHARDS[rank]).1));
+        }
+        let params = Params::new(Precision::Bf16).with_state(StatePrecision::Bf16);
+        params.param("w", || Tensor::zeros([128, 513], DType::F32)).unwrap();
+        Run::of(&params, &Sgd::new(&params).lr(1.0)).steps(2).out(folder).resume(true).start().is_ok()
+    },
+};
+
+const STORED_SHARDS: [&[u8]; 2] = [
+    include_bytes!("../../fixtures/run-4/checkpoints/step-000000001.shard-0000-of-0002.safetensors"),
+    include_bytes!("../../fixtures/run-4/checkpoints/step-000000001.shard-0001-of-0002.safetensors"),
+];
 const CHECKPOINT: &str = "checkpoints/step-000000001.safetensors";
 
 /// A tied parameter and a buffer.
@@ -303,9 +328,13 @@ fn sealed(header: &[u8], data: &[u8]) -> Vec<u8> {
     file
 }
 
-fn unsealed(file: &[u8]) -> Vec<u8> {
+fn header_and_data(file: &[u8]) -> (&[u8], &[u8]) {
     let (len, rest) = file.split_first_chunk().unwrap();
-    <[_; 2]>::from(rest.split_at(u64::from_le_bytes(*len) as usize)).join(NEXT)
+    rest.split_at(u64::from_le_bytes(*len) as usize)
+}
+
+fn unsealed(file: &[u8]) -> Vec<u8> {
+    <[_; 2]>::from(header_and_data(file)).join(NEXT)
 }
 
 /// A file that NumPy or Python's csv module wrote.

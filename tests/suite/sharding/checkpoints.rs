@@ -170,6 +170,71 @@ fn ranks_that_do_not_share_the_folder_are_told_before_they_train() -> Outcome {
     Ok(())
 }
 
+#[test]
+fn checkpoints_that_never_get_a_shard_leave_nothing_behind() -> Outcome {
+    let root = tempdir()?;
+    let [folder, link] = ["run", "link"].map(|name| root.path().join(name));
+    std::os::unix::fs::symlink(&folder, &link)?;
+    let most = threads(Device::CPU, 2).run(|| {
+        let model = Model::new(Recipe { sharding: Sharding::State, depth: 0, ..RECIPE })?;
+        let out = if rank() == 0 { &folder } else { &link };
+        let mut run = Run::of(&model.params, &model.adamw).out(out).steps(8).save_every(1).start()?;
+        if rank() == 1 {
+            fs::remove_file(&link).and_then(|()| fs::create_dir_all(link.join("checkpoints"))).unwrap();
+        }
+        let (mut train, mut most) = (model.trainer(), 0);
+        while run.next_step()? {
+            train(run.step())?;
+            most = most.max(files_in(&folder).unwrap().len());
+        }
+        run.finish().map(|_| most)
+    })?;
+    assert!(most[0] <= 4 && files_in(&folder)?.is_empty(), "{most:?}");
+    Ok(())
+}
+
+#[test]
+fn a_part_that_reaches_a_matrix_on_one_rank_alone_is_saved() -> Outcome {
+    let trained = |folder: &Path, parts: u64| {
+        threads(Device::CPU, 2).run(|| {
+            let params = Params::new(Precision::F32).with_sharding(Sharding::State);
+            let ones = |name| params.param(name, || Tensor::ones([TOKENS, WIDTH], DType::F32));
+            let (weights, adamw) = ([ones("a")?, ones("b")?], AdamW::new(&params));
+            let mut run = Run::of(&params, &adamw).steps(parts).out(folder).resume(true).start()?;
+            while run.next_step()? {
+                let gradients = weights[rank()].value()?.square()?.mean()?.backward()?;
+                if run.step() == 1 { adamw.accumulate(gradients) } else { adamw.update(gradients) }?;
+            }
+            run.finish().map(drop)
+        })
+    };
+    let (alone, folder) = (tempdir()?, tempdir()?);
+    trained(alone.path(), 2)?;
+    [1, 2].into_iter().try_for_each(|parts| trained(folder.path(), parts).map(drop))?;
+    assert_same_bits(&weights_in(&folder)?, &weights_in(&alone)?, "resumed");
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_has_what_other_code_wrote_into_adopted_weights() -> Outcome {
+    let folder = tempdir()?;
+    let resumed = |value: f64| {
+        threads(Device::CPU, 2).run(|| {
+            let params = Params::new(Precision::F32).with_sharding(Sharding::State);
+            let theirs = hotloop::State::new(&Tensor::zeros([TOKENS, WIDTH], DType::F32)?)?;
+            params.adopt("w", theirs.clone())?;
+            let mut run =
+                Run::of(&params, &Sgd::new(&params)).steps(1).out(folder.path()).resume(true).start()?;
+            while run.next_step()? {
+                theirs.assign(&theirs.get()?.add(value)?)?;
+            }
+            run.finish().and_then(|_| theirs.get()?.min()?.item::<f32>())
+        })
+    };
+    assert_eq!([resumed(3.0)?, resumed(5.0)?], [[3.0; 2]; 2]);
+    Ok(())
+}
+
 const FOLDER: &str = "HOTLOOP_TEST_SHARDS";
 
 #[test]

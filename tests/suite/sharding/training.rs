@@ -95,6 +95,18 @@ on_each_device! {
         check_parts(&threads(device, 2), LORA, 0.02)?;
     }
 
+    fn ranks_that_read_different_matrices_of_one_size_get_an_error(device) {
+        for execution in [Execution::Eager, Execution::Replay] {
+            let mixed = threads(device, 2).run(|| {
+                let params = Params::new(Precision::F32).with_sharding(Sharding::All);
+                let layers = [Linear::new(params.at(0), WIDTH, WIDTH)?, Linear::new(params.at(1), WIDTH, WIDTH)?];
+                let mut step = Step::new(|[x]| layers[rank()].forward(x)).execution(execution);
+                step.run([Tensor::ones([2, WIDTH], DType::F32)?])?.to_vec::<f32>()
+            });
+            assert_fails(mixed, &["all ranks must read the same parameters"]);
+        }
+    }
+
     fn a_four_bit_base_and_its_scales_are_sharded(device) {
         let each = |sharding| threads(device, 3).run(|| {
             let (before, params) = (Device::best().memory()?.live, Params::new(Precision::F32).with_sharding(sharding));

@@ -4,6 +4,8 @@
 mod faults;
 mod pack;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 pub use faults::OwnFault;
 use hotloop_hl::collective::{Collective, Communicator, Message, Number};
 use hotloop_hl::{Access, Result, Stream, ensure, error};
@@ -49,6 +51,18 @@ pub enum Payload {
     WholeGradients,
 }
 
+impl Payload {
+    /// Tells apart the tensors of ranks whose calls have one size, but would mix their shards.
+    fn tag(&self) -> u64 {
+        let tensors = match self {
+            Payload::Weights { tensor, .. } => std::slice::from_ref(tensor),
+            Payload::ShardedGradients(tensors) => tensors,
+            Payload::Other | Payload::WholeGradients => return 0,
+        };
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(tensors)
+    }
+}
+
 impl Communicate {
     /// What ranks combine the elements of `dtype` as, if they can do that without converting them.
     pub fn number(dtype: DType) -> Option<Number> {
@@ -64,9 +78,15 @@ impl Communicate {
         }
     }
 
-    fn message(collective: Collective, len: usize, frame: &Frame) -> Message {
-        let from = frame.inputs[0];
-        Message { collective, from, len, to: frame.outputs.first().copied().unwrap_or(from) }
+    fn message(&self, len: usize, frame: &Frame) -> Message {
+        let (from, tag) = (frame.inputs[0], self.payload.tag());
+        Message {
+            collective: self.collective,
+            from,
+            len,
+            to: frame.outputs.first().copied().unwrap_or(from),
+            tag,
+        }
     }
 
     /// For ranks whose collectives need the calling thread, and so have no plan: meets them, and queues the work.
@@ -80,7 +100,7 @@ impl Communicate {
         access: Access<'_>,
         frame: &Frame,
     ) -> Result<()> {
-        let message = Self::message(self.collective, call.inputs()[0].byte_end(), frame);
+        let message = self.message(call.inputs()[0].byte_end(), frame);
         // SAFETY: the caller's promise, and the shape rule.
         unsafe { self.ranks.queue(stream, access, message) }.map_err(|error| call.blame(error))
     }
@@ -146,12 +166,12 @@ unsafe impl Op for Communicate {
             hotloop_hl::collective::compile_for(compiler.target().architecture)?;
             return Ok(without_gpu());
         };
-        let (Communicate { ranks, collective, .. }, len) = (self.clone(), call.inputs()[0].byte_end());
+        let (own, ranks, len) = (self.clone(), &self.ranks, call.inputs()[0].byte_end());
         ensure!(stream.device() == ranks.device(), "{ranks:?} cannot use a tensor on {}", stream.device());
         let fault = stream.fault_record()?;
         // SAFETY: the frame holds the views. The plan runs only for this stream, and a program paces its replays.
         Ok(CudaPlan::new(0, move |stream, frame| unsafe {
-            ranks.launch(stream, fault, Self::message(collective, len, frame))
+            own.ranks.launch(stream, fault, own.message(len, frame))
         }))
     }
 }

@@ -1,0 +1,3 @@
+#![no_main]
+
+hotloop_fuzz::fuzz!(SHARDS);
