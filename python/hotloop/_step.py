@@ -285,6 +285,8 @@ class Step:
         variants[:] = [variant, *variants[: MOST_VARIANTS - 1]]
         if len(self._variants) > MOST_SIGNATURES:
             del self._variants[next(iter(self._variants))]
+        kept = itertools.chain.from_iterable(self._variants.values())
+        self._recorded.retain({recording.key for own in kept for recording in own.recordings.values()})
         return variant
 
     def _drop_updater(self) -> None:

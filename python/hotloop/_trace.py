@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only
@@ -35,6 +35,8 @@ TORCH, OWN = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file
 FUNCTION, CHECKPOINT = (os.path.join(TORCH, *file) for file in (["autograd", "function.py"], ["utils", "checkpoint.py"]))
 # PyTorch traces with settings of the whole process.
 TRACING = threading.RLock()
+# PyTorch keeps about 2 KB for each operator and shape that it has traced, and never drops them itself.
+MOST_CACHED = 20_000
 
 # Calls that bring a tensor's value to Python, each with an answer that lets the trace go on and find more.
 READS: dict[str, Callable[[torch.Tensor], Any]] = {
@@ -360,6 +362,8 @@ def trace(
     before = random_states()
     try:
         with TRACING, contextlib.suppress(Stop):
+            if FakeTensorMode.cache_info().size > MOST_CACHED:
+                FakeTensorMode.cache_clear()
             torch.export.export(Root(weakref.ref(run)), (), strict=False)
     finally:
         undo_side_effects(result)

@@ -1,10 +1,11 @@
 //! The recorded step, whose body is a Python function that runs only while it is recorded.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use hotloop::hl::Download;
 use hotloop::{Generator, Modes, Scope, Switch, VariadicStep, Worker};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use pyo3::prelude::*;
 
 use crate::error::{Result, call_back, invalid};
@@ -36,6 +37,10 @@ struct Body {
 }
 
 impl Step {
+    fn locked(&self) -> hotloop::Result<MutexGuard<'_, Recorded>> {
+        self.recorded.try_lock().ok_or_else(|| invalid("the step is running already"))
+    }
+
     /// With the GIL released, and in order with PyTorch's stream `theirs`.
     fn with<T: Send>(
         &self,
@@ -45,7 +50,7 @@ impl Step {
         theirs: usize,
         action: impl FnOnce(&mut Recorded, &[hotloop::Tensor]) -> hotloop::Result<T> + Send,
     ) -> Result<T> {
-        let mut recorded = self.recorded.try_lock().ok_or_else(|| invalid("the step is running already"))?;
+        let mut recorded = self.locked()?;
         let (recorded, tf32, fp8) = (&mut *recorded, body.tf32, body.fp8);
         self.key.set(body.key);
         *self.body.lock() = Some(body.record);
@@ -80,6 +85,13 @@ impl Step {
 
     fn prepare(&self, py: Python<'_>, body: Body, inputs: Vec<Memory>, theirs: usize) -> Result<()> {
         self.with(py, body, &inputs, theirs, |recorded, inputs| recorded.prepare(inputs))
+    }
+
+    /// Drops the recordings of all bodies but these.
+    fn retain(&self, py: Python<'_>, keys: HashSet<u64>) -> Result<()> {
+        let recorded = &mut *self.locked()?;
+        py.detach(|| recorded.retain(&self.key, |key| keys.contains(&key)));
+        Ok(())
     }
 
     fn listing(&self, py: Python<'_>, body: Body, inputs: Vec<Memory>, theirs: usize) -> Result<String> {

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from beside import Pair
 from torch import nn, optim
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -438,6 +439,32 @@ def test_interrupted_recording_leaves_the_step_usable(monkeypatch):
         patch.setitem(hotloop.ops.RULES, "tanh", hotloop.ops.Rule(interrupt, False))
         pair.step(*data)
     pair.train(*data)
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps changing")
+def test_tensors_that_only_old_traces_read_are_freed():
+    model = nn.Linear(4, 4)
+    step, storages = hotloop.compile(lambda x: (model(x) * model.scale).mean(), optim.SGD(model.parameters())), []
+    for _ in range(20):
+        model.scale = torch.ones(4)
+        storages.append(StorageWeakRef(model.scale.untyped_storage()))
+        step(torch.ones(2, 4))
+    step.synchronize()
+    gc.collect()
+    assert [own.expired() for own in storages] == [True] * 12 + [False] * 8
+
+
+def test_changing_shapes_leave_a_bounded_number_of_objects(monkeypatch):
+    monkeypatch.setattr(hotloop._step, "MOST_SIGNATURES", 2)
+    monkeypatch.setattr(hotloop._trace, "MOST_CACHED", 10)
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 4))
+    step, counts = hotloop.compile(lambda x: model(x).mean(), optim.SGD(model.parameters())), []
+    for first in (2, 42):
+        for rows in range(first, first + 40):
+            step(torch.ones(rows, 4))
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    assert counts[1] - counts[0] < 400
 
 
 def test_dropped_step_frees_the_model():

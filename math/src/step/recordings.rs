@@ -7,6 +7,7 @@ use hotloop_hl::{Result, Stream};
 use hotloop_kernels::View;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
+use super::Switch;
 use super::replay::Replay;
 use crate::{Modes, Tensor};
 
@@ -74,6 +75,11 @@ impl Recordings {
 
     pub fn clear(&mut self) {
         self.entries.clear();
+    }
+
+    pub fn retain(&mut self, switch: &Switch, keeps: impl Fn(u64) -> bool) {
+        let allows = |(own, value): &(Switch, u64)| own.id() != switch.id() || keeps(*value);
+        self.entries.retain(|entry| entry.replay.recording.switches.iter().all(allows));
     }
 
     /// Makes the recording for these inputs the latest, and says whether there is one.

@@ -129,6 +129,11 @@ impl<'a, O: Outputs> VariadicStep<'a, O> {
         self.recordings.len()
     }
 
+    /// Drops the recordings that read `switch` at a value for which `keeps` is false, and so frees the states that only they hold.
+    pub fn retain(&mut self, switch: &super::Switch, keeps: impl Fn(u64) -> bool) {
+        self.recordings.retain(switch, keeps);
+    }
+
     /// As [`Step::listing`](super::Step::listing).
     pub fn listing(&mut self, inputs: &[impl AsRef<Tensor>]) -> Result<String> {
         let inputs = &borrowed(inputs)[..];
