@@ -283,13 +283,17 @@ def published_llama(sizes: tuple[int, int, int, bool], dtype: torch.dtype, devic
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def make_tuning_step(name: str, mode: str, on_gpu: bool) -> Callable[[], None]:
+def make_tuning_step(name: str, mode: str, on_gpu: bool, fp8: bool) -> Callable[[], None]:
     import peft
 
     (sizes, batch, is_lora), device = TUNED[name], "cuda" if on_gpu else "cpu"
     model = published_llama(sizes, torch.bfloat16 if is_lora and on_gpu else torch.float32, device)
     if is_lora:
         peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    if fp8:
+        from torchao import float8
+
+        float8.convert_to_float8_training(model.model, config=float8.Float8LinearConfig(emulate=not on_gpu))
     trained = [param for param in model.parameters() if param.requires_grad]
     adamw = torch.optim.AdamW(trained, lr=1e-3, fused=True)
     inputs, labels = torch.randint(model.config.vocab_size, (2, batch, 2048), device=device)
@@ -399,16 +403,17 @@ def peak_memory(on_gpu: bool) -> dict[str, float]:
     return {"peak_mib": torch.cuda.max_memory_allocated() / 2**20} if on_gpu else {}
 
 
-def run(name: str, mode: str, on_gpu: bool) -> None:
+def run(name: str, mode: str, on_gpu: bool, fp8: bool) -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     if name == "decode-1b":
         figures = measure_sampling(mode, on_gpu)
     elif name in TUNED:
-        figures = measure(make_tuning_step(name, mode, on_gpu), on_gpu)
+        figures = measure(make_tuning_step(name, mode, on_gpu, fp8), on_gpu)
     else:
         figures = measure(make_step(WORKLOADS[name](), mode, on_gpu), on_gpu)
-    print(json.dumps({"workload": name, "peer": f"PyTorch {torch.__version__}", "mode": mode, **figures}), flush=True)
+    peer = f"PyTorch {torch.__version__}" + (" with torchao's fp8" if fp8 else "")
+    print(json.dumps({"workload": name, "peer": peer, "mode": mode, **figures}), flush=True)
 
 
 def main() -> None:
@@ -416,11 +421,14 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=[*WORKLOADS, *TUNED, "decode-1b"])
     parser.add_argument("--modes", nargs="+", choices=["eager", "compile", "max-autotune"], default=["eager"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--fp8", action="store_true", help="for llama-1b: torchao's fp8 in all linear layers but the head")
     arguments = parser.parse_args()
+    if arguments.fp8 and arguments.workloads != ["llama-1b"]:
+        parser.error("--fp8 is for llama-1b")
     for name, mode in itertools.product(arguments.workloads, arguments.modes):
         # In one process, a later workload would be compiled for changing shapes, and its peak would count the earlier ones.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            process.submit(run, name, mode, arguments.device == "cuda").result()
+            process.submit(run, name, mode, arguments.device == "cuda", arguments.fp8).result()
 
 
 if __name__ == "__main__":
