@@ -6,7 +6,7 @@
 #   check.sh racecheck  those that use Hotloop's own kernels, under its race detector
 #   check.sh runtime    the C and C++ tests and the checks of `doctor`; needs cmake and nvcc
 #   check.sh saving     a run that is killed 50 times, and what a checkpoint of gpt2 costs
-#   check.sh endurance  200,000 steps of mlp, and 1,000 rounds of making and dropping workers; needs the GPU to itself
+#   check.sh endurance  200,000 steps of mlp, a tuning run, and 1,000 rounds of making and dropping workers; needs the GPU to itself
 #   check.sh profile    the profiler on gpt2, against events and ncu
 #   check.sh parallel   two ranks on one GPU, as threads and as processes; needs torchrun and mpirun
 #   check.sh sparse [T] 2:4 sparse matmuls beside PyTorch and the bare library; with a text, gpt-mini --sparse too
@@ -37,7 +37,7 @@ tests)
     gpu_tests | grep -v '_alone$\|^workers::' | in_shards 10 || status=1
     gpu_tests | grep '_alone$\|^workers::' | xargs ./suite --ignored --nocapture --exact || status=1
     ./command --ignored --format terse || status=1
-    (cd lm && ../language --ignored --format terse cuda) || status=1
+    (cd lm && ../language --ignored --format terse cuda --skip endurance::) || status=1
     exit $status
     ;;
 memcheck)
@@ -67,6 +67,7 @@ saving)
     ;;
 endurance)
     ./suite --ignored --nocapture --test-threads 1 endurance::
+    (cd lm && ../language --ignored --nocapture endurance::)
     ;;
 profile)
     python3 scripts/check-profile.py ./hotloop profile

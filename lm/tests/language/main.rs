@@ -2,6 +2,7 @@
 
 mod chats;
 mod data;
+mod endurance;
 mod hub;
 mod models;
 mod refusals;

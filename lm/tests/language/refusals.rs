@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use hotloop::{DType, WeightFiles};
+use hotloop::{DType, Tensor, WeightFiles};
 use hotloop_lm::{Folder, Model, merge};
 use serde_json::json;
 use tempfile::tempdir;
@@ -35,6 +35,28 @@ fn a_config_that_is_not_implemented_or_does_not_fit_is_refused_by_name() -> Outc
     }
     let (_copy, folder) = edited("model", "config.json", json!({"logit_scale": 2}))?;
     assert!(with_warnings(|| built(Model::open(&folder)))?.1.contains("has no use for logit_scale"));
+    Ok(())
+}
+
+#[test]
+fn no_value_of_a_setting_causes_a_panic() -> Outcome {
+    let odd =
+        json!([0, 1, -1, 7, 1u64 << 32, 1u64 << 62, u64::MAX, 1e-320, 1e308, null, true, "", [], {"a": 1}]);
+    let (mut accepted, mut refused) = (0, 0);
+    for (folder, file) in [("model", "config.json"), ("adapter", "adapter_config.json")] {
+        let known: serde_json::Map<_, _> = serde_json::from_slice(&fs::read(fixture(folder).join(file))?)?;
+        for (key, _) in known.iter().filter(|(_, value)| !value.is_null()) {
+            for value in odd.as_array().ok_or("a list")? {
+                let (_copy, own) = edited(folder, file, json!({key: value}))?;
+                let model =
+                    if folder == "model" { Model::open(&own) } else { Model::open(&tiny()).adapter(&own) };
+                let logits = built(model)
+                    .and_then(|own| own.0.logits(&Tensor::zeros([1, 2], DType::I64)?, None)?.to_bytes());
+                *if logits.is_ok() { &mut accepted } else { &mut refused } += 1;
+            }
+        }
+    }
+    assert!(accepted > 100 && refused > 100, "{accepted} and {refused}");
     Ok(())
 }
 

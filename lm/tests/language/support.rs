@@ -9,6 +9,12 @@ use hotloop_lm::{Folder, Model, ModelBuilder};
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
+#[path = "../../../tests/suite/support/child.rs"]
+#[allow(dead_code)]
+pub mod child;
+#[path = "../../../tests/suite/support/growth.rs"]
+#[cfg(target_env = "gnu")]
+pub mod growth;
 #[path = "../../../tests/suite/support/warnings.rs"]
 mod warnings;
 pub use warnings::with_warnings;

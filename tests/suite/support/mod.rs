@@ -5,6 +5,8 @@ pub mod check;
 pub mod buffers;
 pub mod child;
 pub mod fixture;
+#[cfg(target_env = "gnu")]
+pub mod growth;
 pub mod reference;
 pub mod warnings;
 
