@@ -53,14 +53,22 @@ impl Published {
     /// The values of the tensor that is `stored` under this name, times any scales that it has.
     pub fn values(&self, stored: &str) -> Result<Tensor> {
         let tensor = self.files.read(stored)?;
-        let mut names = fp8::SUFFIXES.iter().map(|suffix| format!("{stored}{suffix}"));
-        let Some((layout, name)) = self.scales.zip(names.find(|name| self.files.shape(name).is_some()))
-        else {
-            return Ok(tensor);
+        let (Some(layout), source) = (self.scales, self.files.source()) else { return Ok(tensor) };
+        let names = fp8::SUFFIXES.map(|suffix| format!("{stored}{suffix}"));
+        let name = match &Vec::from_iter(names.iter().filter(|name| self.files.shape(name).is_some()))[..] {
+            [] if !self.files.is_fp8(stored) => return Ok(tensor),
+            [name] => *name,
+            _ => {
+                return Err(error!(
+                    Data,
+                    "{source}: {stored} needs its scales in one of {}",
+                    names.join(" and ")
+                ));
+            }
         };
-        let (scales, source) = (self.files.read(&name)?, self.files.source());
-        let weights =
-            tensor.dtype().is_float().then(|| layout.apply(&tensor, &scales)).transpose()?.flatten();
+        let scales = self.files.read(name)?;
+        let are_floats = tensor.dtype().is_float() && scales.dtype().is_float();
+        let weights = are_floats.then(|| layout.apply(&tensor, &scales)).transpose()?.flatten();
         weights.ok_or_else(|| error!(Data, "{source}: {name}, {scales:?}, does not fit {stored}, {tensor:?}"))
     }
 

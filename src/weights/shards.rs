@@ -120,6 +120,14 @@ impl WeightFiles {
         Some(&self.shards[*self.places.get(name)?].tensors[name].shape)
     }
 
+    /// Whether the tensor called `name` is stored as fp8 codes, which are read as bf16.
+    pub fn is_fp8(&self, name: &str) -> bool {
+        use safetensors::Dtype::{F8_E4M3, F8_E5M2};
+        self.places
+            .get(name)
+            .is_some_and(|&place| matches!(self.shards[place].tensors[name].dtype, F8_E4M3 | F8_E5M2))
+    }
+
     /// Reads one tensor onto the worker's device. Types become those of [`Weights::read`](crate::Weights::read).
     pub fn read(&self, name: &str) -> Result<Tensor> {
         let place =

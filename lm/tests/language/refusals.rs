@@ -126,7 +126,7 @@ fn the_wrong_folder_is_named_for_what_it_is_and_no_model_is_overwritten() -> Out
 /// The tiny model, with one matrix as the E4M3 code of 1.5 and these `[rows, columns]` of scales 1, 2, 3 and so on.
 fn in_fp8(
     quantization: serde_json::Value,
-    suffix: &str,
+    (suffixes, dtype): (&[&str], &str),
     shape: [usize; 2],
 ) -> Outcome<hotloop::Result<Vec<f32>>> {
     const NAME: &str = "model.layers.0.mlp.gate_proj.weight";
@@ -139,7 +139,9 @@ fn in_fp8(
         data.extend(bytes);
     };
     let scales = Vec::from_iter((1..=shape[0] * shape[1]).flat_map(|own| (own as f32).to_le_bytes()));
-    add(&format!("{NAME}{suffix}"), "F32", &shape, &scales);
+    for suffix in suffixes {
+        add(&format!("{NAME}{suffix}"), dtype, &shape, &scales);
+    }
     add("model.layers.0.mlp.gate_proj.input_scale", "F32", &[], &[0; 4]);
     for name in files.names() {
         let tensor = files.read(name)?;
@@ -167,14 +169,27 @@ fn fp8_weights_load_with_a_scale_for_all_for_each_row_or_for_each_block() -> Out
     };
     let compressed = |kind: &str| json!({"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"type": kind, "num_bits": 8}}}});
     let blocks = json!({"quant_method": "fp8", "weight_block_size": [32, 16]});
-    assert_eq!(in_fp8(compressed("float"), "_scale", [1, 1])??, expected(|_, _| 0));
-    assert_eq!(in_fp8(json!({"quant_method": "fbgemm_fp8"}), "_scale", [48, 1])??, expected(|row, _| row));
+    assert_eq!(in_fp8(compressed("float"), (&["_scale"], "F32"), [1, 1])??, expected(|_, _| 0));
     assert_eq!(
-        in_fp8(blocks.clone(), "_scale_inv", [2, 2])??,
+        in_fp8(json!({"quant_method": "fbgemm_fp8"}), (&["_scale"], "F32"), [48, 1])??,
+        expected(|row, _| row)
+    );
+    assert_eq!(
+        in_fp8(blocks.clone(), (&["_scale_inv"], "F32"), [2, 2])??,
         expected(|row, column| row / 32 * 2 + column / 16)
     );
-    assert_fails(in_fp8(blocks, "_scale_inv", [3, 2])?, &["weight_scale_inv", "does not fit"]);
-    assert_fails(in_fp8(compressed("int"), "_scale", [1, 1])?, &["no other quantization"]);
-    assert_fails(in_fp8(json!(null), "_scale", [1, 1])?, &["no place for", "input_scale"]);
+    for suffixes in [&[][..], &["_scale", "_scale_inv"]] {
+        assert_fails(
+            in_fp8(blocks.clone(), (suffixes, "F32"), [2, 2])?,
+            &["gate_proj.weight needs its scales in one of"],
+        );
+    }
+    assert_fails(
+        in_fp8(blocks.clone(), (&["_scale"], "I32"), [2, 2])?,
+        &["weight_scale, i32", "does not fit"],
+    );
+    assert_fails(in_fp8(blocks, (&["_scale_inv"], "F32"), [3, 2])?, &["weight_scale_inv", "does not fit"]);
+    assert_fails(in_fp8(compressed("int"), (&["_scale"], "F32"), [1, 1])?, &["no other quantization"]);
+    assert_fails(in_fp8(json!(null), (&["_scale"], "F32"), [1, 1])?, &["no place for", "input_scale"]);
     Ok(())
 }
