@@ -524,6 +524,15 @@ hotloop_status hotloop_params_with_sharding(hotloop_params *params,
                                             const char *sharding,
                                             hotloop_params **sharded);
 
+// Another handle of the same set. What is added through it is a base: frozen for good, and left out of checkpoints. Its
+// matrices are stored once, and `storage` is "precision" for the layers' type, "bf16", "fp8" or "nf4".
+//
+// # Safety
+// `storage` is a C string.
+hotloop_status hotloop_params_as_base(hotloop_params *params,
+                                      const char *storage,
+                                      hotloop_params **base);
+
 // Adds a parameter that starts as a copy of `value`, on its device.
 //
 // # Safety
@@ -694,6 +703,16 @@ hotloop_status hotloop_step_create(hotloop_step_function function,
 hotloop_status hotloop_step_check_every(hotloop_step *step,
                                         uint64_t runs);
 
+// Records the step for such inputs, and gives the most bytes of activations and workspace that a run takes. They are fewer
+// than `unfitted_bytes` if the step recomputes activations to fit into memory.
+//
+// # Safety
+// The array has the length that the step was made with.
+hotloop_status hotloop_step_memory(hotloop_step *step,
+                                   hotloop_tensor *const *inputs,
+                                   size_t *bytes,
+                                   size_t *unfitted_bytes);
+
 // Queues one run, and gives new tensors that later runs do not overwrite. A step serves one call at a time.
 //
 // # Safety
@@ -786,7 +805,7 @@ hotloop_status hotloop_worker_set_generator(uint64_t seed, uint64_t offset);
 hotloop_status hotloop_worker_generator(uint64_t *seed, uint64_t *offset);
 
 // Sets a mode of the thread: "training" (whether layers such as dropout behave as in training), "gradients" or
-// "deterministic", which are on at first, or "tf32", which is off.
+// "deterministic", which are on at first, or "tf32" or "fp8" (for the large matmuls that a step applies itself), which are off.
 //
 // # Safety
 // `mode` is a C string.

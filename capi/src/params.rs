@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use hotloop::{DType, Param, Params, Precision, Result, StatePrecision, Weights};
+use hotloop::{BaseStorage, DType, Param, Params, Precision, Result, StatePrecision, Weights};
 use hotloop_hl::{ensure, error};
 
 use crate::arguments::{path, text};
@@ -86,6 +86,32 @@ pub unsafe extern "C" fn hotloop_params_with_sharding(
         // SAFETY: the caller's promise.
         let sharding = unsafe { text(sharding, "the sharding") }?.parse()?;
         Ok(PARAMS.insert(PARAMS.get(params)?.with_sharding(sharding)))
+    })
+}
+
+/// Another handle of the same set. What is added through it is a base: frozen for good, and left out of checkpoints. Its
+/// matrices are stored once, and `storage` is "precision" for the layers' type, "bf16", "fp8" or "nf4".
+///
+/// # Safety
+/// `storage` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hotloop_params_as_base(
+    params: *mut ParamsHandle,
+    storage: *const c_char,
+    base: Option<&mut MaybeUninit<*mut ParamsHandle>>,
+) -> Status {
+    answer(base, || {
+        // SAFETY: the caller's promise.
+        let storage = match unsafe { text(storage, "the storage") }? {
+            "precision" => BaseStorage::Precision,
+            "bf16" => BaseStorage::Bf16,
+            "fp8" => BaseStorage::Fp8,
+            "nf4" => BaseStorage::Nf4,
+            other => {
+                return Err(error!(Invalid, "the storage is precision, bf16, fp8 or nf4, not {other:?}"));
+            }
+        };
+        Ok(PARAMS.insert(PARAMS.get(params)?.as_base(storage)))
     })
 }
 

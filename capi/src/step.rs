@@ -9,7 +9,7 @@ use hotloop_hl::{ensure, error};
 use parking_lot::Mutex;
 
 use crate::handle::{Handles, exclusive, with_temporaries};
-use crate::status::{Status, answer, call, call_back};
+use crate::status::{Status, answer, call, call_back, place_for};
 use crate::tensor::{TensorHandle, handle_of, tensors};
 use crate::worker::placed;
 
@@ -83,6 +83,29 @@ pub extern "C" fn hotloop_step_check_every(step: *mut StepHandle, runs: u64) -> 
         let step = STEPS.get(step)?;
         let mut step = exclusive(&step.run, "step")?;
         *step = std::mem::replace(&mut *step, VariadicStep::new(|_| Ok(Vec::new()))).check_every(runs);
+        Ok(())
+    })
+}
+
+/// Records the step for such inputs, and gives the most bytes of activations and workspace that a run takes. They are fewer
+/// than `unfitted_bytes` if the step recomputes activations to fit into memory.
+///
+/// # Safety
+/// The array has the length that the step was made with.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hotloop_step_memory(
+    step: *mut StepHandle,
+    inputs: *const *mut TensorHandle,
+    bytes: Option<&mut MaybeUninit<usize>>,
+    unfitted_bytes: Option<&mut MaybeUninit<usize>>,
+) -> Status {
+    call(|| {
+        let (bytes, unfitted_bytes, step) =
+            (place_for(bytes)?, place_for(unfitted_bytes)?, placed().and(STEPS.get(step))?);
+        // SAFETY: the caller's promise.
+        let memory = exclusive(&step.run, "step")?.memory(&unsafe { tensors(inputs, step.inputs) }?)?;
+        bytes.write(memory.bytes);
+        unfitted_bytes.write(memory.unfitted_bytes);
         Ok(())
     })
 }

@@ -171,7 +171,7 @@ pub extern "C" fn hotloop_worker_generator(
 }
 
 /// Sets a mode of the thread: "training" (whether layers such as dropout behave as in training), "gradients" or
-/// "deterministic", which are on at first, or "tf32", which is off.
+/// "deterministic", which are on at first, or "tf32" or "fp8" (for the large matmuls that a step applies itself), which are off.
 ///
 /// # Safety
 /// `mode` is a C string.
@@ -184,6 +184,7 @@ pub unsafe extern "C" fn hotloop_worker_set_mode(mode: *const c_char, on: bool) 
             "gradients" => Modes::with_gradients,
             "deterministic" => Modes::with_deterministic,
             "tf32" => Modes::with_tf32,
+            "fp8" => Modes::with_fp8,
             other => return Err(error!(Invalid, "there is no mode called {other:?}")),
         };
         // With no guard, the mode stays.

@@ -272,6 +272,16 @@ static void bf16_state_keeps_no_master(void) {
   remove("state.safetensors");
 }
 
+static void a_base_is_stored_as_asked(void) {
+  hotloop_params *params, *base;
+  OK(hotloop_params_create(HOTLOOP_F32, &params));
+  INVALID(hotloop_params_as_base(params, "int8", &base), "the storage is precision, bf16, fp8 or nf4");
+  OK(hotloop_params_as_base(params, "fp8", &base));
+  OK(hotloop_params_add(base, "weight", floats(SHAPE(1, 2), WITH(448, 100))));
+  HOLDS(value_of(params, "weight"), 448, 96);
+  OK(hotloop_worker_set_mode("fp8", false));
+}
+
 enum { MANY_INPUTS = 40 };
 
 static int add_all(void *context, hotloop_tensor *const *inputs, hotloop_tensor **outputs) {
@@ -286,6 +296,9 @@ static void a_step_takes_many_inputs(void) {
   hotloop_tensor *inputs[MANY_INPUTS], *sum;
   OK(hotloop_step_create(add_all, NULL, MANY_INPUTS, 1, &step));
   for (int index = 0; index < MANY_INPUTS; index++) inputs[index] = floats(SHAPE(1), WITH(index));
+  size_t bytes = 1, unfitted_bytes = 2;
+  OK(hotloop_step_memory(step, inputs, &bytes, &unfitted_bytes));
+  EXPECT(bytes == unfitted_bytes);
   OK(hotloop_step_run(step, inputs, &sum));
   HOLDS(sum, MANY_INPUTS * (MANY_INPUTS - 1) / 2);
 }
@@ -587,6 +600,7 @@ int main(void) {
   steps_are_recorded_once_and_adopt_snapshots();
   groups_have_their_settings_and_frozen_weights_stay();
   bf16_state_keeps_no_master();
+  a_base_is_stored_as_asked();
   a_step_takes_many_inputs();
   a_step_checks_its_function_as_often_as_it_is_told();
   errors_of_kernels_and_of_a_steps_function_name_the_c_functions();

@@ -3,6 +3,6 @@
 from ._errors import UnsupportedError
 from ._native import DataError, Error
 from ._shards import gathered, shard
-from ._step import Step, compile
+from ._step import Step, compile, set_memory_limit
 
-__all__ = ["DataError", "Error", "Step", "UnsupportedError", "compile", "gathered", "shard"]
+__all__ = ["DataError", "Error", "Step", "UnsupportedError", "compile", "gathered", "set_memory_limit", "shard"]

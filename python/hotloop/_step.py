@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import logging
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -129,6 +131,11 @@ class Step:
         """The most bytes that Hotloop has held on the step's device, in this process. PyTorch's allocator does not count them."""
         return self._stream.peak_memory() if self._device else 0
 
+    def memory(self, *args: Any, **kwargs: Any) -> str:
+        """What such arguments would take of memory, and what would be recomputed to fit. The format may change."""
+        with self._selected(args, kwargs, accumulates=False) as (_, _, body, inputs):
+            return self._recorded.prepare(body, inputs, self._their_stream())[0]
+
     def listing(self, *args: Any, **kwargs: Any) -> str:
         """The operations that such arguments would run, one to a line. The format may change."""
         with self._selected(args, kwargs, accumulates=False) as (_, _, body, inputs):
@@ -137,7 +144,9 @@ class Step:
     def _run(self, args: Any, kwargs: Any, accumulates: bool) -> Any:
         with self._selected(args, kwargs, accumulates) as (variant, recording, body, inputs):
             if not recording.is_ready:
-                self._recorded.prepare(body, inputs, self._their_stream())
+                report, recomputes = self._recorded.prepare(body, inputs, self._their_stream())
+                if recomputes:
+                    logging.getLogger("hotloop").info("to fit on %s, %s", self._device, report)
                 recording.is_ready = True
             updater, traced = self._updater, variant.trace
             assert updater and self._device and traced.outputs and traced.structure is not None
@@ -353,6 +362,14 @@ class Step:
         recording.is_random = sources.lowering.is_random
         recording.written = [own for own in sources.written if not (accumulates and own.requires_grad)]
         return outputs
+
+
+def set_memory_limit(gib: float | None, device: torch.device | str | int) -> None:
+    """Caps what Hotloop holds on `device` beside PyTorch's tensors, so that steps recompute activations. None lifts the cap."""
+    if gib is not None and not 0 < gib < math.inf:
+        raise ValueError(f"the limit is {gib} GiB; it must be finite and above 0")
+    place = torch.empty(0, device=device).device
+    _native.set_memory_limit(place.index if place.type == "cuda" else None, None if gib is None else int(gib * 2**30))
 
 
 def compile(

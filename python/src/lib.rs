@@ -14,7 +14,7 @@ mod _native {
     #[pymodule_export]
     use super::error::{DataError, Error};
     #[pymodule_export]
-    use super::memory::{Memory, State, Stream};
+    use super::memory::{Memory, State, Stream, set_memory_limit};
     #[pymodule_export]
     use super::optimizer::{Gradients, Group, Optimizer, Param};
     #[pymodule_export]

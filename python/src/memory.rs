@@ -17,6 +17,11 @@ pub fn device_of(gpu: Option<u32>) -> Device {
     gpu.map_or(Device::CPU, Device::Cuda)
 }
 
+#[pyfunction]
+pub fn set_memory_limit(gpu: Option<u32>, bytes: Option<usize>) -> Result<()> {
+    Ok(device_of(gpu).set_memory_limit(bytes)?)
+}
+
 /// A stream of Hotloop's own, and the rank that works on it. Any Python thread may use it.
 #[pyclass(frozen, from_py_object, module = "hotloop._native")]
 #[derive(Clone)]

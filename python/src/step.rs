@@ -83,8 +83,16 @@ impl Step {
         Step { stream, recorded: Mutex::new(recorded.check_every(0)), key, body, probe: Mutex::default() }
     }
 
-    fn prepare(&self, py: Python<'_>, body: Body, inputs: Vec<Memory>, theirs: usize) -> Result<()> {
-        self.with(py, body, &inputs, theirs, |recorded, inputs| recorded.prepare(inputs))
+    /// Returns what it takes of memory in words, and whether it recomputes anything to fit.
+    fn prepare(
+        &self,
+        py: Python<'_>,
+        body: Body,
+        inputs: Vec<Memory>,
+        theirs: usize,
+    ) -> Result<(String, bool)> {
+        let memory = self.with(py, body, &inputs, theirs, |recorded, inputs| recorded.memory(inputs))?;
+        Ok((memory.to_string(), !memory.recomputed.is_empty()))
     }
 
     /// Drops the recordings of all bodies but these.

@@ -467,6 +467,28 @@ def test_changing_shapes_leave_a_bounded_number_of_objects(monkeypatch):
     assert counts[1] - counts[0] < 400
 
 
+def test_a_memory_limit_recomputes_and_keeps_every_bit(caplog):
+    def trained():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(own for _ in range(12) for own in (nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU(), nn.Dropout())))
+        step, x = hotloop.compile(lambda x: model(x).square().mean(), optim.SGD(model.parameters())), torch.randn(16384, 32)
+        step(x)
+        return model.state_dict(), step.memory(x)
+
+    (expected, report), device = trained(), torch.get_default_device()
+    gc.collect()
+    hotloop.set_memory_limit(0.04, device)
+    try:
+        with caplog.at_level("INFO", "hotloop"):
+            found, fitted = trained()
+    finally:
+        hotloop.set_memory_limit(None, device)
+    assert "recomputes" not in report and "recomputes" in fitted and fitted in caplog.text
+    assert_close(found, expected, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="above 0"):
+        hotloop.set_memory_limit(0, device)
+
+
 def test_dropped_step_frees_the_model():
     pair = Pair(mlp(), classify, lambda model: optim.Adam(model.parameters(), amsgrad=True))
     pair.train(*batch())
