@@ -193,3 +193,38 @@ fn a_memory_limit_changes_no_weight_and_one_that_is_too_low_names_one_that_fits(
     assert!(fitted == free);
     expect(folder, &format!("{train} --memory 0"), 2, "above 0");
 }
+
+#[test]
+fn a_resume_keeps_its_base_unless_another_is_asked_for() {
+    let (folder, train) = (with_chats(8, "Aye"), format!("{TRAIN} --lora 2 --steps 1 --out run --resume"));
+    result(folder.path(), &format!("{train} --base fp8"));
+    assert_eq!(result(folder.path(), &train)["resumed_from"], 1);
+    expect(folder.path(), &format!("{train} --base 4bit"), 1, "--base was fp8, and is now 4bit");
+}
+
+#[test]
+fn a_run_ends_within_the_memory_limit_that_its_error_names() {
+    let folder = with_chats(400, "Aye");
+    for (train, kinds) in [
+        (format!("{TRAIN} --steps 3 --lora 4 --batch 1"), "of the optimizer's state, "),
+        (
+            format!("{TRAIN} --steps 3 --state bf16 --precision bf16 --batch 8 --micro-batch 2"),
+            "state and other tensors",
+        ),
+        ("train --device cpu --model cnn --steps 30".to_owned(), "of activations"),
+    ] {
+        let (mut limit, mut logs) =
+            (if train.contains("cnn") { "0.002" } else { "0.00027" }.to_owned(), String::new());
+        // An error can count only the step that is being recorded.
+        let has_ended = (0..3).any(|_| {
+            let output = command(folder.path(), &format!("{train} --memory {limit}")).output().unwrap();
+            let log = String::from_utf8_lossy(&output.stderr);
+            logs += &log;
+            let named = log.split("memory limit of ").nth(1).and_then(|rest| rest.split(' ').next());
+            assert!(output.status.success() || named.is_some(), "{train}: {logs}");
+            limit = named.unwrap_or_default().to_owned();
+            output.status.success()
+        });
+        assert!(has_ended && logs.contains(kinds), "{train}: {logs}");
+    }
+}

@@ -8,7 +8,7 @@ use hotloop_hl::{Stream, Worker, ensure};
 use super::plan::{Plan, Position};
 use super::source::Prefetcher;
 use super::{Dataset, Source, Tokens};
-use crate::{Device, Result, Tensor};
+use crate::{Device, ErrorKind, Result, Tensor};
 
 /// The most batches that are made at once.
 const MOST_AT_ONCE: usize = 1024;
@@ -46,6 +46,8 @@ pub struct Loader<const N: usize = 2> {
     /// The batches from `position` on that are made already.
     ready: VecDeque<[Tensor; N]>,
     failed: bool,
+    /// How many batches it makes at once. That is one, once more have not fitted beside a step.
+    most_at_once: usize,
 }
 
 enum Origin<const N: usize> {
@@ -93,7 +95,15 @@ impl<const N: usize> Loader<N> {
 
     fn with(origin: Origin<N>, plan: Plan) -> Self {
         let (device, position) = (Worker::device(), Position::default());
-        Loader { origin, plan, device, position, ready: VecDeque::new(), failed: false }
+        Loader {
+            origin,
+            plan,
+            device,
+            position,
+            ready: VecDeque::new(),
+            failed: false,
+            most_at_once: MOST_AT_ONCE,
+        }
     }
 
     /// Sets the seed of the order, in place of the worker's.
@@ -182,11 +192,23 @@ impl<const N: usize> Loader<N> {
 
     /// Makes the batch at `position`, and maybe more of its epoch.
     fn refill(&mut self) -> Result<()> {
-        let Loader { plan, ready, .. } = self;
+        match self.make_batches() {
+            Err(error)
+                if error.kind() == ErrorKind::OutOfMemory && !matches!(self.origin, Origin::Source(_)) =>
+            {
+                self.most_at_once = 1;
+                self.make_batches()
+            }
+            made => made,
+        }
+    }
+
+    fn make_batches(&mut self) -> Result<()> {
+        let Loader { plan, ready, most_at_once, .. } = self;
         let (start, device) = (self.position, self.device);
         let mut make = |samples: usize, gather: &mut dyn FnMut(&[usize]) -> Result<[Tensor; 2]>| {
             let (mut indices, mut parts, mut position) = (Vec::new(), Vec::new(), start);
-            let batches = (samples / plan.size.div_ceil(plan.ranks)).clamp(1, MOST_AT_ONCE);
+            let batches = (samples / plan.size.div_ceil(plan.ranks)).clamp(1, *most_at_once);
             for _ in 0..batches.min(plan.steps_from(start)) {
                 let first = indices.len();
                 plan.extend(position, plan.part(position), &mut indices)?;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use hotloop::data::Loader;
 use hotloop::optim::Schedule;
-use hotloop::{AdamW, Error, ErrorKind, Result, Run, Worker, parallel};
+use hotloop::{AdamW, BaseStorage, Error, ErrorKind, Result, Run, Worker, parallel};
 use hotloop_lm::{Config, Documents, Folder, LoraConfig, Model, Rows, Tokenizer, Trainer, mean_loss};
 
 use super::{Arguments, Plan, Score, fit};
@@ -103,6 +103,20 @@ pub fn run(name: &Path, data: &Path, arguments: &Arguments) -> Result<ExitCode> 
     arguments.options.on_workers(arguments.seed, || train(&inputs, arguments))
 }
 
+/// The ways to store a base that change its values, which a resume must keep.
+const LOSSY_BASES: [(&str, BaseStorage); 2] = [("fp8", BaseStorage::Fp8), ("4bit", BaseStorage::Nf4)];
+
+/// As asked for, or as in the run that is resumed, or else the default.
+fn base_storage(folder: &Folder, arguments: &Arguments) -> Result<BaseStorage> {
+    match arguments.saving.resumed_settings()?.filter(|_| arguments.options.base.is_none()) {
+        Some(saved) => {
+            let lossy = LOSSY_BASES.iter().find(|own| saved.get("--base").is_some_and(|name| name == own.0));
+            Ok(lossy.map_or(BaseStorage::Precision, |own| own.1))
+        }
+        None => Ok(arguments.options.base_storage(Config::read(folder)?.width)),
+    }
+}
+
 /// One worker's part.
 fn train(
     Inputs { folder, adapter, context, train, held_out }: &Inputs,
@@ -112,9 +126,8 @@ fn train(
     let mut model = Model::open(folder).recompute(tuning.recompute);
     model = tuning.lora.iter().fold(model, |model, rank| model.lora(LoraConfig::new(rank.get())));
     model = adapter.iter().fold(model, |model, adapter| model.adapter(adapter));
-    if tuning.is_of_adapter() {
-        model = model.base(arguments.options.base_storage(Config::read(folder)?.width));
-    }
+    let base = tuning.is_of_adapter().then(|| base_storage(folder, arguments)).transpose()?;
+    model = base.into_iter().fold(model, |model, base| model.base(base));
     let model = model.build(&params)?;
 
     let (ranks, rows_of) = (parallel::ranks(), |tokens: usize| (tokens / context).max(1));
@@ -145,6 +158,8 @@ fn train(
     let saved = model.clone();
     let run = Run::of(&params, &adamw).data(loader).steps(steps).export(move |out| saved.save(out));
     let run = model.lora().iter().fold(run, |run, lora| run.setting("lora", lora));
+    let lossy = LOSSY_BASES.iter().filter(|own| Some(own.1) == base);
+    let run = lossy.fold(run, |run, (name, _)| run.setting("--base", name));
     // A frozen matrix needs no gradient of its own, which is a third of the work.
     let flops = (if tuning.is_of_adapter() { 4.0 } else { 6.0 }) * model.config().matmul_weights() as f64;
     let unit = Unit::Tokens { per_sample: tokens_per_row, flops, dtype: params.precision().dtype() };
@@ -155,7 +170,9 @@ fn train(
         Ok((batch[0].size(0)?, trainer.update(batch)?))
     };
     let evaluate = || {
-        let mut loader = Loader::from_source(held_out.clone(), micro_batch.saturating_mul(ranks))?.in_order();
+        // No more rows at once than have fitted in training.
+        let rows = micro_batch.min(batch.div_ceil(ranks));
+        let mut loader = Loader::from_source(held_out.clone(), rows * ranks)?.in_order();
         Ok(Score { loss: mean_loss(&model, loader.epoch())?, metrics: Vec::new() })
     };
     fit(arguments, run, &params, Plan { steps, epoch_steps, unit, metrics: &[] }, |_| (), update, evaluate)

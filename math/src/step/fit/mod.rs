@@ -21,17 +21,23 @@ use super::verify::{effects, verify};
 const TRIES: usize = 8;
 /// The tightest budget is found to within this part of it.
 const RESOLUTION: usize = 64;
+/// The bytes kept for what a training loop makes between runs, such as a sum of losses.
+const SMALL_TENSORS: usize = 16 << 10;
 
 /// Whether an arena of `len` bytes leaves enough of `room` beside it.
 pub(super) fn fits(list: &List, len: usize, room: usize) -> bool {
     len.saturating_add(spare(list, len)) <= room
 }
 
-/// What stays free beside an arena of `len` bytes: for the results of two runs, and for the caller's batches.
+/// What stays free beside an arena of `len` bytes: for the results of two runs, the caller's batches, and small tensors.
 fn spare(list: &List, len: usize) -> usize {
+    2 * moved(list) + len / 128 + SMALL_TENSORS
+}
+
+/// The bytes of one run's inputs and results.
+fn moved(list: &List) -> usize {
     let inputs = list.values.iter().filter(|own| matches!(own.origin, Origin::Input(_)));
-    let moved: usize = inputs.map(|own| own.len).chain(list.outputs.iter().map(|own| own.1.byte_end())).sum();
-    2 * moved + len / 128
+    inputs.map(|own| own.len).chain(list.outputs.iter().map(|own| own.1.byte_end())).sum()
 }
 
 /// The list within the room that `device` has, where its placement as it is, `whole`, is too large.
@@ -90,7 +96,8 @@ pub(super) fn fit(
     let found = place(best, one_stream)?;
     let unchanged = StepMemory::unfitted(whole.len);
     let (tightest, memory) = if found.0.len < whole.len { found } else { (whole, unchanged) };
-    if device.can_allocate(tightest.len)? {
+    // With less than one run's results and the next batch beside it, the error would come in the middle of training.
+    if device.can_allocate(tightest.len + moved(list) + SMALL_TENSORS)? {
         return Ok((tightest, memory));
     }
     Err(report::too_large(&tightest, spare(list, tightest.len), device)?)

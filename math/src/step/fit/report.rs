@@ -99,16 +99,28 @@ pub(super) fn too_large(tightest: &Placement, spare: usize, device: Device) -> R
     let gradients =
         list.readings().filter(is_for_update).map(|(value, _)| (value, tightest.blocks[value].len));
     let gradients: usize = FxHashMap::from_iter(gradients).values().sum();
+    // A step that only accumulates touches the gradients' sums, and neither the weights nor the moments.
+    let is_weight = |&value: &usize| {
+        matches!(list.values[value].origin, Origin::State(_)) && phases[value] == Some(Phase::Forward)
+    };
+    let updates = list
+        .nodes
+        .iter()
+        .any(|node| node.region.phase == Phase::Optimizer && node.inputs.iter().any(is_weight));
+    let sums = if updates { 0 } else { state };
     let kinds = [
         (weights, "weights"),
-        (state, "the optimizer's state"),
-        (gradients, "gradients"),
+        (state - sums, "the optimizer's state"),
+        (gradients + sums, "gradients"),
         (tightest.len.saturating_sub(gradients), "activations and workspace"),
-        (memory.live.saturating_sub(weights + state), "other tensors"),
+        (
+            memory.live.saturating_sub(weights + state),
+            if sums > 0 { "the optimizer's state and other tensors" } else { "other tensors" },
+        ),
     ];
     let kinds =
         kinds.iter().filter(|own| own.0 > 0).map(|(len, kind)| format!("{} of {kind}", readable(*len)));
-    let needed = memory.live + tightest.len;
+    let needed = memory.live + tightest.len + spare;
     Ok(error!(
         OutOfMemory,
         "{device} is out of memory: with all recomputed that can be, the step needs {} and has {}: {}. It would fit in a \
@@ -116,7 +128,7 @@ pub(super) fn too_large(tightest: &Placement, spare: usize, device: Device) -> R
         readable(needed),
         readable(memory.live + device.memory_room()?),
         Vec::from_iter(kinds).join(", "),
-        readable_limit(needed + spare + memory.allowance),
+        readable_limit(needed + memory.allowance),
         if memory.limit.is_some_and(|limit| needed > limit) {
             ""
         } else {
