@@ -131,7 +131,7 @@ impl Workload {
         let sparsity = options.sparsity();
         let sparsity = sparsity.as_ref();
         let published = |size: Llama, is_frozen: bool, batch: usize| -> Result<(Forward, _)> {
-            let base = is_frozen.then_some(options.base_storage(size.config()?.width));
+            let base = is_frozen.then_some(BaseName::storage(options.base_name(size.config()?.width)));
             let model = size.build(params, base)?;
             let tokens = || random_labels(&[batch, published::CONTEXT], model.config().vocabulary);
             let batch = [tokens()?, tokens()?];

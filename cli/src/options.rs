@@ -207,9 +207,9 @@ impl Options {
     }
 
     /// How a model of this `width` is stored under an adapter. A narrow one's matmuls would not read fp8.
-    pub fn base_storage(&self, width: usize) -> BaseStorage {
+    pub fn base_name(&self, width: usize) -> Option<BaseName> {
         let is_fp8 = matches!(self.precision, Some(PrecisionName::Fp8)) && width >= 2048;
-        BaseName::storage(self.base.or(is_fp8.then_some(BaseName::Fp8)))
+        self.base.or(is_fp8.then_some(BaseName::Fp8))
     }
 
     /// An empty set, whose state is as asked for, or else the `usual` one.

@@ -4,14 +4,15 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use clap::ValueEnum;
 use hotloop::data::Loader;
 use hotloop::optim::Schedule;
-use hotloop::{AdamW, BaseStorage, Error, ErrorKind, Result, Run, Worker, parallel};
+use hotloop::{AdamW, Error, ErrorKind, Result, Run, Worker, parallel};
 use hotloop_lm::{Config, Documents, Folder, LoraConfig, Model, Rows, Tokenizer, Trainer, mean_loss};
 
 use super::{Arguments, Plan, Score, fit};
-use crate::model::GPT_CLIP;
-use crate::options::StateName;
+use crate::model::{GPT_CLIP, name};
+use crate::options::{BaseName, StateName};
 use crate::progress::Unit;
 
 /// The default context is the power of two within these that takes the longest document.
@@ -103,17 +104,11 @@ pub fn run(name: &Path, data: &Path, arguments: &Arguments) -> Result<ExitCode> 
     arguments.options.on_workers(arguments.seed, || train(&inputs, arguments))
 }
 
-/// The ways to store a base that change its values, which a resume must keep.
-const LOSSY_BASES: [(&str, BaseStorage); 2] = [("fp8", BaseStorage::Fp8), ("4bit", BaseStorage::Nf4)];
-
 /// As asked for, or as in the run that is resumed, or else the default.
-fn base_storage(folder: &Folder, arguments: &Arguments) -> Result<BaseStorage> {
+fn base_name(folder: &Folder, arguments: &Arguments) -> Result<Option<BaseName>> {
     match arguments.saving.resumed_settings()?.filter(|_| arguments.options.base.is_none()) {
-        Some(saved) => {
-            let lossy = LOSSY_BASES.iter().find(|own| saved.get("--base").is_some_and(|name| name == own.0));
-            Ok(lossy.map_or(BaseStorage::Precision, |own| own.1))
-        }
-        None => Ok(arguments.options.base_storage(Config::read(folder)?.width)),
+        Some(saved) => Ok(saved.get("--base").and_then(|name| BaseName::from_str(name, false).ok())),
+        None => Ok(arguments.options.base_name(Config::read(folder)?.width)),
     }
 }
 
@@ -126,8 +121,11 @@ fn train(
     let mut model = Model::open(folder).recompute(tuning.recompute);
     model = tuning.lora.iter().fold(model, |model, rank| model.lora(LoraConfig::new(rank.get())));
     model = adapter.iter().fold(model, |model, adapter| model.adapter(adapter));
-    let base = tuning.is_of_adapter().then(|| base_storage(folder, arguments)).transpose()?;
-    model = base.into_iter().fold(model, |model, base| model.base(base));
+    let mut base = None;
+    if tuning.is_of_adapter() {
+        base = base_name(folder, arguments)?;
+        model = model.base(BaseName::storage(base));
+    }
     let model = model.build(&params)?;
 
     let (ranks, rows_of) = (parallel::ranks(), |tokens: usize| (tokens / context).max(1));
@@ -158,8 +156,9 @@ fn train(
     let saved = model.clone();
     let run = Run::of(&params, &adamw).data(loader).steps(steps).export(move |out| saved.save(out));
     let run = model.lora().iter().fold(run, |run, lora| run.setting("lora", lora));
-    let lossy = LOSSY_BASES.iter().filter(|own| Some(own.1) == base);
-    let run = lossy.fold(run, |run, (name, _)| run.setting("--base", name));
+    // A resume must keep a storage that changes the base's hash, which counts its values as bf16.
+    let lossy = base.into_iter().filter(|base| !matches!(base, BaseName::Bf16));
+    let run = lossy.fold(run, |run, base| run.setting("--base", name(base)));
     // A frozen matrix needs no gradient of its own, which is a third of the work.
     let flops = (if tuning.is_of_adapter() { 4.0 } else { 6.0 }) * model.config().matmul_weights() as f64;
     let unit = Unit::Tokens { per_sample: tokens_per_row, flops, dtype: params.precision().dtype() };
