@@ -21,6 +21,16 @@ NAMES = {
 }
 
 
+def gpu_of(device: torch.device) -> int | None:
+    """The device as `_native` names it: a GPU's index, or None for the CPU."""
+    return device.index if device.type == "cuda" else None
+
+
+def current_stream(device: torch.device) -> int:
+    """The handle of PyTorch's current stream, or 0 on the CPU."""
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+
 class Meta(NamedTuple):
     """A tensor without its elements."""
 

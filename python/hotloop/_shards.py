@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from . import _ranks
-from ._memory import Meta, memory
+from ._memory import Meta, current_stream, gpu_of, memory
 from ._native import Error, Stream
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -53,10 +53,7 @@ class Splitter:
     def on(device: torch.device) -> "Splitter":
         # A model may have moved to the CPU since it was sharded.
         device = next(iter(_ranks.JOINED), device)
-        return Splitter(Stream(device.index if device.type == "cuda" else None, _ranks.own(device)), device)
-
-    def _theirs(self) -> int:
-        return torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else 0
+        return Splitter(Stream(gpu_of(device), _ranks.own(device)), device)
 
     def takes(self, whole: Meta) -> bool:
         return whole.dtype in FLOATS and self.stream.shard_of(whole.shape) is not None
@@ -71,7 +68,7 @@ class Splitter:
         """All ranks call this."""
         own = shard.to(self.device)
         result = own.new_empty(whole.shape)
-        self.stream.gather(memory(self.stream, own), memory(self.stream, result, dense=True), self._theirs())
+        self.stream.gather(memory(self.stream, own), memory(self.stream, result, dense=True), current_stream(self.device))
         return result.to(shard.device).as_strided(whole.shape, whole.strides)
 
     def split(self, modules: Iterable[nn.Module], chosen: dict[torch.Tensor, str]) -> None:
@@ -80,7 +77,7 @@ class Splitter:
         self._check_same([(chosen[param], param.shape) for param in new])
         for param in new:
             value = torch.empty_like(param.detach(), device=self.device).copy_(param.detach())
-            self.stream.broadcast(memory(self.stream, value.as_strided([value.numel()], [1])), self._theirs())
+            self.stream.broadcast(memory(self.stream, value.as_strided([value.numel()], [1])), current_stream(self.device))
             param.grad, param.data = None, self.own(value, Meta.of(value)).clone()
             param._hotloop_sharded = Sharded(Meta.of(value))  # type: ignore[attr-defined, unused-ignore]
         for module in modules:
@@ -95,7 +92,7 @@ class Splitter:
         if params:
             own = zlib.crc32(repr(params).encode())
             first = torch.tensor([own], device=self.device)
-            self.stream.broadcast(memory(self.stream, first, dense=True), self._theirs())
+            self.stream.broadcast(memory(self.stream, first, dense=True), current_stream(self.device))
             if first.item() != own:
                 raise Error("this rank has other parameters to shard than rank 0; all ranks must read the same ones")
 

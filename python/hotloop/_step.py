@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_unflatten
 from . import _native, _ranks
 from ._arguments import describe, replaced
 from ._errors import Problem, UnsupportedError
-from ._memory import NAMES, Meta, memory
+from ._memory import NAMES, Meta, current_stream, gpu_of, memory
 from ._native import Error, Memory, Param, Tensor
 from ._optimizer import Updater, problems_of
 from ._shards import Splitter, mark_of, shards_states
@@ -180,7 +180,7 @@ class Step:
 
     def _their_stream(self) -> int:
         assert self._device
-        return torch.cuda.current_stream(self._device).cuda_stream if self._device.type == "cuda" else 0
+        return current_stream(self._device)
 
     @contextlib.contextmanager
     def _selected(self, args: Any, kwargs: Any, accumulates: bool) -> Iterator[tuple[Variant, Recording, Body, list[Memory]]]:
@@ -266,7 +266,7 @@ class Step:
             self._variants.clear()
             self._frozen.clear()
             self._rank = _ranks.own(device)
-            self._stream = _native.Stream(device.index if device.type == "cuda" else None, self._rank)
+            self._stream = _native.Stream(gpu_of(device), self._rank)
             self._recorded, self._device = _native.Step(self._stream), device
         return device
 
@@ -369,7 +369,7 @@ def set_memory_limit(gib: float | None, device: torch.device | str | int) -> Non
     if gib is not None and not 0 < gib < math.inf:
         raise ValueError(f"the limit is {gib} GiB; it must be finite and above 0")
     place = torch.empty(0, device=device).device
-    _native.set_memory_limit(place.index if place.type == "cuda" else None, None if gib is None else int(gib * 2**30))
+    _native.set_memory_limit(gpu_of(place), None if gib is None else int(gib * 2**30))
 
 
 def compile(
