@@ -196,10 +196,14 @@ fn a_memory_limit_changes_no_weight_and_one_that_is_too_low_names_one_that_fits(
 
 #[test]
 fn a_resume_keeps_its_base_unless_another_is_asked_for() {
-    let (folder, train) = (with_chats(8, "Aye"), format!("{TRAIN} --lora 2 --steps 1 --out run --resume"));
-    result(folder.path(), &format!("{train} --base fp8"));
-    assert_eq!(result(folder.path(), &train)["resumed_from"], 1);
-    expect(folder.path(), &format!("{train} --base 4bit"), 1, "--base was fp8, and is now 4bit");
+    let train = format!("{TRAIN} --lora 2 --steps 1 --out run --resume");
+    for base in ["fp8", "bf16"] {
+        let folder = with_chats(8, "Aye");
+        result(folder.path(), &format!("{train} --base {base}"));
+        assert_eq!(result(folder.path(), &train)["resumed_from"], 1);
+        let refusal = format!("--base was {base}, and is now 4bit");
+        expect(folder.path(), &format!("{train} --base 4bit"), 1, &refusal);
+    }
 }
 
 #[test]

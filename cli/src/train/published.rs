@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::ValueEnum;
 use hotloop::data::Loader;
 use hotloop::optim::Schedule;
-use hotloop::{AdamW, Error, ErrorKind, Result, Run, Worker, parallel};
+use hotloop::{AdamW, DType, Error, ErrorKind, Result, Run, Worker, parallel};
 use hotloop_lm::{Config, Documents, Folder, LoraConfig, Model, Rows, Tokenizer, Trainer, mean_loss};
 
 use super::{Arguments, Plan, Score, fit};
@@ -156,8 +156,9 @@ fn train(
     let saved = model.clone();
     let run = Run::of(&params, &adamw).data(loader).steps(steps).export(move |out| saved.save(out));
     let run = model.lora().iter().fold(run, |run, lora| run.setting("lora", lora));
-    // A resume must keep a storage that changes the base's hash, which counts its values as bf16.
-    let lossy = base.into_iter().filter(|base| !matches!(base, BaseName::Bf16));
+    // A resume must keep a storage that rounds the base more than the precision does.
+    let is_bf16 = params.precision().dtype() == DType::Bf16;
+    let lossy = base.into_iter().filter(|base| !(is_bf16 && matches!(base, BaseName::Bf16)));
     let run = lossy.fold(run, |run, base| run.setting("--base", name(base)));
     // A frozen matrix needs no gradient of its own, which is a third of the work.
     let flops = (if tuning.is_of_adapter() { 4.0 } else { 6.0 }) * model.config().matmul_weights() as f64;
