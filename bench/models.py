@@ -1,13 +1,14 @@
 """Times unchanged PyTorch models under `hotloop.compile` and under `torch.compile`, and prints one JSON line for each.
 
 Both sides have bf16 autocast and AdamW, random weights and inputs, and a process with empty caches. The peer has fused AdamW,
-channels-last images and the whole step in a CUDA graph. The time of a step is taken as in `peer.py`.
+channels-last images and the whole step in a CUDA graph. The time of a step is taken as in `peer.py`. With `--together`, all
+workloads of a side take their first step at once, which saves minutes, and are then timed one at a time.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
-import itertools
 import json
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
 import peer
@@ -171,7 +173,7 @@ def repeats(workload: Workload) -> bool:
     return all(map(torch.equal, *(model.state_dict().values() for model in models)))
 
 
-def run(name: str, side: str) -> None:
+def run(name: str, side: str, turn: Connection) -> None:
     with tempfile.TemporaryDirectory() as caches:
         for variable in "HOTLOOP_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR":
             os.environ[variable] = os.path.join(caches, variable)
@@ -187,7 +189,10 @@ def run(name: str, side: str) -> None:
         synchronize()
         figures = {"first_step_s": time.perf_counter() - start}
         if ON_GPU:
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
+        turn.send("ready")
+        turn.recv()
         figures |= peer.measure(peer.as_graph(step) if ON_GPU and side == "compile" else step, ON_GPU)
         if side == "hotloop":
             if ON_GPU:
@@ -197,17 +202,34 @@ def run(name: str, side: str) -> None:
     print(json.dumps({"workload": name, "side": side, "torch": torch.__version__, **figures}), flush=True)
 
 
+def run_together(names: list[str], side: str) -> bool:
+    """Gives each workload a process. Returns whether all succeeded."""
+    context, jobs = multiprocessing.get_context("spawn"), []
+    for name in names:
+        ours, theirs = context.Pipe()
+        jobs.append((context.Process(target=run, args=(name, side, theirs)), ours))
+        jobs[-1][0].start()
+        theirs.close()
+    for _, turn in jobs:
+        # A process that has failed has printed why.
+        with contextlib.suppress(EOFError):
+            turn.recv()
+    for process, turn in jobs:
+        with contextlib.suppress(BrokenPipeError):
+            turn.send("go")
+        process.join()
+    return not any(process.exitcode for process, _ in jobs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--sides", nargs="+", choices=["hotloop", "compile"], default=["hotloop", "compile"])
+    parser.add_argument("--together", action="store_true")
     arguments = parser.parse_args()
-    for case in itertools.product(arguments.workloads, arguments.sides):
-        process = multiprocessing.get_context("spawn").Process(target=run, args=case)
-        process.start()
-        process.join()
-        if process.exitcode:
-            raise SystemExit(process.exitcode)
+    groups = [arguments.workloads] if arguments.together else [[name] for name in arguments.workloads]
+    outcomes = [run_together(names, side) for names in groups for side in arguments.sides]
+    raise SystemExit(not all(outcomes))
 
 
 if __name__ == "__main__":

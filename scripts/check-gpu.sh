@@ -42,7 +42,7 @@ tests)
     ;;
 memcheck)
     # NVIDIA's own kernels are not ours to check, and the largest shapes would take too long.
-    gpu_tests | grep '^ops::\|^optim::\|^passes::\|^gemm::\|^lm_head::any\|^programs::first\|^parallel::gradients::the_mean' |
+    gpu_tests | grep '^ops::\|^optim::\|^passes::\|^gemm::\|^fp8::\|^bf16_state::\|^lm_head::any\|^programs::first\|^parallel::gradients::the_mean' |
         grep -v '_alone$\|billion\|::fused::\|131072' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
             --kernel-name-exclude 'regex=nvjet|cutlass|xmma|cudnn|gemm|gemv|splitK'
@@ -50,7 +50,7 @@ memcheck)
 racecheck)
     # This tool reports races in cuBLASLt's kernels, and a filter on kernel names makes those fault. So it checks them
     # all, and its report is filtered.
-    gpu_tests | grep '::a_16_bit_layer_repeats\|^ops::\|^optim::\|^gemm::\(each\|random\)\|^passes::\(training\|many\)\|^programs::first' |
+    gpu_tests | grep '::a_16_bit_layer_repeats\|^ops::\|^optim::\|^gemm::\(each\|random\)\|^fp8::\(our\|a_layer\)\|^passes::\(training\|many\)\|^programs::first' |
         awk '!/^ops::attention/ || /::everything/' | grep -v '_alone$\|billion\|many_rows\|^ops::\(conv\|matmul\|recurrent\)' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool racecheck --print-limit 0 | tee races.log
     grep -q 'RACECHECK SUMMARY' races.log
@@ -106,7 +106,7 @@ bench)
     python3 bench/peer.py "${@:2}" --modes eager compile
     ;;
 *)
-    echo "usage: $0 [tests | memcheck | racecheck | runtime | saving | endurance | profile | parallel | embedding | attention | sparse [TEXT] | bench WORKLOAD...]" >&2
+    echo "usage: $0 [tests | memcheck | racecheck | runtime | saving | endurance | profile | parallel | embedding | attention | gemm | lookups | sparse [TEXT] | bench WORKLOAD...]" >&2
     exit 2
     ;;
 esac

@@ -257,15 +257,17 @@ fn measure(
     let peak_mib = peak_mib()?;
     let mut event_step_ms = None;
     if let Some((folder, has_session)) = profiling {
-        let [skip, take] = [profile::SKIPPED, profile::TAKEN].map(|most| most.min(2 * steps as u64));
+        let most = if is_long { 1 } else { 2 * steps as u64 };
+        let [skip, take] = [profile::SKIPPED, profile::TAKEN].map(|usual| usual.min(most));
         // What the profile's own figures can be held against.
         let (stream, start, end) = (Worker::stream()?, Event::new(device)?, Event::new(device)?);
         stream.record(&start)?;
         seconds_each(take as usize)?;
         stream.record(&end)?;
         event_step_ms = Some(end.elapsed_ms_since(&start)? / take as f64);
-        let session =
-            has_session.then(|| Profiler::new().skip(skip).take(take).output(folder).start()).transpose()?;
+        // The profiler counts each part as a step.
+        let profiler = || Profiler::new().skip(skip * parts as u64).take(take * parts as u64).output(folder);
+        let session = has_session.then(|| profiler().start()).transpose()?;
         parallel::barrier()?;
         seconds_each((skip + take) as usize)?;
         // Any rank may be the one whose steps are counted.

@@ -38,7 +38,7 @@ pub struct Sparsity {
 }
 
 impl Sparsity {
-    /// Prunes anew after each update.
+    /// Prunes anew in each training pass.
     pub fn new() -> Sparsity {
         Sparsity { every: Some(1), decay: 0.0, is_forced: false, dense: Switch::new(false) }
     }

@@ -1,13 +1,13 @@
 //! Matmuls in fp8, against f64 arithmetic on operands that are rounded by a search among all values of the format.
 
 use hotloop::{
-    AdamW, BaseStorage, DType, Embedding, Linear, Lora, Modes, Params, Precision, Result, RmsNorm, Step,
-    Tensor, Worker,
+    AdamW, BaseStorage, DType, Embedding, Linear, Lora, Modes, Params, Pass, Precision, Result, RmsNorm,
+    Step, Tensor, Worker,
 };
 
 use crate::support::check::{assert_same_bits, with_all_passes};
 use crate::support::reference::{Array, Numbers};
-use crate::support::{Outcome, assert_fails, fresh_cpu};
+use crate::support::{Outcome, assert_fails, fresh_cpu, has_our_gemm};
 
 /// The bits of the fraction, the least exponent, and the largest value.
 type Format = (i32, i32, f64);
@@ -18,7 +18,7 @@ const E5M2: Format = (2, -14, 57344.0);
 fn rounded(tensor: &Tensor, (fraction, least, largest): Format) -> Result<Array> {
     let mut array = Array::of(tensor)?;
     let maximum = array.values.iter().fold(0.0f64, |most, own| most.max(own.abs()));
-    let scale = 2f64.powf((maximum / largest).log2().ceil());
+    let scale = 2f64.powf((maximum / largest).log2().ceil().max(-126.0));
     let level =
         |code: i32| match (code >> fraction, f64::from(code % (1 << fraction)) / f64::from(1 << fraction)) {
             (0, part) => part * 2f64.powi(least),
@@ -61,6 +61,34 @@ fn operands([m, n, k]: [usize; 3], size: f64) -> Result<[Tensor; 5]> {
     let numbers = &mut Numbers(m as u64);
     let (x, weight) = (draw(numbers, &[m, k], size)?, draw(numbers, &[n, k], 0.02 / size)?);
     Ok([x, weight, draw(numbers, &[n], 0.02)?, draw(numbers, &[m, n], 0.02)?, draw(numbers, &[m, n], 1e-6)?])
+}
+
+/// A gated pair with LoRA updates and the layer after it, on our GEMM with these multiprocessors, tile width and parts of split-K.
+/// Gives each product, and the input's gradient for the given ones of the gate's and the other's.
+fn gated<'a>([multiprocessors, width, parts]: [usize; 3]) -> Step<'a, 8, [Tensor; 5]> {
+    let step = Step::new(|[x, gate, up, down, first, second, gate_slope, up_slope]| {
+        let x = x.tracked()?;
+        let in_fp8 = |x: &Tensor, weight| {
+            let _modes = Modes::current().with_fp8(true).enter();
+            x.linear(weight, None)
+        };
+        let gate = in_fp8(&x, gate)?.add(x.linear(first, None)?.linear(second, None)?)?;
+        let up = in_fp8(&x, up)?;
+        let hidden = gate.silu()?.mul(&up)?;
+        let y = in_fp8(&hidden, down)?;
+        let loss = gate.mul(gate_slope)?.sum()?.add(up.mul(up_slope)?.sum()?)?;
+        Ok([loss.backward()?.of(&x)?.clone(), gate, up, hidden, y])
+    });
+    with_all_passes(step).force_fp8().force_gemm(multiprocessors, Some([width, parts]))
+}
+
+/// The inputs of [`gated`], whose two slopes have these sizes.
+fn gated_operands([m, n, k]: [usize; 3], slopes: [f64; 2]) -> Result<[Tensor; 8]> {
+    let numbers = &mut Numbers(n as u64);
+    let shapes = [[m, k], [n, k], [n, k], [k, n], [16, k], [n, 16], [m, n], [m, n]];
+    let sizes = [1.0, 0.3, 40.0, 1e-3, 0.3, 0.5, slopes[0], slopes[1]];
+    let all = shapes.iter().zip(sizes).map(|(shape, size)| draw(numbers, shape, size));
+    Ok(all.collect::<Result<Vec<_>>>()?.try_into().unwrap())
 }
 
 struct Model {
@@ -123,6 +151,45 @@ on_each_device! {
         }
     }
 
+    fn our_gemm_adds_products_with_different_scales_and_finds_maxima(_) {
+        // Ragged on all sides; parts that start in each pair; scales that are far apart, and those of zeros.
+        let cases = [
+            ([272, 400, 208], [2, 256, 1], [1e-4, 1e-6]),
+            ([144, 528, 400], [132, 128, 4], [1e-9, 1e3]),
+            ([304, 272, 528], [5, 192, 2], [1e12, 0.0]),
+            ([48, 144, 64], [3, 64, 1], [0.0, 1e-20]),
+        ];
+        for (sizes, tiling, slopes) in cases {
+            let (inputs, mut step) = (gated_operands(sizes, slopes)?, gated(tiling));
+            let [x, gate, up, down, first, second, gate_slope, up_slope] = &inputs;
+            let found = step.run(inputs.each_ref())?;
+            let narrow = |array: Array| Array::of(&array.tensor(DType::Bf16)?);
+            let (first, second, codes) = (Array::of(first)?, Array::of(second)?, rounded(x, E4M3)?);
+            let (gate, up) = (rounded(gate, E4M3)?, rounded(up, E4M3)?);
+            let update = narrow(Array::of(x)?.matmul(&first.t()?)?)?.matmul(&second.t()?)?;
+            let through_update = narrow(Array::of(gate_slope)?.matmul(&second)?)?.matmul(&first)?;
+            let gradient = rounded(gate_slope, E5M2)?.matmul(&gate)?.add(rounded(up_slope, E5M2)?.matmul(&up)?)?;
+            let expected = [
+                gradient.add(through_update)?,
+                codes.matmul(&gate.t()?)?.add(update)?,
+                codes.matmul(&up.t()?)?,
+                Array::of(&found[1]).and_then(|own| own.mul(own.sigmoid()?))?.mul(Array::of(&found[2])?)?,
+                rounded(&found[3], E4M3)?.matmul(&rounded(down, E4M3)?.t()?)?,
+            ];
+            for (at, (found, expected)) in found.iter().zip(&expected).enumerate() {
+                assert!(error(found, expected)? < 0.004, "{sizes:?}, result {at}: {}", error(found, expected)?);
+            }
+            assert_same_bits(&step.run(inputs.each_ref())?, &found, "again");
+            let listing = step.listing(inputs.each_ref())?;
+            let launches = [" = matmul_fp8", " = matmul_fp8+mul+amax("].map(|own| listing.matches(own).count());
+            assert!(launches == [3, 1] || !has_our_gemm()?, "{listing}");
+        }
+        let mut inputs = gated_operands([32, 128, 32], [1.0; 2])?;
+        inputs[2] = inputs[2].with_slice(0, 100, &Tensor::full([1, 32], f64::NAN, DType::Bf16)?)?;
+        let [gradient, .., y] = gated([2, 256, 1]).run(inputs.each_ref())?;
+        assert!([gradient, y].iter().all(|own| own.to_vec::<f32>().unwrap().iter().all(|own| own.is_nan())));
+    }
+
     fn zeros_stay_zeros_and_what_is_not_finite_is_not_hidden(_) {
         let mut inputs = operands([32, 32, 32], 1.0)?;
         inputs[4] = inputs[4].full_like(0)?;
@@ -134,17 +201,20 @@ on_each_device! {
     }
 
     fn a_model_learns_as_in_bf16_and_repeats(device) {
-        let train = |precision| -> Result<Vec<Tensor>> {
-            let _worker = Worker::on(device).seed(4).bind()?;
+        let train = |precision, seed| -> Result<Tensor> {
+            let _worker = Worker::on(device).seed(seed).bind()?;
             let model = Model::new(precision, 32, 64)?;
             let adamw = AdamW::new(&model.params).lr(4e-3);
             let mut step = with_all_passes(model.step(&adamw)).force_fp8();
-            (0..60).map(|_| step.run([tokens(128)?])).collect()
+            Tensor::stack(&(0..60).map(|_| step.run([tokens(128)?])).collect::<Result<Vec<_>>>()?, 0)
         };
-        let (narrow, wide) = (train(Precision::Fp8)?, train(Precision::Bf16)?);
-        let [own, usual] = [&narrow, &wide].map(|losses| Tensor::stack(&losses[50..], 0).unwrap().mean().unwrap().item::<f32>().unwrap());
-        assert!(own != usual && own < wide[0].item::<f32>()? / 3.0 && (own / usual - 1.0).abs() < 0.1, "{own} and {usual}");
-        assert_same_bits(&train(Precision::Fp8)?, &narrow, "again");
+        // The last losses of one seed move by a tenth with the order of a sum.
+        let runs = |precision| Tensor::stack(&(4..8).map(|seed| train(precision, seed)).collect::<Result<Vec<_>>>()?, 0);
+        let (narrow, wide) = (runs(Precision::Fp8)?, runs(Precision::Bf16)?);
+        let mean = |losses: &Tensor, steps| losses.slice(1, steps)?.mean()?.item::<f32>();
+        let (own, usual) = (mean(&narrow, 50..60)?, mean(&wide, 50..60)?);
+        assert!(own != usual && own < mean(&wide, 0..1)? / 3.0 && (own / usual - 1.0).abs() < 0.1, "{own} and {usual}");
+        assert_same_bits(&[train(Precision::Fp8, 4)?], &[narrow.index(0, 0)?], "again");
     }
 
     fn an_fp8_base_is_read_as_it_is_stored(_) {
@@ -171,9 +241,11 @@ on_each_device! {
 #[test]
 fn shapes_choose_the_matmuls_and_each_maximum_is_found_where_its_tensor_is_made() -> Outcome {
     let _worker = Worker::on(fresh_cpu()).seed(1).bind()?;
-    let listing = |precision, width, hidden, rows| {
+    let listing = |precision, width, hidden, rows, has_gemm| {
         let model = Model::new(precision, width, hidden)?;
-        with_all_passes(model.step(&AdamW::new(&model.params))).listing([tokens(rows)?])
+        with_all_passes(model.step(&AdamW::new(&model.params)))
+            .pass(Pass::Gemm, has_gemm)
+            .listing([tokens(rows)?])
     };
     for (precision, width, rows) in [
         (Precision::Bf16, 1536, 16384),
@@ -181,11 +253,18 @@ fn shapes_choose_the_matmuls_and_each_maximum_is_found_where_its_tensor_is_made(
         (Precision::Fp8, 1536, 512),
         (Precision::Fp8, 1536, 16380),
     ] {
-        assert!(!listing(precision, width, 2048, rows)?.contains("fp8"), "{precision}, {width}, {rows}");
+        assert!(
+            !listing(precision, width, 2048, rows, true)?.contains("fp8"),
+            "{precision}, {width}, {rows}"
+        );
     }
-    let listing = listing(Precision::Fp8, 1536, 2048, 16384)?;
-    // All but the head's. Only the weights, and the gradient that comes from the head, are read again for their maxima.
-    assert_eq!(["= matmul_fp8(", "= amax("].map(|own| listing.matches(own).count()), [18, 7], "{listing}");
+    // All but the head's. Only the weights, and the gradient that comes from the head, are read again for their maxima. Our
+    // GEMM takes the gate and its partner as one, each way.
+    let fused = listing(Precision::Fp8, 1536, 2048, 16384, true)?;
+    let counts = ["= matmul_fp8", "= amax(", "= matmul_fp8+mul+amax(", "= matmul_fp8+mul+silu+amax("];
+    assert_eq!(counts.map(|own| fused.matches(own).count()), [14, 7, 2, 2], "{fused}");
+    let listing = listing(Precision::Fp8, 1536, 2048, 16384, false)?;
+    assert_eq!(counts.map(|own| listing.matches(own).count()), [18, 7, 0, 0], "{listing}");
     // SwiGLU stores its product and that one's maxima, and not the gate's activation.
     let stored = listing
         .lines()
@@ -214,5 +293,8 @@ fn nvrtc() -> Outcome {
         x.tracked().and_then(|x| Ok(base.forward(&x)?.square()?.sum()?.backward()?.of(&x)?.clone()))
     });
     step.force_fp8().compile_for([Tensor::zeros([32, 32], DType::Bf16)?], 89)?;
+    for tiling in [[2, 256, 1], [5, 192, 2]] {
+        gated(tiling).compile_for(gated_operands([272, 400, 208], [1.0; 2])?, 90)?;
+    }
     Ok(layer().compile_for(operands([32; 3], 1.0)?, 90)?)
 }

@@ -8,7 +8,7 @@ use hotloop::{
 
 use crate::support::check::{assert_close, assert_near, assert_same_bits, with_all_passes};
 use crate::support::reference::{Array, Numbers};
-use crate::support::{Outcome, on_cpu};
+use crate::support::{Outcome, has_our_gemm, on_cpu};
 
 type Program<'a> = Step<'a, 0, Vec<Tensor>>;
 const NO_INPUTS: [Tensor; 0] = [];
@@ -21,11 +21,6 @@ fn forced<'a>(
     mut body: impl FnMut() -> Result<Vec<Tensor>> + Send + 'a,
 ) -> Program<'a> {
     with_all_passes(Step::new(move |[]| body())).force_gemm(multiprocessors, Some([width, parts]))
-}
-
-/// Whether the passes give the device our GEMM.
-fn has_the_kernel() -> Result<bool> {
-    Ok(Worker::stream()?.gpu().is_none_or(|gpu| gpu.target().architecture == 90))
 }
 
 /// The operations' names.
@@ -142,7 +137,7 @@ fn check_random_cases(quarter: u64) -> Outcome {
         }
         fused += u64::from(names.iter().any(|name| name.starts_with("matmul+")));
     }
-    assert!(3 * fused >= 2 * count || !has_the_kernel()?, "only {fused} of {count} cases were fused");
+    assert!(3 * fused >= 2 * count || !has_our_gemm()?, "only {fused} of {count} cases were fused");
     Ok(())
 }
 
@@ -275,7 +270,7 @@ on_each_device! {
                 layer.weight().assign(&Tensor::zeros([136, 72], DType::F32)?)?;
                 let body = || sgd.update(layer.forward(&x)?.mul(&slope)?.sum()?.backward()?).map(|_| Vec::new());
                 let mut step = forced([2, 128, 2], body);
-                assert!(names(&mut step)?.contains(&"matmul+norm".to_owned()) || !has_the_kernel()?);
+                assert!(names(&mut step)?.contains(&"matmul+norm".to_owned()) || !has_our_gemm()?);
                 if is_replayed { step.run(NO_INPUTS) } else { body() }?;
                 layer.weight().master()
             };

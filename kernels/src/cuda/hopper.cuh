@@ -250,8 +250,9 @@ template <int ROWS, int COLUMNS> INLINE auto mn_major(const Tile<ROWS, COLUMNS> 
                    "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA_THIRD "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, " \
                     "%84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define WGMMA(shape, add, operands) "{ .reg .pred add; setp.ne.u32 add, " add ", 0; wgmma.mma_async.sync.aligned." shape \
-                                    ".f32." ELEMENT "." ELEMENT " " operands "; }"
+#define WGMMA_OF(types, shape, add, operands) \
+    "{ .reg .pred add; setp.ne.u32 add, " add ", 0; wgmma.mma_async.sync.aligned." shape ".f32." types " " operands "; }"
+#define WGMMA(shape, add, operands) WGMMA_OF(ELEMENT "." ELEMENT, shape, add, operands)
 
 // One instruction: 64 x N x 16, with A in shared memory or in registers.
 template <int N, int A_TRANSPOSED, int B_TRANSPOSED> INLINE void wgmma(f32 *d, u64 a, u64 b, u32 add) {
@@ -278,6 +279,27 @@ template <int N, int B_TRANSPOSED> INLINE void wgmma(f32 *d, const u32 *a, u64 b
         asm volatile(WGMMA("m64n128k16", "%69", "{" WGMMA_LOW ", " WGMMA_HIGH "}, {%64, %65, %66, %67}, %68, add, 1, 1, %70")
                      : WGMMA_32(d, 0), WGMMA_32(d, 32)
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(B_TRANSPOSED));
+}
+
+#define WGMMA_FP8(types)                                                                                                  \
+    if constexpr (N == 64)                                                                                                \
+        asm volatile(WGMMA_OF(types, "m64n64k32", "%34", "{" WGMMA_LOW "}, %32, %33, add, 1, 1")                          \
+                     : WGMMA_32(d, 0)                                                                                     \
+                     : "l"(a), "l"(b), "r"(add));                                                                         \
+    else if constexpr (N == 192)                                                                                          \
+        asm volatile(WGMMA_OF(types, "m64n192k32", "%98", "{" WGMMA_LOW ", " WGMMA_HIGH ", " WGMMA_THIRD "}, %96, %97, add, 1, 1") \
+                     : WGMMA_32(d, 0), WGMMA_32(d, 32), WGMMA_32(d, 64)                                                   \
+                     : "l"(a), "l"(b), "r"(add));                                                                         \
+    else                                                                                                                  \
+        asm volatile(WGMMA_OF(types, "m64n128k32", "%66", "{" WGMMA_LOW ", " WGMMA_HIGH "}, %64, %65, add, 1, 1")         \
+                     : WGMMA_32(d, 0), WGMMA_32(d, 32)                                                                    \
+                     : "l"(a), "l"(b), "r"(add))
+
+// 64 x N x 32 in fp8, of K-major operands in shared memory. The sums keep only about 14 bits.
+template <int N, bool A_IS_E5M2, bool B_IS_E5M2> INLINE void wgmma_fp8(f32 *d, u64 a, u64 b, u32 add) {
+    if constexpr (A_IS_E5M2) { WGMMA_FP8("e5m2.e4m3"); }
+    else if constexpr (B_IS_E5M2) { WGMMA_FP8("e4m3.e5m2"); }
+    else { WGMMA_FP8("e4m3.e4m3"); }
 }
 
 // The compiler does not know that wgmma works on registers after it is issued. This keeps their other uses from moving

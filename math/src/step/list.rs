@@ -182,6 +182,11 @@ impl Emitter<'_> {
         self.append(self.like.call.op().clone(), inputs, &[])
     }
 
+    /// As [`repeat`](Self::repeat), writing the existing values `results`.
+    pub fn repeat_into(&mut self, inputs: Vec<Operand>, results: &[ValueId]) -> Result<()> {
+        self.append(self.like.call.op().clone(), inputs, results).map(drop)
+    }
+
     fn append(&mut self, op: Arc<dyn Op>, inputs: Vec<Operand>, results: &[ValueId]) -> Result<Vec<Operand>> {
         let (inputs, views) = inputs.into_iter().map(|input| (input.value, input.view)).unzip();
         let call = self.list.intern(Call::new(op, views, self.like.call.caller())?);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hotloop::parallel::Parallel;
 use hotloop::profile::{self, Profiler};
-use hotloop::{Device, Execution, Step, Stream, Tensor, Worker};
+use hotloop::{DType, Device, Execution, Modes, Step, Stream, Tensor, Worker};
 use serde_json::Value;
 
 use super::{AWKWARD, Trace, alone, profiled, trainer};
@@ -70,6 +70,22 @@ on_each_device! {
                 let ids = |end| Vec::from_iter(trace.with(&[("ph", end)]).iter().map(|arrow| &arrow["id"]));
                 assert!(ids("s").len() >= 4 && ids("s") == ids("f"));
             }
+            Ok(())
+        })?;
+    }
+
+    fn an_fp8_matmul_is_set_against_the_ceiling_of_fp8(_) {
+        alone(|folder| {
+            let mut step = Step::new(|[x]| {
+                let _modes = Modes::current().with_fp8(true).enter();
+                x.linear(x, None)
+            })
+            .force_fp8();
+            let x = Tensor::normal([256, 256], 0.0, 1.0)?.cast(DType::Bf16)?;
+            profiled(Profiler::new(), || Ok(step.run([&x]).map(drop)?))?.0.write(folder)?;
+            let trace: Value = serde_json::from_slice(&std::fs::read(folder.join("trace.json"))?)?;
+            let ceilings = trace["hotloop"]["devices"][0]["flops_per_s"].as_object().ok_or("no ceilings")?;
+            assert_eq!(Vec::from_iter(ceilings.keys()), ["fp8"]);
             Ok(())
         })?;
     }

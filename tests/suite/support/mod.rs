@@ -114,3 +114,8 @@ pub fn assert_fails<T>(result: hotloop_hl::Result<T>, parts: &[&str]) {
         assert!(text.contains(part), "{part:?} is not in: {text}");
     }
 }
+
+/// Whether the passes give the worker's device our GEMM.
+pub fn has_our_gemm() -> hotloop::Result<bool> {
+    Ok(Worker::stream()?.gpu().is_none_or(|gpu| gpu.target().architecture == 90))
+}

@@ -19,6 +19,7 @@ use expr::{Class, Expr, Id, Node};
 use hotloop_hl::{Result, ensure};
 use nest::Nest;
 use smallvec::SmallVec;
+pub(crate) use variant::Access;
 
 use crate::cuda::Compiler;
 use crate::{Call, CpuPlan, CudaPlan, DType, Dims, Op, View, Views};

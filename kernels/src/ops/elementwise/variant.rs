@@ -12,7 +12,7 @@ use crate::cuda::{Source, THREADS, c_type};
 
 /// How the elements of one thread lie in an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Access {
+pub(crate) enum Access {
     Same,
     /// Side by side and aligned, so one instruction moves them.
     Packed,

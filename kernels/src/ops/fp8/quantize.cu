@@ -5,7 +5,8 @@ KERNEL(1024) find_scale(const f32 *maxima, f32 *scale, u64 count) {
     pdl_wait();
     // The bits of magnitudes order as they do, with NaN above all.
     u32 bits = 0;
-    for (u64 index = threadIdx.x; index < count; index += 1024) bits = max(bits, __float_as_uint(maxima[index]) & 0x7FFFFFFF);
+    _Pragma("unroll 16") for (u64 index = threadIdx.x; index < count; index += 1024)
+        bits = max(bits, __float_as_uint(maxima[index]) & 0x7FFFFFFF);
     bits = across<1024>(bits, Max());
     const i32 exponent = (i32)((bits + 0x1FFFFF) >> 23) - TOP;
     if (threadIdx.x == 0) *scale = bits < 0x7F800000 ? __uint_as_float(max(exponent, 1) << 23) : NOT_A_NUMBER;

@@ -3,22 +3,15 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::ops::elementwise::Elementwise;
-use hotloop_kernels::ops::matmul::fused::FusedMatmul;
-use hotloop_kernels::ops::matmul::{Fp8Matmul, Matmul};
 use rustc_hash::FxHashMap;
 
+use super::gemm::is_matmul;
 use crate::region::Phase;
 use crate::step::list::{List, Node, ValueId};
 use crate::step::rewrite::rewrite;
 
 fn is_map(node: &Node) -> bool {
     node.call.op_as::<Elementwise>().is_some_and(|op| !op.reduces())
-}
-
-fn is_matmul(Node { call, .. }: &Node) -> bool {
-    call.op_as::<Matmul>().is_some()
-        || call.op_as::<FusedMatmul>().is_some()
-        || call.op_as::<Fp8Matmul>().is_some()
 }
 
 pub(super) fn run(list: List) -> Result<List> {

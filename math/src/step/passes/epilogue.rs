@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use hotloop_hl::Result;
 use hotloop_kernels::ops::elementwise::{Activation, Elementwise};
-use hotloop_kernels::ops::matmul::Matmul;
-use hotloop_kernels::{Call, Views};
+use hotloop_kernels::ops::matmul::{Fp8Matmul, Matmul};
+use hotloop_kernels::{Call, Op, Views};
 
+use super::matmul_sums::is_addition;
 use crate::step::list::{List, Node};
 use crate::step::rewrite::{Rewriter, rewrite};
 
@@ -49,9 +50,11 @@ fn with_stored_gelu(graph: &Rewriter, matmul: &Node) -> Result<Option<(usize, No
 /// The matmul that goes on to do what `reader` does with its input at `position`. With `both`, it also gives its
 /// old result.
 fn fuse(matmul: &Node, reader: &Node, position: usize, both: bool) -> Result<Option<Node>> {
-    let (Some(op), Some(next)) = (matmul.call.op_as::<Matmul>(), reader.call.op_as::<Elementwise>()) else {
-        return Ok(None);
-    };
+    let (op, fp8) = (matmul.call.op_as::<Matmul>(), matmul.call.op_as::<Fp8Matmul>());
+    // An fp8 matmul takes one addend, and nothing else.
+    let takes_it = op.is_some()
+        || fp8.is_some() && matmul.call.inputs().iter().all(|view| view.rank() < 3) && is_addition(reader);
+    let Some(next) = reader.call.op_as::<Elementwise>().filter(|_| takes_it) else { return Ok(None) };
     let ([output], [result]) = (matmul.call.outputs(), reader.call.outputs()) else { return Ok(None) };
     // Each operand then has the matmul's elements in the matmul's order.
     let is_alike =
@@ -69,8 +72,16 @@ fn fuse(matmul: &Node, reader: &Node, position: usize, both: bool) -> Result<Opt
         views.extend(extra.view.reshape(output.shape())?);
         inputs.push(extra.value);
     }
-    let op = op.then(&matmul.call, (next, reader.call.inputs()), position, both);
-    let call = Call::new(Arc::new(op), views, matmul.call.caller())?;
+    let op: Arc<dyn Op> = match op {
+        Some(op) => Arc::new(op.then(&matmul.call, (next, reader.call.inputs()), position, both)),
+        None => Arc::new(*fp8.expect("it is one of the two")),
+    };
+    let call = Call::new(op, views, matmul.call.caller())?;
     let results = reader.results.iter().chain(matmul.results.iter().filter(|_| both)).copied().collect();
-    Ok(Matmul::is_one_launch(&call).then(|| Node { call, inputs, results, ..matmul.clone() }))
+    Ok((fp8.is_some() || Matmul::is_one_launch(&call)).then(|| Node {
+        call,
+        inputs,
+        results,
+        ..matmul.clone()
+    }))
 }

@@ -12,10 +12,8 @@ use hotloop_kernels::ops::matmul::{Fp8Matmul, Matmul};
 use hotloop_kernels::{DType, View};
 use rustc_hash::FxHashMap;
 
-use super::matmul_sums::is_addition;
-use crate::region::{Phase, Region};
+use crate::region::Phase;
 use crate::step::list::{List, Node, Operand, ValueId};
-use crate::step::regroup::REACH;
 use crate::step::rewrite::{Rewriter, rewrite};
 
 /// The casts cost in line with the matrices' areas, and the gain is in line with the product of the three sizes. On an H100
@@ -23,6 +21,8 @@ use crate::step::rewrite::{Rewriter, rewrite};
 const BREAK_EVEN: f64 = 800.0;
 /// Below this product, the casts' launches cost more than is gained.
 const SMALLEST: f64 = (1u64 << 34) as f64;
+/// Fast accumulation keeps about 14 bits, so its error grows with the length of the sum.
+const LONGEST_FAST_SUM: usize = 1 << 15;
 /// A fused kernel holds a row in registers, so longer rows are cut for their maxima.
 const LONGEST_ROW: usize = 7168;
 
@@ -52,22 +52,12 @@ pub(super) fn run(list: List, target: Option<Target>, is_forced: bool) -> Result
         layouts.entry(stored).or_default()[layout] = true;
     }
 
-    // The matmuls that wait for the addition which they take in, by their result.
-    let (mut casts, mut waiting) = (FxHashMap::<Stored, Cast>::default(), FxHashMap::default());
-    let mut index = 0;
+    let mut casts = FxHashMap::<Stored, Cast>::default();
     rewrite(list, |graph, node| {
-        index += 1;
-        if let Some(side) = node.inputs.iter().rposition(|value| waiting.contains_key(value)) {
-            let [own, other] = [side, 1 - side].map(|side| waiting.remove(&node.inputs[side]));
-            other.into_iter().try_for_each(|(matmul, op, inputs): (Node, _, _)| {
-                graph.emit(&matmul).push_into(op, inputs, &matmul.results)
-            })?;
-            let (matmul, op, mut inputs): (Node, Fp8Matmul, Vec<_>) = own.expect("it was found");
-            inputs.push(Operand { value: node.inputs[1 - side], view: matmul.call.outputs()[0].clone() });
-            let region = Region::of_all([node.region, matmul.region].into_iter());
-            return graph.emit(&Node { region, ..matmul }).push_into(op, inputs, &node.results);
-        }
         let Some(operands) = chosen(&node) else { return graph.keep(node) };
+        // A weight's gradient sums over the batch, whose terms need not cancel as those over a layer's width do.
+        let is_weight_gradient = node.region.phase == Phase::Backward && operands[0].1 == 1;
+        let fast_accumulation = !is_weight_gradient && node.call.inputs()[0].shape()[2] <= LONGEST_FAST_SUM;
         let (mut inputs, mut scales, mut formats) = (Vec::new(), Vec::new(), Vec::new());
         for (stored, layout) in operands {
             if !casts.contains_key(&stored) {
@@ -86,14 +76,7 @@ pub(super) fn run(list: List, target: Option<Target>, is_forced: bool) -> Result
             return graph.keep(node);
         }
         inputs.extend(scales.into_iter().chain(node.operands().split_off(2)));
-        let op = Fp8Matmul {
-            formats: [formats[0], formats[1]],
-            fast_accumulation: node.region.phase == Phase::Forward,
-        };
-        if is_only_added(graph, &node, index) {
-            waiting.insert(node.results[0], (node, op, inputs));
-            return Ok(());
-        }
+        let op = Fp8Matmul { formats: [formats[0], formats[1]], fast_accumulation };
         graph.emit(&node).push_into(op, inputs, &node.results)
     })
 }
@@ -141,18 +124,6 @@ fn logits(list: &List) -> Vec<bool> {
     list.nodes.iter().rev().filter(passes_on).for_each(|node| spread(node.outputs(), node.operands()));
     list.nodes.iter().filter(passes_on).for_each(|node| spread(node.operands(), node.outputs()));
     marks
-}
-
-/// Whether all that reads the result of `matmul`, whose number is below `index`, is an addition that it can take in.
-fn is_only_added(graph: &Rewriter, matmul: &Node, index: usize) -> bool {
-    let (&[reader], product) = (graph.uses(matmul.results[0]), &matmul.call.outputs()[0]) else {
-        return false;
-    };
-    let is_alike = |view: &View| view.dtype() == product.dtype() && view.len() == product.len();
-    graph.pending(reader).is_some_and(|node| {
-        let is_near = reader - index < REACH && node.region.phase == matmul.region.phase;
-        is_near && is_addition(node) && node.call.inputs().iter().chain(node.call.outputs()).all(is_alike)
-    })
 }
 
 /// Emits the cast of a matrix that `matmul` is the first to read.

@@ -2,11 +2,12 @@
 //! their results as its epilogue, two of them as a gated pair, and those that share an operand in one launch.
 
 use hotloop_hl::Result;
+use hotloop_kernels::Op;
 use hotloop_kernels::ops::elementwise::Elementwise;
-use hotloop_kernels::ops::matmul::Matmul;
-use hotloop_kernels::ops::matmul::fused::{FusedMatmul, Output, Segment};
+use hotloop_kernels::ops::fp8::Quantize;
+use hotloop_kernels::ops::matmul::fused::{FusedMatmul, Output, Segment, Summary};
+use hotloop_kernels::ops::matmul::{Fp8Matmul, Matmul};
 use hotloop_kernels::ops::update::Clip;
-use hotloop_kernels::{Op, View};
 use rustc_hash::FxHashMap;
 
 use crate::step::list::{Emitter, List, Node, Operand, ValueId};
@@ -19,6 +20,8 @@ const FEWEST_FLOPS: u64 = 1 << 32;
 /// What one more launch costs in microseconds, and the bytes that an expression moves in one.
 const LAUNCH: f64 = 2.5;
 const BYTES: f64 = 2.7e6;
+
+type Summaries<T> = FxHashMap<(ValueId, Summary), T>;
 
 /// The GPU that the GEMM is planned for.
 #[derive(Clone, Copy)]
@@ -42,11 +45,11 @@ impl Hopper {
         Some(LAUNCH + FusedMatmul::microseconds(segments, self.multiprocessors)?)
     }
 
-    /// Appends the launch, and what finishes its sums. Returns what has the norm of each value that asked for that.
-    pub(super) fn emit(self, to: &mut Emitter, segments: &[Segment]) -> Result<Vec<(ValueId, Operand)>> {
+    /// Appends the launch, and what finishes its sums. Returns the summaries that were asked for.
+    pub(super) fn emit(self, to: &mut Emitter, segments: &[Segment]) -> Result<Summaries<Operand>> {
         let (op, reads) = FusedMatmul::new(segments, self.multiprocessors, self.tiles);
         let views = op.outputs(&Vec::from_iter(reads.iter().map(|read| read.1.clone())))?;
-        let (mut results, mut sums, mut norms) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut results, mut sums, mut summaries) = (Vec::new(), Vec::new(), Summaries::default());
         for ((value, kind), view) in
             segments.iter().flat_map(Segment::results).zip(op.output_kinds()).zip(views)
         {
@@ -55,12 +58,12 @@ impl Hopper {
             match kind {
                 Output::Whole => {}
                 Output::Parts(sum) => sums.push((sum, output, value)),
-                Output::Norms => norms.push((value, output)),
+                Output::Summary(summary) => _ = summaries.insert((value, summary), output),
             }
         }
         to.push_into(op, reads.into_iter().map(|(value, view)| Operand { value, view }).collect(), &results)?;
         sums.into_iter().try_for_each(|(sum, parts, value)| to.push_into(sum, vec![parts], &[value]))?;
-        Ok(norms)
+        Ok(summaries)
     }
 }
 
@@ -76,43 +79,63 @@ struct Group {
 struct Planner<'a> {
     graph: &'a Regrouping,
     hopper: Hopper,
-    /// The gradients that clipping would read once more for their norm.
-    normed: &'a FxHashMap<ValueId, View>,
+    /// The bytes of each value that would be read once more for a summary.
+    wanted: &'a Summaries<usize>,
+}
+
+/// The summaries that `node` can do with: each with the position of the input that it would replace, and of the one that it
+/// is of. Clipping takes a gradient's norms for the gradient, and a cast to fp8 takes any maxima.
+fn summaries_for(node: &Node) -> Vec<(Summary, usize, usize)> {
+    if node.call.op_as::<Clip>().is_some() {
+        // The first input is a factor.
+        return (1..node.inputs.len()).map(|position| (Summary::Norms, position, position)).collect();
+    }
+    let is_cast = node.call.op_as::<Quantize>().is_some() && node.inputs.len() == 2;
+    Vec::from_iter(is_cast.then_some((Summary::Maxima, 1, 0)))
+}
+
+pub(super) fn is_matmul(Node { call, .. }: &Node) -> bool {
+    call.op_as::<Matmul>().is_some()
+        || call.op_as::<FusedMatmul>().is_some()
+        || call.op_as::<Fp8Matmul>().is_some()
 }
 
 pub(super) fn run(list: List, hopper: Hopper) -> Result<List> {
-    let is_matmul = |node: &Node| {
+    let starts = |node: &Node| {
         let is_large = || hopper.is_forced || node.call.cost().flops >= FEWEST_FLOPS;
-        (node.call.op_as::<Matmul>().is_some() || node.call.op_as::<FusedMatmul>().is_some()) && is_large()
+        is_matmul(node) && is_large()
     };
-    if !list.nodes.iter().any(is_matmul) {
+    if !list.nodes.iter().any(starts) {
         return Ok(list);
     }
-    // The first input of a norm is a factor.
-    let norm_inputs = list
-        .nodes
-        .iter()
-        .filter(|node| node.call.op_as::<Clip>().is_some())
-        .flat_map(|node| node.inputs.iter().zip(node.call.inputs()).skip(1));
-    let whole = norm_inputs.filter(|&(&value, view)| view.distinct_bytes() == list.values[value].len);
-    let normed = FxHashMap::from_iter(whole.map(|(&value, view)| (value, view.clone())));
-    let mut norms = FxHashMap::default();
-    let list = regroup(list, is_matmul, |graph, index| {
-        let Some((members, segments)) = (Planner { graph, hopper, normed: &normed }).launch(index) else {
+    let lens = Vec::from_iter(list.values.iter().map(|value| value.len));
+    // Only a summary of the whole value stands for what a node reads.
+    let requests = |node: &Node| {
+        let mut all = summaries_for(node);
+        all.retain(|&(_, _, of)| lens.get(node.inputs[of]) == Some(&node.call.inputs()[of].distinct_bytes()));
+        Vec::from_iter(all.into_iter().map(|(summary, position, of)| ((node.inputs[of], summary), position)))
+    };
+    let wanted =
+        Summaries::from_iter(list.nodes.iter().flat_map(requests).map(|(key, _)| (key, lens[key.0])));
+    let mut found = Summaries::default();
+    let list = regroup(list, starts, |graph, index| {
+        let Some((members, segments)) = (Planner { graph, hopper, wanted: &wanted }).launch(index) else {
             return Ok(());
         };
-        graph.join(&members, |to| hopper.emit(to, &segments).map(|own| norms.extend(own)))
+        graph.join(&members, |to| hopper.emit(to, &segments).map(|own| found.extend(own)))
     })?;
-    if norms.is_empty() {
+    if found.is_empty() {
         return Ok(list);
     }
     rewrite(list, |graph, node| {
-        let Some(op) = node.call.op_as::<Clip>() else { return graph.keep(node) };
-        let mut operands = node.operands();
-        for operand in operands.iter_mut().skip(1).filter(|own| normed.get(&own.value) == Some(&own.view)) {
-            *operand = norms.get(&operand.value).unwrap_or(operand).clone();
+        let (requests, mut operands) = (requests(&node), node.operands());
+        if !requests.iter().any(|(key, _)| found.contains_key(key)) {
+            return graph.keep(node);
         }
-        graph.emit(&node).push_into(*op, operands, &node.results)
+        for (key, position) in requests {
+            operands[position] = found.get(&key).unwrap_or(&operands[position]).clone();
+        }
+        graph.emit(&node).repeat_into(operands, &node.results)
     })
 }
 
@@ -153,7 +176,7 @@ impl Planner<'_> {
         let segment = Segment::of(node.member()).filter(|own| self.hopper.is_large(own))?;
         let own = self.hopper.time(std::slice::from_ref(&segment))?;
         let library = || Some(LAUNCH + segment.library_microseconds(self.hopper.multiprocessors)?);
-        let matmuls = if node.call.op_as::<Matmul>().is_some() { library()? } else { own };
+        let matmuls = if node.call.op_as::<FusedMatmul>().is_some() { own } else { library()? };
         Some(Group { members: vec![index], segment, matmuls })
     }
 
@@ -178,9 +201,8 @@ impl Planner<'_> {
                 node.call.op_as::<Elementwise>().is_some()
                     && node.region.phase == graph.node(first).region.phase
             };
-            let Some(node) =
-                graph.free(index).filter(is_expression).filter(|_| !grown.members.contains(&index))
-            else {
+            let is_new = |node: &&Node| !grown.members.contains(&index) && !self.finds_maxima(node);
+            let Some(node) = graph.free(index).filter(is_expression).filter(is_new) else {
                 continue;
             };
             graph.may_join(index, first).then_some(())?;
@@ -198,12 +220,28 @@ impl Planner<'_> {
         (grown.members.len() > group.members.len() && graph.can_join(&grown.members)).then_some(grown)
     }
 
-    /// The segment with only the results that are read outside the group, and the norms of gradients among them.
+    /// Whether `node` only finds the maxima for a cast, so that a summary makes it needless.
+    fn finds_maxima(&self, node: &Node) -> bool {
+        let Some(&[reader]) = node.results.first().map(|&value| self.graph.uses(value)) else { return false };
+        self.graph.free(reader).is_some_and(|cast| {
+            cast.call.op_as::<Quantize>().is_some()
+                && cast.inputs[..] == [&node.inputs[..], &node.results].concat()
+        })
+    }
+
+    /// The summaries that are wanted of the results of `segment`, with the bytes that each spares.
+    fn summaries(&self, segment: &Segment) -> impl Iterator<Item = (ValueId, Summary, usize)> {
+        let all =
+            segment.results().flat_map(|value| [Summary::Norms, Summary::Maxima].map(|own| (value, own)));
+        all.filter_map(|key| Some((key.0, key.1, *self.wanted.get(&key)?)))
+    }
+
+    /// The segment with only the results that are read outside the group, and their summaries.
     fn finished(&self, Group { members, segment, .. }: &Group) -> Segment {
         let needed =
             segment.keeping(|value| self.graph.uses(value).iter().any(|reader| !members.contains(reader)));
-        let normed = needed.results().filter(|value| self.normed.contains_key(value));
-        normed.fold(needed.clone(), |own, value| own.with_norms(value).unwrap_or(own))
+        self.summaries(&needed)
+            .fold(needed.clone(), |own, (value, summary, _)| own.with_summary(value, summary).unwrap_or(own))
     }
 
     fn together(&self, group: &Group) -> Option<f64> {
@@ -213,7 +251,8 @@ impl Planner<'_> {
     /// The time of the members as they are.
     fn apart(&self, Group { members, segment, matmuls }: &Group) -> f64 {
         let reduces = |index: &usize| {
-            let op = self.graph.free(*index).and_then(|node| node.call.op_as::<Elementwise>());
+            let node = self.graph.free(*index).filter(|node| !self.finds_maxima(node));
+            let op = node.and_then(|node| node.call.op_as::<Elementwise>());
             !members.contains(index) && op.is_some_and(Elementwise::reduces)
         };
         let time = |node: &Node| match self.graph.uses(node.results[0]).iter().any(reduces) {
@@ -222,10 +261,12 @@ impl Planner<'_> {
             false => LAUNCH + node.call.cost().bytes as f64 / BYTES,
         };
         let nodes = members.iter().map(|&index| self.graph.node(index));
-        let normed: usize =
-            segment.results().filter_map(|value| self.normed.get(&value)).map(View::distinct_bytes).sum();
+        // An expression's kernel would find the maxima of its result as it goes.
+        let is_matmuls = |value| self.graph.writer(value).is_some_and(|own| is_matmul(self.graph.node(own)));
+        let spared =
+            self.summaries(segment).filter(|&(value, own, _)| own == Summary::Norms || is_matmuls(value));
         matmuls
-            + normed as f64 / BYTES
+            + spared.map(|own| own.2).sum::<usize>() as f64 / BYTES
             + nodes.filter(|node| node.call.op_as::<Elementwise>().is_some()).map(time).sum::<f64>()
     }
 }

@@ -1,14 +1,11 @@
 //! Makes one GEMM of a sum of matmuls, whose inner axes then run on one after the other: a LoRA update with the large
 //! matmul beside it, or the input's gradient through Q, K and V.
 
-use std::sync::Arc;
-
 use hotloop_hl::Result;
-use hotloop_kernels::ops::elementwise::fused::Member;
 use hotloop_kernels::ops::elementwise::{Builder, Elementwise};
 use hotloop_kernels::ops::matmul::Matmul;
-use hotloop_kernels::ops::matmul::fused::Segment;
-use hotloop_kernels::{Call, DType, View};
+use hotloop_kernels::ops::matmul::fused::{Pair, Segment};
+use hotloop_kernels::{DType, View};
 use rustc_hash::FxHashMap;
 
 use super::gemm::Hopper;
@@ -22,7 +19,7 @@ const MOST_EXTRAS: usize = 4;
 /// What a value is the sum of.
 struct Sum {
     /// The longest first.
-    matmuls: Vec<Node>,
+    matmuls: Vec<(Node, Pair)>,
     /// They broadcast to the product's shape.
     extras: Vec<Operand>,
     /// The number of its first node.
@@ -43,16 +40,17 @@ pub(super) fn run(list: List, hopper: Hopper) -> Result<List> {
         let Some(mut sum) = Sum::of_matmul(&node, index).or_else(|| Sum::of_parts(parts, &node)) else {
             return graph.keep(node);
         };
-        sum.matmuls.sort_by_key(|own| std::cmp::Reverse(own.call.inputs()[0].shape()[2]));
+        sum.matmuls.sort_by_key(|(_, pair)| std::cmp::Reverse(pair.inner()));
         let (result, is_merged) = (node.results[0], sum.matmuls.len() > 1);
         let segment = is_merged.then(|| sum.segment(&node)).flatten();
         let segment = segment.filter(|own| hopper.time(std::slice::from_ref(own)).is_some());
         // What it stands for is left dead.
         match segment.as_ref().filter(|own| hopper.is_large(own)) {
             Some(segment) => {
-                let region = Region::of_all([&node].into_iter().chain(&sum.matmuls).map(|own| own.region));
+                let regions = sum.matmuls.iter().map(|own| own.0.region);
+                let region = Region::of_all([node.region].into_iter().chain(regions));
                 hopper.emit(
-                    &mut graph.emit(&Node { region, ..sum.matmuls[0].clone() }),
+                    &mut graph.emit(&Node { region, ..sum.matmuls[0].0.clone() }),
                     std::slice::from_ref(segment),
                 )?;
             }
@@ -78,18 +76,19 @@ pub(super) fn is_addition(Node { call, inputs, .. }: &Node) -> bool {
 }
 
 impl Sum {
-    /// A 16-bit matmul that at most adds a bias.
+    /// A matmul in 16 bits or fp8 that at most adds a bias.
     fn of_matmul(node: &Node, since: usize) -> Option<Sum> {
-        let (op, views) = (node.call.op_as::<Matmul>()?, node.call.inputs());
-        let is_narrow = views[0].dtype() != DType::F32 && views[0].shape()[0] == 1;
-        let is_plain = is_narrow && op.only_adds(&node.call);
-        is_plain.then(|| Sum { matmuls: vec![node.clone()], extras: node.operands().split_off(2), since })
+        let ((pair, first), call) = (Pair::of(node.member())?, &node.call);
+        let is_narrow = call.inputs()[0].dtype() != DType::F32 && call.outputs()[0].shape()[0] == 1;
+        let is_plain = is_narrow && call.op_as::<Matmul>().is_none_or(|op| op.only_adds(call));
+        let extras = node.operands().split_off(first);
+        is_plain.then(|| Sum { matmuls: vec![(node.clone(), pair)], extras, since })
     }
 
     /// The sum of other sums and of operands, which `addition` adds.
     fn of_parts(parts: Vec<Result<Sum, Operand>>, addition: &Node) -> Option<Sum> {
         let first = parts.iter().find_map(|part| part.as_ref().ok())?;
-        let (product, since) = (first.matmuls[0].call.outputs()[0].clone(), first.since);
+        let (product, since) = (first.matmuls[0].0.call.outputs()[0].clone(), first.since);
         let mut all = Sum { matmuls: Vec::new(), extras: Vec::new(), since };
         for part in parts {
             match part {
@@ -104,8 +103,9 @@ impl Sum {
                 }
             }
         }
-        let is_alike =
-            |own: &Node| own.call.outputs()[0] == product && own.region.phase == addition.region.phase;
+        let is_alike = |(own, _): &(Node, Pair)| {
+            own.call.outputs()[0] == product && own.region.phase == addition.region.phase
+        };
         let fits = addition.call.outputs()[0].len() == product.len() && all.extras.len() <= MOST_EXTRAS;
         (fits && all.matmuls.iter().all(is_alike)).then_some(all)
     }
@@ -114,11 +114,8 @@ impl Sum {
     fn segment(&self, addition: &Node) -> Option<Segment> {
         let extras = self.extras.iter().map(|extra| extra.view.dtype());
         let op = Matmul::summing(extras, addition.call.outputs()[0].dtype(), false);
-        let operands = self.matmuls[0].operands().into_iter().take(2).chain(self.extras.iter().cloned());
-        let (inputs, views): (Vec<_>, _) = operands.map(|own| (own.value, own.view)).unzip();
-        let call = Call::new(Arc::new(op), views, addition.call.caller()).ok()?;
-        let pair = |node: &Node| [0, 1].map(|side| (node.inputs[side], node.call.inputs()[side].clone()));
-        Segment::of(Member { call: &call, inputs: &inputs, results: &addition.results })?
-            .plus(self.matmuls[1..].iter().map(pair))
+        let extras = Vec::from_iter(self.extras.iter().map(|extra| (extra.value, extra.view.clone())));
+        let mut pairs = self.matmuls.iter().map(|own| own.1.clone());
+        Segment::new(pairs.next()?, &op, &extras, &addition.results)?.plus(pairs)
     }
 }

@@ -1,24 +1,19 @@
-// Each block adds up all parts of some columns of one of the SUMS, in a fixed order. ACROSS threads side by side take V columns
+// Each block adds up all parts of some columns of one sum, in a fixed order. ACROSS threads side by side take V columns
 // each, and load BATCH parts before they add any.
 
 struct Vector {
     const f32 *parts;
     void *to;
     // `type` is 0 for f32, 1 for bf16 and 2 for f16.
-    u32 first_block, type, count, width;
+    u32 type, count, width;
     u64 stride;
 };
 
-struct Arguments {
-    Vector sums[SUMS];
-};
-
-KERNEL(THREADS) sum_parts(const __grid_constant__ Arguments a) {
+KERNEL(THREADS) sum_parts(const __grid_constant__ Jobs<Vector> jobs) {
     constexpr int COLUMNS = ACROSS * V, LANES = THREADS / ACROSS;
-    u32 which = 0;
-    UNROLL for (u32 gap = SUMS / 2; gap > 0; gap /= 2) which += a.sums[which + gap].first_block <= blockIdx.x ? gap : 0;
-    const Vector &sum = a.sums[which];
-    const u32 left = (blockIdx.x - sum.first_block) * COLUMNS, within = threadIdx.x % ACROSS * V;
+    u32 block;
+    const Vector &sum = jobs.own(block);
+    const u32 left = block * COLUMNS, within = threadIdx.x % ACROSS * V;
     const u32 count = left + within < sum.width ? sum.count : 0;
     f32 totals[V] = {};
     pdl_wait();

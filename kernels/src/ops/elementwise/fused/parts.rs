@@ -5,7 +5,7 @@ use hotloop_hl::{Result, ensure};
 
 use crate::cpu::convert::Floats;
 use crate::cpu::slice;
-use crate::cuda::launches::{Launches, Place, Shape, Structure};
+use crate::cuda::launches::{Job, Launches, Place, Structure};
 use crate::cuda::{Compiler, Source, THREADS, float_code, row_vector};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
 
@@ -108,33 +108,21 @@ unsafe impl Op for SumParts {
         let enough = (vector * resident).div_ceil(all_columns);
         // A block's columns fill a sector of 32 bytes at least.
         let lanes = longest.div_ceil(BATCH).min(enough).next_power_of_two().clamp(8, THREADS * vector / 8);
-        let (columns, sums) = (THREADS / lanes * vector, vectors.len().next_power_of_two());
-
-        let (mut argument, mut blocks) = (Structure::default(), 0);
-        for (output, (vector, dtype)) in vectors.iter().zip(&self.types).enumerate() {
-            argument = argument
-                .address(Place::InputAt(vector.input, 4 * vector.start))
-                .address(Place::Output(output, 0));
-            argument = argument
-                .halves(&[blocks, float_code(*dtype), vector.count, vector.width])
-                .words(&[vector.stride]);
-            blocks += vector.width.div_ceil(columns);
-        }
-        // The kernel searches a table whose length is a power of two, and no block reaches these entries.
-        let argument = (vectors.len()..sums).fold(argument, |fields, _| fields.words(&[0, 0, blocks, 0, 0]));
-        let constants = [
-            ("THREADS", THREADS),
-            ("ACROSS", THREADS / lanes),
-            ("V", vector),
-            ("SUMS", sums),
-            ("BATCH", BATCH),
-        ];
+        let job = |(output, (own, dtype)): (usize, (&Vector, &DType))| {
+            let fields = Structure::default()
+                .address(Place::InputAt(own.input, 4 * own.start))
+                .address(Place::Output(output, 0))
+                .halves(&[float_code(*dtype), own.count, own.width])
+                .words(&[own.stride]);
+            Job { blocks: own.width.div_ceil(THREADS / lanes * vector), fields }
+        };
+        let jobs = vectors.iter().zip(&self.types).enumerate().map(job).collect();
+        let constants = [("THREADS", THREADS), ("ACROSS", THREADS / lanes), ("V", vector), ("BATCH", BATCH)];
         let source =
             constants.iter().fold(Source::new(), |source, (name, value)| source.constant(name, value));
-        let (mut launches, shape) =
-            (Launches::new(compiler), Shape { blocks, threads: THREADS, shared_bytes: 0 });
-        launches.push(&source.text(include_str!("parts.cu")), "sum_parts", shape, argument)?;
-        // SAFETY: the structure mirrors the kernel's `Arguments`, and describes the call's views.
+        let mut launches = Launches::new(compiler);
+        launches.push_jobs((&source, include_str!("parts.cu")), "sum_parts", THREADS, jobs)?;
+        // SAFETY: each job mirrors the kernel's `Vector`, and describes the call's views.
         Ok(unsafe { launches.into_plan() })
     }
 }

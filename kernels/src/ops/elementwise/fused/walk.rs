@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Member;
 use crate::ops::elementwise::printer::divisor_word;
-use crate::ops::elementwise::{Combine, Elementwise};
+use crate::ops::elementwise::{Access, Combine, Elementwise};
 use crate::{Call, Dims, View};
 
 /// The kernel's word for each length that rows are divided by, so that equal divisions are made once.
@@ -27,6 +27,17 @@ pub(crate) struct Walk {
 impl Walk {
     pub fn inner(&self) -> (usize, usize) {
         self.columns[0]
+    }
+
+    /// How a thread gets `vector` neighbouring elements of one row.
+    pub fn access(&self, vector: usize) -> Access {
+        let (len, stride) = self.inner();
+        let outer = self.rows.iter().chain(&self.columns[1..]).fold(self.offset, |bits, run| bits | run.1);
+        match stride {
+            0 if len.is_multiple_of(vector) => Access::Same,
+            1 if (len | outer).is_multiple_of(vector) => Access::Packed,
+            _ => Access::Strided,
+        }
     }
 
     /// Whether each row has one element.

@@ -1,22 +1,65 @@
 //! The CPU plan of a fused matmul: each segment's products into the workspace, and then its epilogue.
 
+use std::panic::Location;
+use std::sync::Arc;
+
+use half::bf16;
 use hotloop_hl::Result;
 
 use super::super::Matrix;
 use super::super::cpu::{Operand, multiply};
-use super::segment::{Axis, Kind, Segment, Source};
-use super::tiling::TILE_ROWS;
+use super::pair::Factor;
+use super::segment::{Axis, Kind, Segment, Source, Summary};
+use super::tiling::{STRIP_ROWS, TILE_ROWS};
 use crate::cpu::{slice, slice_mut};
 use crate::op::Scratch;
 use crate::ops::elementwise::{self, Builder, Elementwise};
-use crate::{CpuFrame, CpuPlan, DType, Op, View};
+use crate::ops::fp8::Recode;
+use crate::{Call, CpuFrame, CpuPlan, DType, Op, View, Views};
 
 /// One pair's share of one product.
 struct Share {
     product: usize,
     inner: usize,
-    /// With their positions among the inputs.
-    operands: [(usize, Operand); 2],
+    operands: [Widened; 2],
+}
+
+/// A factor as f32.
+struct Widened {
+    /// Those of its codes and their scale, or of its floats.
+    positions: Vec<usize>,
+    /// For codes: where their values lie in the workspace, and what puts them there.
+    decode: Option<(usize, CpuPlan)>,
+    operand: Operand,
+}
+
+impl Widened {
+    fn new(Factor { matrix: (position, view), codes }: &Factor, scratch: &mut Scratch) -> Result<Widened> {
+        let Some((format, (scale, scale_view))) = codes else {
+            return Ok(Widened {
+                positions: vec![*position],
+                decode: None,
+                operand: Operand::new(view, scratch)?,
+            });
+        };
+        let inputs = [View::dense(DType::U8, &[view.len()])?, scale_view.clone()];
+        let call = Call::new(Arc::new(Recode(*format)), Views::from(&inputs[..]), Location::caller())?;
+        let values = view.packed_as(DType::Bf16)?;
+        let decode = Some((scratch.take(values.byte_end()), Recode(*format).prepare_cpu(&call)?));
+        Ok(Widened { positions: vec![*position, *scale], decode, operand: Operand::new(&values, scratch)? })
+    }
+
+    /// # Safety
+    /// The frame is that of the operation.
+    unsafe fn matrix(&self, frame: &CpuFrame) -> Result<Matrix> {
+        let inputs = Vec::from_iter(self.positions.iter().map(|&position| frame.inputs[position]));
+        // SAFETY: these are the factor's inputs, and its own parts of the workspace.
+        unsafe {
+            let Some((offset, decode)) = &self.decode else { return self.operand.widened(frame, inputs[0]) };
+            decode.run(&frame.part(&inputs, &[frame.workspace + offset], 0))?;
+            self.operand.widened(frame, frame.workspace + offset)
+        }
+    }
 }
 
 struct Plan {
@@ -63,8 +106,7 @@ impl Plan {
             for (product, b) in pair.b.iter().enumerate().filter_map(|(which, b)| Some((which, b.as_ref()?)))
             {
                 let mut own = Scratch { len: start };
-                let operands =
-                    [(pair.a.0, Operand::new(&pair.a.1, &mut own)?), (b.0, Operand::new(&b.1, &mut own)?)];
+                let operands = [Widened::new(&pair.a, &mut own)?, Widened::new(b, &mut own)?];
                 shares.push(Share { product, inner: pair.inner(), operands });
                 scratch.len = scratch.len.max(own.len);
             }
@@ -93,8 +135,7 @@ impl Plan {
                 let (out, add) = (Matrix::rows(products[*product], columns), written[*product] > 0);
                 // SAFETY: the operands are these inputs, and the product is the caller's promise.
                 unsafe {
-                    let (a, b) =
-                        (a.1.widened(frame, frame.inputs[a.0])?, b.1.widened(frame, frame.inputs[b.0])?);
+                    let (a, b) = (a.matrix(frame)?, b.matrix(frame)?);
                     multiply([live_rows, columns, k], out, add, a, b, frame.in_pool);
                 }
                 written[*product] = live_rows * columns;
@@ -151,12 +192,20 @@ impl Plan {
                     continue;
                 }
                 for (piece, terms) in terms.chunks(self.segment.piece_columns()).enumerate() {
+                    if kind == Kind::Summary(Summary::Maxima) {
+                        let part = &mut parts[piece * rows.div_ceil(STRIP_ROWS) + row / STRIP_ROWS];
+                        // The bits of magnitudes order as they do, with NaN above all.
+                        let bits = terms.iter().map(|&term| bf16::from_f32(term).to_f32().abs().to_bits());
+                        *part = f32::from_bits(bits.fold(part.to_bits(), u32::max));
+                        continue;
+                    }
                     let norm = || match terms.iter().map(|&term| f64::from(term).powi(2)).sum::<f64>().sqrt()
                     {
                         norm if norm.is_finite() => norm.min(f32::MAX.into()) as f32,
                         norm => norm as f32,
                     };
-                    parts[piece * rows + row] = if kind == Kind::Norms { norm() } else { terms.iter().sum() };
+                    parts[piece * rows + row] =
+                        if kind == Kind::RowSum { terms.iter().sum() } else { norm() };
                 }
             }
         }

@@ -6,11 +6,13 @@ use hotloop_hl::cuda::TensorMap;
 use super::super::Storage;
 use super::epilogue::{Params, generate};
 use super::layout::Layout;
-use super::segment::{Axis, Pair, Read, Segment};
-use super::tiling::{PANEL, STEP, TILE_ROWS, Tiling};
+use super::pair::{Factor, Pair};
+use super::segment::{Axis, Segment};
+use super::tiling::{PANEL, STEP, STRIP_ROWS, TILE_ROWS, Tiling};
 use crate::cuda::launches::{Launches, Place, Shape, Structure};
 use crate::cuda::{Compiler, HOPPER_SHARED, HOPPER_SOURCE, Source, TILE_SOURCE, WARPGROUP};
 use crate::ops::elementwise::printer::with_functions;
+use crate::ops::fp8::Fp8;
 use crate::{CudaPlan, DType};
 
 /// What the stages and the slots may take, in boxes of 8 KB.
@@ -23,10 +25,12 @@ fn matrix_map([lines, len]: [usize; 2], leading: usize, rows: u32) -> TensorMap 
     TensorMap { sizes: [len as u64, lines as u64, 1, 1], strides: [2 * leading as u64; 3], rows, planes: 1 }
 }
 
-fn with_operand(fields: Structure, (position, view): &Read) -> Structure {
+/// Two fp8 codes move as one element.
+fn with_operand(fields: Structure, Factor { matrix: (position, view), .. }: &Factor) -> Structure {
     let Storage { transposed, leading } = Storage::of(view).expect("the layout has accepted it");
-    let sizes = if transposed { [2, 1] } else { [1, 2] }.map(|axis| view.shape()[axis]);
-    fields.tensor_map(Place::Input(*position), matrix_map(sizes, leading, 64))
+    let [lines, len] = if transposed { [2, 1] } else { [1, 2] }.map(|axis| view.shape()[axis]);
+    let [len, leading] = [len, leading].map(|elements| elements * view.dtype().size() / 2);
+    fields.tensor_map(Place::Input(*position), matrix_map([lines, len], leading, 64))
 }
 
 /// The TMA descriptors of the operands, and with `is_direct` of the results.
@@ -39,8 +43,21 @@ fn maps(segments: &[Segment], is_direct: bool) -> Structure {
     }
     segments.iter().filter(|_| is_direct).fold(fields, |fields, own| {
         let len = own.sizes[1] * own.product.size() / 2;
-        fields.tensor_map(Place::Output(own.results[0].0, 0), matrix_map([own.sizes[0], len], len, 32))
+        fields.tensor_map(
+            Place::Output(own.results[0].0, 0),
+            matrix_map([own.sizes[0], len], len, STRIP_ROWS as u32),
+        )
     })
+}
+
+/// The addresses of the fp8 operands' scales, or null where a product has no operand.
+fn scales(segments: &[Segment]) -> Structure {
+    let pairs = segments.iter().flat_map(Segment::ordered_pairs).filter(|pair| pair.is_fp8());
+    let factors = pairs.flat_map(|Pair { a, b }| {
+        [Some(a)].into_iter().chain(b[..segments[0].products()].iter().map(Option::as_ref))
+    });
+    let places = factors.map(|factor| Some(Place::Input(factor?.codes.as_ref()?.1.0)));
+    places.fold(Structure::default(), Structure::address)
 }
 
 /// Where each of these lengths starts, if they are laid end to end.
@@ -54,8 +71,8 @@ fn schedule(segments: &[Segment], layout: &Layout, tiling: &Tiling) -> Structure
     let Tiling { tiles_down, tiles_across, split_tiles, parts, steps, owner_steps, .. } = *tiling;
     let tiles =
         [tiles_down, tiles_across, tiling.band(), tiling.whole_tiles(), split_tiles, parts, tiling.units()];
-    let steps = [steps, owner_steps, steps - pairs.iter().filter(|pair| pair.inner() < STEP).count()];
-    let pair_starts = starts(pairs.iter().map(|pair| pair.inner().div_ceil(STEP)));
+    let steps = [steps, owner_steps, steps - pairs.iter().filter(|pair| pair.is_short()).count()];
+    let pair_starts = starts(pairs.iter().map(|pair| pair.steps()));
     let joined = segments.iter().map(|own| own.tiles(tiling.tile_columns)[usize::from(!layout.is_stacked)]);
     let halves =
         [&[zeros.map_or(0, |own| own.passed)][..], &tiles, &steps, &pair_starts, &starts(joined)].concat();
@@ -71,16 +88,20 @@ fn definitions(segments: &[Segment], layout: &Layout, tiling: &Tiling, is_direct
     let held = pieces.saturating_sub(slots).min(if is_direct { 4 } else { 2 });
     // The accumulators, then the held pieces or room to load a split tile's parts, and the rest.
     let registers = 32 * panels + (16 * held).max(if tiling.parts > 1 { 32 } else { 8 }) + 24;
-    let short = pairs.iter().map(|pair| pair.inner()).filter(|&inner| inner < STEP).max();
+    let short = pairs.iter().filter(|pair| pair.is_short()).map(|pair| pair.inner()).max();
+    let is_e5m2 = |side: usize| pairs[0].factors().nth(side).and_then(Factor::format) == Some(Fp8::E5M2);
     let operands = pairs.iter().flat_map(|pair| &pair.b[..first.products()]);
     let zeros = first.zeros.as_ref().map_or(0, |zeros| if zeros.axis == Axis::Rows { 1 } else { 2 });
     let defines = [
-        ("F16", usize::from(pairs[0].a.1.dtype() == DType::F16)),
+        ("F16", usize::from(first.dtype() == DType::F16)),
         ("A_MN_MAJOR", layout.is_mn_major[0].into()),
         ("B_MN_MAJOR", layout.is_mn_major[1].into()),
         ("SEGMENTS", segments.len()),
         ("STACKED", layout.is_stacked.into()),
         ("PAIRS", pairs.len()),
+        ("FP8_PAIRS", pairs.iter().filter(|pair| pair.is_fp8()).count()),
+        ("A_E5M2", is_e5m2(0).into()),
+        ("B_E5M2", is_e5m2(1).into()),
         ("PRODUCTS", first.products()),
         ("ABSENT", operands.rfold(0, |bits, b| bits << 1 | usize::from(b.is_none()))),
         ("SHORT_STEP", short.map_or(STEP, |inner| inner.next_multiple_of(16))),
@@ -115,6 +136,7 @@ pub(super) fn plan(
     let source = source
         .text(include_str!("functions.cuh"))
         .text(include_str!("schedule.cuh"))
+        .text(include_str!("scales.cuh"))
         .text(include_str!("epilogue.cuh"))
         .text(&generated);
 
@@ -133,7 +155,8 @@ pub(super) fn plan(
             Structure::default().address(arrivals).words(&[tiling.split_tiles]),
         )?;
     }
-    let argument = maps(segments, is_direct).then(&params.fields).address(partials).address(arrivals);
+    let argument = maps(segments, is_direct).then(&scales(segments)).then(&params.fields);
+    let argument = argument.address(partials).address(arrivals);
     let shape = Shape {
         blocks: tiling.units().min(tiling.multiprocessors),
         threads: 4 * WARPGROUP,

@@ -6,9 +6,10 @@
 //
 // Each segment has an `Epilogue` with:
 //
-//     BATCH, SUMS    its rows at a time, and how many column sums it has
+//     BATCH          its rows at a time
+//     SUMS, MAXIMA   how many column sums it has, and how many largest magnitudes
 //     SPAN           the neighbouring pieces that it reads together, as rotary pairs 64 columns apart need
-//     FIRST_WORD     where its rows, its columns and the addresses of its column sums' parts stand in `Params`
+//     FIRST_WORD     where its rows, its columns and the addresses of the parts of those stand in `Params`
 //     Fetched        the inputs of a batch, and `read`, which starts to load those of its row `j`
 //     Products       the same for what it takes from shared memory
 //     hint           asks the L2 cache for one row of a piece of its inputs
@@ -96,6 +97,18 @@ struct Place {
         }
         store_part(parts, norm);
     }
+
+    template <class Value> INLINE void raise(f32 &maximum, Value value) const {
+        f32 raised = maximum;
+        EACH raised = Max()(raised, fabsf(value(i)));
+        maximum = is_inside() ? raised : maximum;
+    }
+
+    // `parts` has a number for each strip, one piece after the other. The bits of magnitudes order as they do, with NaN above all.
+    INLINE void store_maximum(f32 *parts, f32 maximum) const {
+        const u32 bits = __reduce_max_sync(WHOLE_WARP, __float_as_uint((f32)(bf16)maximum) & 0x7FFFFFFF);
+        store_if(is_inside() & lane() == 0, parts + ((u64)(column / PIECE_COLUMNS) * divide_up(rows, STRIP_ROWS) + row / STRIP_ROWS), bits);
+    }
 };
 
 typedef Tile<STRIP_ROWS, PANEL> Slot;
@@ -168,7 +181,7 @@ template <class E> INLINE void finish_tile(const Params &p, Strip &strip, const 
             E::hint(p, min(ahead.row + top + lane(), rows - 1), ahead.column, columns - ahead.column);
 
         const u32 within = (u32)right % (E::SPAN * PIECE_COLUMNS);
-        f32 sums[E::SUMS ? E::SUMS : 1][V] = {};
+        f32 sums[E::SUMS ? E::SUMS : 1][V] = {}, maxima[E::MAXIMA ? E::MAXIMA : 1] = {};
         _Pragma("unroll 1") for (int down = 0; down < STRIP_ROWS; down += 4 * E::BATCH) {
             const typename E::Fetched fetched = next;
             const bool is_last = down + 4 * E::BATCH == STRIP_ROWS;
@@ -176,9 +189,10 @@ template <class E> INLINE void finish_tile(const Params &p, Strip &strip, const 
             if (down == 0 && within == 0) strip.wait<PRODUCTS * E::SPAN>();
             typename E::Products products;
             UNROLL for (int j = 0; j < E::BATCH; j++) products.read(strip, down + 4 * j, within + lane() % 8 * V, j);
-            UNROLL for (int j = 0; j < E::BATCH; j++) E::evaluate(p, first.moved(down + 4 * j, 0), fetched, products, j, sums);
+            UNROLL for (int j = 0; j < E::BATCH; j++) E::evaluate(p, first.moved(down + 4 * j, 0), fetched, products, j, sums, maxima);
         }
         if (within == (E::SPAN - 1) * PIECE_COLUMNS) strip.release<PRODUCTS * E::SPAN>();
         UNROLL for (int sum = 0; sum < E::SUMS; sum++) strip.sum_columns(sums[sum], (f32 *)p.words[E::FIRST_WORD + 2 + sum], first);
+        UNROLL for (int i = 0; i < E::MAXIMA; i++) first.store_maximum((f32 *)p.words[E::FIRST_WORD + 2 + E::SUMS + i], maxima[i]);
     }
 }

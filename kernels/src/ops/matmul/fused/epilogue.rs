@@ -3,11 +3,12 @@
 
 use std::fmt::Write;
 
-use super::layout::{Access, INPUT_REGISTERS};
-use super::segment::{Kind, Segment, Source};
+use super::layout::INPUT_REGISTERS;
+use super::segment::{Kind, Segment, Source, Summary};
 use crate::DType;
 use crate::cuda::c_type;
 use crate::cuda::launches::{Place, Structure};
+use crate::ops::elementwise::Access;
 use crate::ops::elementwise::fused::{Divisors, Walk};
 use crate::ops::elementwise::printer::{Operands, Printed, Value, print};
 
@@ -67,7 +68,7 @@ impl Writer<'_> {
         };
         let Holder { fields, reads } = &mut self.products;
         let _ = writeln!(fields, "Pack<{element}, V> {name}[BATCH];");
-        let _ = match Access::of(walk, self.segment.vector()) {
+        let _ = match walk.access(self.segment.vector()) {
             Access::Packed => writeln!(reads, "strip.read({name}[j], down, {});", at("column")),
             _ => writeln!(reads, "EACH strip.read_one({name}[j].elements[i], down, {});", at("column + i")),
         };
@@ -83,11 +84,11 @@ impl Writer<'_> {
             true => ("1", format!("{name}[0]"), "if (j == 0) "),
             false => ("BATCH", format!("{name}[j]"), ""),
         };
-        let (access, Holder { fields, reads }) = (Access::of(walk, self.segment.vector()), &mut self.fetched);
+        let (access, Holder { fields, reads }) = (walk.access(self.segment.vector()), &mut self.fetched);
         let _ = match access {
             Access::Same => writeln!(reads, "{when}{own} = *({one});"),
             Access::Packed => writeln!(reads, "{when}load_pack({own}, {one});"),
-            Access::Each => writeln!(reads, "{when}EACH {own}.elements[i] = *({each});"),
+            Access::Strided => writeln!(reads, "{when}EACH {own}.elements[i] = *({each});"),
         };
         if access == Access::Same {
             let _ = writeln!(fields, "{element} {name}[{rows}];");
@@ -113,10 +114,10 @@ impl Operands for Writer<'_> {
     fn ramp(&mut self, position: usize) -> Value {
         let walk = &self.segment.walk(&self.segment.epilogue.ramps()[position]);
         let row = format!("{} + {}", self.params.word(walk.offset), self.row_offset(walk, "at.row"));
-        match Access::of(walk, self.segment.vector()) {
+        match walk.access(self.segment.vector()) {
             Access::Same => Value::Scalar(format!("{row} + {}", walk.column_offset("at.column"))),
             Access::Packed => Value::Each(format!("{row} + {} + i", walk.column_offset("at.column"))),
-            Access::Each => Value::Each(format!("{row} + {}", walk.column_offset("at.column + i"))),
+            Access::Strided => Value::Each(format!("{row} + {}", walk.column_offset("at.column + i"))),
         }
     }
 
@@ -126,17 +127,23 @@ impl Operands for Writer<'_> {
 
     /// Stores or sums the results that are node `id`, which frees their registers early.
     fn consume(&mut self, id: u32, value: &str) -> String {
-        let (segment, mut text, mut sums) = (self.segment, String::new(), 0);
+        let (segment, mut text, mut sums, mut maxima) = (self.segment, String::new(), 0, 0);
         for (&(output, kind), &(node, dtype)) in segment.results.iter().zip(segment.epilogue.results()) {
             let mut to = || self.params.address(Place::Output(output, 0));
             let _ = match kind {
                 _ if node != id => Ok(()),
                 Kind::Stored => writeln!(text, "at.store(({} *){}, AT_EACH({value}));", c_type(dtype), to()),
                 Kind::RowSum => writeln!(text, "at.sum_row((f32 *){}, AT_EACH({value}));", to()),
-                Kind::Norms => writeln!(text, "at.store_norm((f32 *){}, AT_EACH({value}));", to()),
+                Kind::Summary(Summary::Norms) => {
+                    writeln!(text, "at.store_norm((f32 *){}, AT_EACH({value}));", to())
+                }
                 Kind::ColumnSum => writeln!(text, "if (at.has_row()) EACH sums[{sums}][i] += {value};"),
+                Kind::Summary(Summary::Maxima) => {
+                    writeln!(text, "at.raise(maxima[{maxima}], AT_EACH({value}));")
+                }
             };
             sums += usize::from(kind == Kind::ColumnSum);
+            maxima += usize::from(kind == Kind::Summary(Summary::Maxima));
         }
         text
     }
@@ -146,8 +153,11 @@ impl Operands for Writer<'_> {
 pub(super) fn generate(segment: &Segment, number: usize, params: &mut Params) -> String {
     let first_word = params.len;
     segment.sizes.iter().for_each(|&size| drop(params.word(size)));
-    let column_sums = segment.results.iter().filter(|result| result.1 == Kind::ColumnSum);
-    column_sums.for_each(|&(output, _)| drop(params.address(Place::Output(output, 0))));
+    let [sums, maxima] = [Kind::ColumnSum, Kind::Summary(Summary::Maxima)].map(|kind| {
+        let results = segment.results.iter().filter(|result| result.1 == kind);
+        results.for_each(|&(output, _)| drop(params.address(Place::Output(output, 0))));
+        segment.count(kind)
+    });
 
     let (divisors, fetched, products, hints) = Default::default();
     let mut writer = Writer { segment, params, divisors, fetched, products, hints };
@@ -157,15 +167,16 @@ pub(super) fn generate(segment: &Segment, number: usize, params: &mut Params) ->
         segment.epilogue.weight() <= heaviest && segment.input_registers(batch) <= registers
     };
     let batch = BATCHES.into_iter().find(fits).map_or(1, |[batch, ..]| batch);
-    let (sums, span) = (segment.column_sums(), segment.span().unwrap_or(1));
+    let span = segment.span().unwrap_or(1);
     format!(
         "template <> struct Epilogue<{number}> {{\n\
-         static constexpr int BATCH = {batch}, SUMS = {sums}, SPAN = {span}, FIRST_WORD = {first_word};\n\
+         static constexpr int BATCH = {batch}, SUMS = {sums}, MAXIMA = {maxima}, SPAN = {span}, \
+         FIRST_WORD = {first_word};\n\
          struct Fetched {{\n{}INLINE void read(const Params &p, u32 row, u32 column, int j) {{\n{}}}\n}};\n\
          struct Products {{\n{}INLINE void read(const Strip &strip, int down, u32 column, int j) {{\n{}}}\n}};\n\
          static INLINE void hint(const Params &p, u32 row, u32 column, u32 left) {{\n{hints}}}\n\
          static INLINE void evaluate(const Params &p, const Place &at, const Fetched &fetched, const Products &products, \
-         int j, f32 (*sums)[V]) {{\n{body}}}\n}};",
+         int j, f32 (*sums)[V], f32 *maxima) {{\n{body}}}\n}};",
         fetched.fields, fetched.reads, products.fields, products.reads
     )
 }

@@ -1,11 +1,12 @@
-// A persistent GEMM for Hopper: epilogue(A B + A2 B2 + ..), in tiles of 128 x TILE_COLUMNS and steps of 64 along K.
+// A persistent GEMM for Hopper: epilogue(A B + A2 B2 + ..), in tiles of 128 x TILE_COLUMNS and steps of 128 bytes along K.
 //
 // A block has four warpgroups. In the last, one thread loads a ring of STAGES steps by TMA. Two math warpgroups multiply
 // 64 rows each. They hand a finished tile to the epilogue warpgroup through a ring of SLOTS pieces, and go straight on to
 // the next. A whole tile does not fit beside four stages, so its last HELD pieces wait in registers until a slot is free.
 // Clusters that multicast B measure no faster.
 //
-// A_MN_MAJOR, B_MN_MAJOR       K runs down the columns of the operand in memory, and not along its rows
+// A_MN_MAJOR, B_MN_MAJOR       K runs down the columns of a 16-bit operand in memory, and not along its rows
+// A_E5M2, B_E5M2               the format of an fp8 operand, if it is not E4M3
 // PRODUCTS                     with 2, B is two matrices, and the epilogue gets the same element of both products
 // ABSENT                       a bit for each pair and product: that pair adds nothing to that product
 // DIRECT                       there is no epilogue: TMA stores the product
@@ -32,6 +33,9 @@ struct Arguments {
     // Their box is a strip of a piece. An f32 counts as two elements.
     TensorMap results[SEGMENTS];
 #endif
+#if FP8_PAIRS
+    ScaleAddresses scales;
+#endif
     Params params;
     // For each split tile: its parts' accumulators, and how many are there, which starts at 0.
     float4 *partials;
@@ -53,13 +57,16 @@ struct Shared {
     SumExchange exchange;
     Pipeline<STAGES> loads;
     Pipeline<SLOTS> pieces[STRIPS];
+#if FP8_PAIRS
+    Scales scales;
+#endif
 };
 static_assert(sizeof(Shared) <= SHARED_LIMIT, "the tiles do not fit in shared memory");
 
 // ---- Loading ----
 
-template <bool MN_MAJOR> INLINE void load_box(const TensorMap &map, Box &to, Barrier &done, int outer, int inner) {
-    map.load_panel(shared_address(&to), done, MN_MAJOR ? outer : inner, MN_MAJOR ? inner : outer, 0, 0);
+INLINE void load_box(const TensorMap &map, bool is_mn_major, Box &to, Barrier &done, int outer, int inner) {
+    map.load_panel(shared_address(&to), done, is_mn_major ? outer : inner, is_mn_major ? inner : outer, 0, 0);
 }
 
 INLINE void load_step(const Arguments &a, Stage &stage, Barrier &done, const Corner &corner, u32 step) {
@@ -67,12 +74,14 @@ INLINE void load_step(const Arguments &a, Stage &stage, Barrier &done, const Cor
     UNROLL for (int i = 1; i < PAIRS; i++) which += step >= a.schedule.pair_starts[i];
     const Pair &pair = a.pairs[corner.segment][which];
     const int inner = STEP * (PAIRS > 1 ? step - a.schedule.pair_starts[which] : step);
+    const bool is_fp8 = FP8_PAIRS > 0 && which < FP8_PAIRS;
     done.arrive_expecting(sizeof stage);
-    UNROLL for (int i = 0; i < 2; i++) load_box<A_MN_MAJOR>(pair.a, stage.a[i], done, corner.row + 64 * i, inner);
+    UNROLL for (int i = 0; i < 2; i++) load_box(pair.a, A_MN_MAJOR && !is_fp8, stage.a[i], done, corner.row + 64 * i, inner);
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         // A box outside the matrix is filled with zeros.
         const int from = ABSENT >> (which * PRODUCTS + panel % PRODUCTS) & 1 ? -STEP : inner;
-        load_box<B_MN_MAJOR>(pair.b[panel % PRODUCTS], stage.b[panel], done, corner.column + panel / PRODUCTS * PANEL, from);
+        load_box(pair.b[panel % PRODUCTS], B_MN_MAJOR && !is_fp8, stage.b[panel], done,
+                 corner.column + panel / PRODUCTS * PANEL, from);
     }
 }
 
@@ -191,49 +200,86 @@ INLINE bool gather_parts(const Arguments &a, const Unit &unit, Sums &sums) {
     return true;
 }
 
-// Starts a warpgroup's matmul over the first INNER positions of a step. A branch between its wgmma would close their group.
+// Starts a warpgroup's matmul over the first 2 INNER bytes of a step. A branch between its wgmma would close their group.
 // One wgmma of 256 columns needs 154 registers, and ptxas holds each instruction to the 128 with which a block of 512
 // threads starts, whatever setmaxnreg gives later.
-template <int INNER> INLINE void start_step(Sums &sums, const Stage &stage, int group, bool add) {
+template <int INNER, bool FP8> INLINE void start_step(Sums &sums, const Stage &stage, int group, bool add) {
     constexpr int WIDTH = TILE_COLUMNS == 256 ? 128 : TILE_COLUMNS;
-    const SharedOperand<A_MN_MAJOR, sizeof(Box)> a(shared_address(stage.a + group));
-    const SharedOperand<B_MN_MAJOR, sizeof(Box)> b(shared_address(stage.b));
+    const SharedOperand<A_MN_MAJOR && !FP8, sizeof(Box)> a(shared_address(stage.a + group));
+    const SharedOperand<B_MN_MAJOR && !FP8, sizeof(Box)> b(shared_address(stage.b));
     wgmma_fence();
     UNROLL for (int k = 0; k < INNER; k += 16)
-        UNROLL for (int column = 0; column < TILE_COLUMNS; column += WIDTH)
-            wgmma<WIDTH, A_MN_MAJOR, B_MN_MAJOR>(sums.at + column / 2, a.descriptor(k), b.descriptor(k, column), add || k);
+        UNROLL for (int column = 0; column < TILE_COLUMNS; column += WIDTH) {
+            if constexpr (FP8) wgmma_fp8<WIDTH, A_E5M2, B_E5M2>(sums.at + column / 2, a.descriptor(k), b.descriptor(k, column), add || k);
+            else wgmma<WIDTH, A_MN_MAJOR, B_MN_MAJOR>(sums.at + column / 2, a.descriptor(k), b.descriptor(k, column), add || k);
+        }
     wgmma_commit();
 }
 
-INLINE void multiply_tiles(const Arguments &a, Shared &s, int warp, u32 live) {
-    Sums sums;
+// A math warp's end of the ring of steps, and its sums.
+struct Multiplier {
+    const Arguments &a;
+    Shared &s;
+    int warp;
     Handover handover{s, warp};
     u32 use = 0;
-    // The first wgmma ignores these, but the compiler takes them for its inputs.
-    sums.fill(0);
-    pin(sums);
+    Sums sums;
 
-    for (u32 index = blockIdx.x; index < a.schedule.units; index = a.schedule.after(index)) {
-        const Unit unit = a.schedule.unit(index, live);
-        u32 step = unit.first_step;
+    // Takes `step` on to `end`, through at least one step.
+    template <bool FP8> INLINE void multiply(const Unit &unit, u32 &step, u32 end) {
         _Pragma("unroll 1") do {
             const Stage &stage = s.stages[use % STAGES];
             const bool add = step > unit.first_step;
             s.loads.wait(use);
-            if (SHORT_STEP < STEP && step >= a.schedule.long_steps) start_step<SHORT_STEP>(sums, stage, warp / 4, add);
-            else start_step<STEP>(sums, stage, warp / 4, add);
+            if (!FP8 && SHORT_STEP < STEP && step >= a.schedule.long_steps) start_step<SHORT_STEP, false>(sums, stage, warp / 4, add);
+            else start_step<STEP, FP8>(sums, stage, warp / 4, add);
             handover.advance(step - unit.first_step, unit.end_step - unit.first_step);
             // The other warpgroup keeps the tensor cores busy meanwhile, and the stage is free a step sooner.
             wait_matmuls<0>();
             if (lane() == 0) s.loads.release(use);
             use++;
-        } while (++step < unit.end_step);
+        } while (++step < end);
         wait_matmuls<0>(sums);
-        handover.finish();
-        if (!unit.is_split || gather_parts(a, unit, sums)) handover.begin(sums);
-        else handover.clear();
     }
-    handover.finish();
+
+    // Leaves the unit's sums in the units of the result.
+    INLINE void multiply(const Unit &unit) {
+        u32 step = unit.first_step;
+#if FP8_PAIRS
+        const u32 segment = SEGMENTS > 1 ? a.schedule.corner(unit.tile).segment : 0;
+        _Pragma("unroll 1") for (int pair = 0; pair < FP8_PAIRS; pair++) {
+            const u32 end = pair + 1 < PAIRS ? min(unit.end_step, a.schedule.pair_starts[pair + 1]) : unit.end_step;
+            if (step >= end) continue;
+            const f32 *from = (pair + 1 < FP8_PAIRS && end < unit.end_step ? s.scales.to_next : s.scales.to_result)[segment][pair];
+            const f32 factors[2] = {from[0], from[PRODUCTS - 1]};
+            multiply<true>(unit, step, end);
+            UNROLL for (int i = 0; i < Sums::COUNT; i++) sums.at[i] *= factors[i / (PANEL / 2) % PRODUCTS];
+            pin(sums);
+        }
+        if (FP8_PAIRS == PAIRS || step == unit.end_step) return;
+#endif
+        multiply<false>(unit, step, unit.end_step);
+    }
+};
+
+INLINE void multiply_tiles(const Arguments &a, Shared &s, int warp, u32 live) {
+#if FP8_PAIRS
+    if (threadIdx.x < SEGMENTS * PRODUCTS) s.scales.find(a.scales, threadIdx.x / PRODUCTS, threadIdx.x % PRODUCTS);
+    MathBarrier::sync();
+#endif
+    Multiplier own{a, s, warp};
+    // The first wgmma ignores these, but the compiler takes them for its inputs.
+    own.sums.fill(0);
+    pin(own.sums);
+
+    for (u32 index = blockIdx.x; index < a.schedule.units; index = a.schedule.after(index)) {
+        const Unit unit = a.schedule.unit(index, live);
+        own.multiply(unit);
+        own.handover.finish();
+        if (!unit.is_split || gather_parts(a, unit, own.sums)) own.handover.begin(own.sums);
+        else own.handover.clear();
+    }
+    own.handover.finish();
 }
 
 // ---- Finishing ----

@@ -1,8 +1,10 @@
 //! Whether the Hopper kernel can run some segments, and how their operands lie for it.
 
 use super::super::Storage;
-use super::segment::{Axis, Kind, Pair, Segment, Source};
+use super::pair::{Factor, Pair};
+use super::segment::{Axis, Kind, Segment, Source, Summary};
 use super::tiling::{PANEL, STEP};
+use crate::ops::elementwise::Access;
 use crate::ops::elementwise::fused::{Runs, Walk};
 use crate::{DType, View};
 
@@ -20,7 +22,7 @@ pub(super) const INPUT_REGISTERS: usize = 72;
 /// What all segments of a launch have in common.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Layout {
-    /// For A and for B: whether K runs down its columns in memory, and not along its rows.
+    /// For A and for B in 16 bits: whether K runs down its columns in memory, and not along its rows as in fp8.
     pub is_mn_major: [bool; 2],
     /// Whether the lines of the largest operands start on multiples of 128 bytes.
     pub is_aligned: bool,
@@ -30,32 +32,11 @@ pub(super) struct Layout {
     pub span: usize,
 }
 
-/// How a thread gets its neighbouring elements of one row of an input.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Access {
-    /// They are all one.
-    Same,
-    /// Side by side and aligned.
-    Packed,
-    Each,
-}
-
-impl Access {
-    pub fn of(walk: &Walk, vector: usize) -> Access {
-        let (len, stride) = walk.inner();
-        let outer = walk.rows.iter().chain(&walk.columns[1..]).fold(walk.offset, |bits, run| bits | run.1);
-        match stride {
-            0 if len.is_multiple_of(vector) => Access::Same,
-            1 if (len | outer).is_multiple_of(vector) => Access::Packed,
-            _ => Access::Each,
-        }
-    }
-}
-
 /// Whether K runs down the columns of operand `side`; none if TMA cannot read it.
-fn is_mn_major(view: &View, side: usize) -> Option<bool> {
-    let Storage { transposed, leading } = Storage::of(view)?;
-    let fits = (leading | view.offset()).is_multiple_of(8) && view.shape().iter().all(|&size| size < 1 << 30);
+fn is_mn_major(factor: &Factor, side: usize) -> Option<bool> {
+    let (view, Storage { transposed, leading }) = (factor.view(), Storage::of(factor.view())?);
+    let fits = ((leading | view.offset()) * view.dtype().size()).is_multiple_of(16)
+        && view.shape().iter().all(|&size| size < 1 << 30);
     (fits && leading < 1 << 30).then_some(transposed == (side == 0))
 }
 
@@ -65,10 +46,10 @@ impl Segment {
         self.piece_columns() / 8
     }
 
-    /// The pairs in the kernel's order: those that fill less than a step come last.
+    /// The pairs in the kernel's order: those in fp8 come first, and those that fill less than a step last.
     pub(super) fn ordered_pairs(&self) -> Vec<&Pair> {
         let mut pairs = Vec::from_iter(&self.pairs);
-        pairs.sort_by_key(|pair| pair.inner() < STEP);
+        pairs.sort_by_key(|pair| (!pair.is_fp8(), pair.is_short()));
         pairs
     }
 
@@ -114,24 +95,24 @@ impl Segment {
         let (vector, mut bytes) = (self.vector(), 0);
         for (source, view) in &self.reads {
             let walk = self.walk(view);
-            let each =
-                view.dtype().size() * if Access::of(&walk, vector) == Access::Same { 1 } else { vector };
+            let each = view.dtype().size() * if walk.access(vector) == Access::Same { 1 } else { vector };
             bytes += match source {
                 // The first reading of a product is counted with the kernel's own registers.
                 Source::Product(_) => batch * each * usize::from(!view.is_dense()),
                 Source::Value(_) => 2 * each.max(4) * if walk.is_per_column() { 1 } else { batch },
             };
         }
-        bytes / 4 + vector * self.column_sums()
+        bytes / 4 + vector * self.count(Kind::ColumnSum) + self.count(Kind::Summary(Summary::Maxima))
     }
 
     /// The results that have a number for each row of each piece.
     pub(super) fn row_parts(&self) -> usize {
-        self.results.iter().filter(|result| matches!(result.1, Kind::RowSum | Kind::Norms)).count()
+        self.count(Kind::RowSum) + self.count(Kind::Summary(Summary::Norms))
     }
 
-    pub(super) fn column_sums(&self) -> usize {
-        self.results.iter().filter(|result| result.1 == Kind::ColumnSum).count()
+    /// The results of one kind.
+    pub(super) fn count(&self, kind: Kind) -> usize {
+        self.results.iter().filter(|result| result.1 == kind).count()
     }
 
     /// An upper bound of the words that its epilogue takes in the kernel's argument.
@@ -149,15 +130,16 @@ impl Segment {
         let skips_whole_steps = self.zeros.as_ref().is_none_or(|zeros| {
             zeros.axis == Axis::Rows
                 || self.pairs.iter().rev().skip(1).all(|own| own.inner().is_multiple_of(STEP))
+                    && !self.pairs.iter().any(Pair::is_fp8)
         });
-        let dtype = self.pairs[0].a.1.dtype();
+        let dtype = self.dtype();
         self.sizes[1].is_multiple_of(8)
             && self.sizes[0].saturating_mul(self.sizes[1]) < 1 << 40
             && matches!(dtype, DType::Bf16 | DType::F16)
             && (self.products() == 1 || self.product == dtype)
             && (1..=MOST_RESULTS).contains(&self.results.len())
             && self.reads.len() <= MOST_READS
-            && self.column_sums() <= MOST_COLUMN_SUMS
+            && self.count(Kind::ColumnSum) <= MOST_COLUMN_SUMS
             && self.epilogue.weight() <= HEAVIEST
             && self.reads.iter().all(|(source, view)| matches!(source, Source::Product(_)) || is_near(view))
             && self.epilogue.ramps().iter().flat_map(View::strides).all(|&stride| stride < 1 << 31)
@@ -170,10 +152,18 @@ impl Layout {
     pub fn of(segments: &[Segment]) -> Option<Layout> {
         let first = segments.first()?;
         let [a, b] = first.operands();
-        let majors = [is_mn_major(&a.1, 0)?, is_mn_major(&b.1, 1)?];
-        let lies_alike = |Pair { a, b }: &Pair| {
-            is_mn_major(&a.1, 0) == Some(majors[0])
-                && b.iter().flatten().all(|b| is_mn_major(&b.1, 1) == Some(majors[1]))
+        let model = |is_fp8: bool| first.pairs.iter().find(|pair| pair.is_fp8() == is_fp8);
+        let mut majors = [false; 2];
+        for (side, factor) in model(false).into_iter().flat_map(Pair::factors).take(2).enumerate() {
+            majors[side] = is_mn_major(factor, side)?;
+        }
+        // One instruction serves all pairs in fp8, and one all others.
+        let lies_alike = |pair: &Pair| {
+            pair.factors().zip([0, 1, 1]).all(|(factor, side)| {
+                let like = model(pair.is_fp8()).and_then(|model| model.factors().nth(side));
+                is_mn_major(factor, side) == Some(majors[side] && !pair.is_fp8())
+                    && like.is_some_and(|like| like.format() == factor.format())
+            })
         };
         // One kernel and one schedule serve all segments.
         let is_stacked = segments.iter().any(|own| own.operands()[0] != a);
@@ -181,8 +171,8 @@ impl Layout {
             let pairs = own
                 .ordered_pairs()
                 .into_iter()
-                .map(|pair| (pair.inner(), pair.b.each_ref().map(Option::is_some)));
-            (own.sizes[usize::from(is_stacked)], own.pairs[0].a.1.dtype(), own.product, Vec::from_iter(pairs))
+                .map(|pair| (pair.inner(), pair.is_fp8(), pair.b.each_ref().map(Option::is_some)));
+            (own.sizes[usize::from(is_stacked)], own.dtype(), own.product, Vec::from_iter(pairs))
         };
         let fits = |own: &Segment| {
             own.fits_the_kernel()
@@ -198,8 +188,9 @@ impl Layout {
             return None;
         }
         let span = segments.iter().try_fold(1, |span, own| Some(own.span()?.max(span)))?;
-        let is_aligned =
-            [a, b].iter().all(|own| Storage::of(&own.1).is_some_and(|own| own.leading.is_multiple_of(PANEL)));
+        let is_aligned = [a, b].iter().all(|(_, view)| {
+            Storage::of(view).is_some_and(|own| (own.leading * view.dtype().size()).is_multiple_of(2 * PANEL))
+        });
         Some(Layout { is_mn_major: majors, is_aligned, is_stacked, span })
     }
 }

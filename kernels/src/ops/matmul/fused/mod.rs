@@ -5,13 +5,15 @@ mod cpu;
 mod cuda;
 mod epilogue;
 mod layout;
+mod pair;
 mod segment;
 mod tiling;
 
 use hotloop_hl::{Result, ensure, error};
 use layout::Layout;
+pub use pair::{Pair, Read};
 use segment::Kind;
-pub use segment::{Axis, Read, Segment};
+pub use segment::{Axis, Segment, Summary};
 use tiling::Tiling;
 
 use crate::cuda::Compiler;
@@ -25,8 +27,8 @@ pub enum Output {
     Whole,
     /// This operation makes the result of it.
     Parts(SumParts),
-    /// It has the result's [norm](Segment::with_norms).
-    Norms,
+    /// It is this summary of the result.
+    Summary(Summary),
 }
 
 /// One or more segments, with an output for each of their results.
@@ -38,6 +40,10 @@ pub struct FusedMatmul {
     inputs: Vec<View>,
     /// None if only a CPU can run it.
     kernel: Option<(Layout, Tiling)>,
+}
+
+fn has_fp8(segments: &[Segment]) -> bool {
+    segments.iter().flat_map(|segment| &segment.pairs).any(Pair::is_fp8)
 }
 
 impl FusedMatmul {
@@ -52,7 +58,7 @@ impl FusedMatmul {
         let mut position = |value: usize, view: &View| place(&mut reads, (value, view.clone()));
         let own = segments.iter().map(|own| own.renamed(&mut position, |_| outputs.next().unwrap_or(0)));
         let own = Vec::from_iter(own);
-        let mut names = vec!["matmul"];
+        let mut names = vec![if has_fp8(segments) { "matmul_fp8" } else { "matmul" }];
         for &name in segments.iter().flat_map(|segment| &segment.names) {
             place(&mut names, name);
         }
@@ -67,12 +73,17 @@ impl FusedMatmul {
         Some(Tiling::best(segments, &Layout::of(segments)?, multiprocessors, None).microseconds)
     }
 
+    /// Whether it multiplies any operands in fp8.
+    pub fn has_fp8(&self) -> bool {
+        has_fp8(&self.segments)
+    }
+
     /// What each output is.
     pub fn output_kinds(&self) -> impl Iterator<Item = Output> {
         self.segments.iter().flat_map(Segment::outputs).map(|(kind, dtype)| match kind {
             Kind::Stored => Output::Whole,
             Kind::ColumnSum | Kind::RowSum => Output::Parts(SumParts::of(dtype)),
-            Kind::Norms => Output::Norms,
+            Kind::Summary(summary) => Output::Summary(summary),
         })
     }
 }

@@ -2,13 +2,11 @@
 
 use super::super::Matmul;
 use super::FusedMatmul;
-use super::tiling::TILE_ROWS;
+use super::pair::{Pair, Read};
+use super::tiling::{STRIP_ROWS, TILE_ROWS};
 use crate::ops::elementwise::fused::Member;
 use crate::ops::elementwise::{Builder, Combine, Elementwise, Term, place};
 use crate::{DType, Dims, View};
-
-/// A view of a value. Values are named by numbers of the caller's choice.
-pub type Read = (usize, View);
 
 /// Where an epilogue finds an input.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,8 +22,16 @@ pub(super) enum Kind {
     Stored,
     ColumnSum,
     RowSum,
+    Summary(Summary),
+}
+
+/// A few f32 that spare a reader one pass over a stored result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Summary {
     /// The norm of each row of each piece. Together they have the result's norm.
     Norms,
+    /// The largest magnitude in each strip of each piece of a bf16 result, or NaN.
+    Maxima,
 }
 
 /// An axis of a matmul's left operand.
@@ -42,19 +48,6 @@ pub(super) struct Zeros {
     pub axis: Axis,
     pub live: Read,
     pub passed: usize,
-}
-
-/// A `[1, rows, k]` operand, and for each product the `[1, k, columns]` one that it is multiplied by, if any.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Pair {
-    pub a: Read,
-    pub b: [Option<Read>; 2],
-}
-
-impl Pair {
-    pub fn inner(&self) -> usize {
-        self.a.1.shape()[2]
-    }
 }
 
 /// One or two products, each summed over pairs of operands in f32, and an epilogue with any number of results.
@@ -150,25 +143,37 @@ impl<'a> Composer<'a> {
 }
 
 impl Segment {
-    /// A call of a [`Matmul`] with no batch, or of a [`FusedMatmul`] that stores the results of one segment.
-    pub fn of(Member { call, inputs, results }: Member) -> Option<Segment> {
+    /// A call that has a [`Pair`] and no batch, or of a [`FusedMatmul`] that stores the results of one segment.
+    pub fn of(member @ Member { call, inputs, results }: Member) -> Option<Segment> {
         if let Some(FusedMatmul { segments, .. }) = call.op_as() {
             let [segment] = &segments[..] else { return None };
             let is_stored = segment.results.iter().all(|result| result.1 == Kind::Stored);
             return is_stored
                 .then(|| segment.renamed(|position, _| inputs[position], |position| results[position]));
         }
-        let (op, views) = (call.op_as::<Matmul>()?, call.inputs());
-        let [1, rows @ (1..), columns @ (1..)] = call.outputs()[0].dims().ok()? else { return None };
-        let is_wide = views[2..].iter().chain(call.outputs()).any(|view| view.dtype() == DType::F32);
-        let product = if is_wide { DType::F32 } else { views[0].dtype() };
-        let (epilogue, read) = op.epilogue(views, product).ok()?;
+        let (pair, first) = Pair::of(member)?;
+        let extras = Vec::from_iter(inputs.iter().copied().zip(call.inputs().iter().cloned()).skip(first));
+        let adding = Matmul::adding(DType::Bf16, extras.len(), false);
+        Segment::new(pair, call.op_as().unwrap_or(&adding), &extras, results)
+    }
+
+    /// The product of `pair` with the epilogue of `op`, which reads `extras` and writes the values `results`.
+    pub fn new(pair: Pair, op: &Matmul, extras: &[Read], results: &[usize]) -> Option<Segment> {
+        let views = pair.factors().map(|own| own.view()).chain(extras.iter().map(|extra| &extra.1));
+        let views = Vec::from_iter(views.cloned());
+        let ([1, rows @ (1..), _], [.., columns @ (1..)]) =
+            (views[0].dims().ok()?, views[1].dims::<3>().ok()?)
+        else {
+            return None;
+        };
+        let mut types = views[2..].iter().map(View::dtype).chain(op.epilogue.result_types());
+        let product = if types.any(|dtype| dtype == DType::F32) { DType::F32 } else { pair.dtype() };
+        let (epilogue, read) = op.epilogue(&views, product).ok()?;
         let sources =
-            [Source::Product(0)].into_iter().chain(inputs[2..].iter().map(|&value| Source::Value(value)));
-        let [a, b] = [0, 1].map(|position| (inputs[position], views[position].clone()));
+            [Source::Product(0)].into_iter().chain(extras.iter().map(|extra| Source::Value(extra.0)));
         Some(Segment {
             sizes: [rows, columns],
-            pairs: vec![Pair { a, b: [Some(b), None] }],
+            pairs: vec![pair],
             product,
             epilogue,
             reads: sources.zip(read).collect(),
@@ -179,14 +184,15 @@ impl Segment {
     }
 
     /// The same epilogue on the sum of this product and those of more `pairs`, which have its sizes and type.
-    pub fn plus(mut self, pairs: impl IntoIterator<Item = [Read; 2]>) -> Option<Segment> {
-        let ([rows, columns], dtype) = (self.sizes, self.pairs[0].a.1.dtype());
-        for [a, b] in pairs {
-            let k = *a.1.shape().get(2).filter(|&&k| k > 0)?;
-            let fits = [(&a.1, [1, rows, k]), (&b.1, [1, k, columns])]
-                .iter()
-                .all(|(view, shape)| view.shape() == shape && view.dtype() == dtype && Matmul::accepts(view));
-            fits.then(|| self.pairs.push(Pair { a, b: [Some(b), None] }))?;
+    pub fn plus(mut self, pairs: impl IntoIterator<Item = Pair>) -> Option<Segment> {
+        let [rows, columns] = self.sizes;
+        for pair in pairs {
+            let (k, dtype) = (*pair.a.view().shape().get(2).filter(|&&k| k > 0)?, pair.a.view().dtype());
+            let fits =
+                pair.factors().map(|own| own.view()).zip([[1, rows, k], [1, k, columns]]).all(
+                    |(view, shape)| view.shape() == shape && view.dtype() == dtype && Matmul::accepts(view),
+                );
+            (fits && pair.dtype() == self.dtype()).then(|| self.pairs.push(pair))?;
         }
         Some(self)
     }
@@ -267,17 +273,22 @@ impl Segment {
         (is_sum && output.is_dense_in(order.iter().copied())).then_some(kind)
     }
 
-    /// With one more output for the stored float result `value`: a few f32 that have its norm.
-    pub fn with_norms(&self, value: usize) -> Option<Segment> {
+    /// With one more output: a `summary` of the stored float result `value`.
+    pub fn with_summary(&self, value: usize, summary: Summary) -> Option<Segment> {
         let (at, builder) =
             (self.results.iter().position(|own| *own == (value, Kind::Stored))?, Builder::new());
         let mut composer = Composer::new(&builder, self.epilogue.shape().into());
         composer.take_in(self, 0)?;
-        let (term, dtype) = Some(composer.results[at]).filter(|result| result.1.is_float())?;
-        composer.results.push((term.cast(dtype), DType::F32));
+        let (term, dtype) = composer.results[at];
+        let (term, name) = match summary {
+            Summary::Norms => dtype.is_float().then(|| (term.cast(dtype), "norm"))?,
+            // Rounding keeps the order, so the plans round only the largest.
+            Summary::Maxima => (dtype == DType::Bf16).then_some((term, "amax"))?,
+        };
+        composer.results.push((term, DType::F32));
         let mut joined = self.clone();
-        joined.results.push((value, Kind::Norms));
-        joined.names.push("norm");
+        joined.results.push((value, Kind::Summary(summary)));
+        joined.names.push(name);
         Some(composer.finish(joined))
     }
 
@@ -309,7 +320,7 @@ impl Segment {
         mut result: impl FnMut(usize) -> usize,
     ) -> Segment {
         let mut own = self.clone();
-        let pairs = own.pairs.iter_mut().flat_map(|pair| pair.b.iter_mut().flatten().chain([&mut pair.a]));
+        let pairs = own.pairs.iter_mut().flat_map(Pair::reads_mut);
         for (value, view) in pairs.chain(own.zeros.iter_mut().map(|zeros| &mut zeros.live)) {
             *value = input(*value, view);
         }
@@ -330,7 +341,7 @@ impl Segment {
     /// The left and the right operand of the pair with the most inner positions.
     pub fn operands(&self) -> [&Read; 2] {
         let longest = self.pairs.iter().rev().max_by_key(|pair| pair.inner()).unwrap_or(&self.pairs[0]);
-        [&longest.a, longest.b.iter().flatten().next().unwrap_or(&longest.a)]
+        [&longest.a.matrix, &longest.factors().nth(1).unwrap_or(&longest.a).matrix]
     }
 
     /// The values of the results.
@@ -342,6 +353,11 @@ impl Segment {
     pub fn flops(&self) -> u64 {
         let inner: usize = self.pairs.iter().map(|pair| pair.inner() * pair.b.iter().flatten().count()).sum();
         (2 * inner as u64).saturating_mul((self.sizes[0] * self.sizes[1]) as u64)
+    }
+
+    /// The type that all pairs are multiplied as.
+    pub(super) fn dtype(&self) -> DType {
+        self.pairs[0].dtype()
     }
 
     pub(super) fn products(&self) -> usize {
@@ -366,12 +382,13 @@ impl Segment {
     }
 
     pub(super) fn output_view(&self, (kind, dtype): (Kind, DType)) -> hotloop_hl::Result<View> {
-        let [rows, columns] = self.sizes;
+        let ([rows, columns], pieces) = (self.sizes, self.sizes[1].div_ceil(self.piece_columns()));
         match kind {
             Kind::Stored => View::dense(dtype, &[1, rows, columns]),
             Kind::ColumnSum => View::dense(DType::F32, &[rows.div_ceil(TILE_ROWS), 1, columns]),
-            Kind::RowSum | Kind::Norms => {
-                View::dense(DType::F32, &[columns.div_ceil(self.piece_columns()), 1, rows])
+            Kind::RowSum | Kind::Summary(Summary::Norms) => View::dense(DType::F32, &[pieces, 1, rows]),
+            Kind::Summary(Summary::Maxima) => {
+                View::dense(DType::F32, &[pieces, 1, rows.div_ceil(STRIP_ROWS)])
             }
         }
     }

@@ -1,11 +1,14 @@
 //! The choice of tiles and of split-K. It comes from a model of the time, so from shapes alone and never from timing.
 
 use super::layout::Layout;
+use super::pair::Pair;
 use super::segment::Segment;
 use crate::DType;
 
 pub(super) const TILE_ROWS: usize = 128;
-/// The inner positions that are loaded at a time, and the columns of 128 bytes.
+/// The rows of a tile that one warp finishes.
+pub(super) const STRIP_ROWS: usize = 32;
+/// The inner positions of 16 bits that are loaded at a time, and the columns of 128 bytes.
 pub(super) const STEP: usize = 64;
 pub(super) const PANEL: usize = 64;
 const MOST_PARTS: usize = 32;
@@ -30,7 +33,7 @@ const UNHIDDEN: f64 = 0.25;
 /// touches twice the cache lines.
 const MISALIGNED: f64 = 1.3;
 
-/// cuBLASLt's rate for each multiprocessor, and what it takes to start.
+/// cuBLASLt's rate in 16 bits for each multiprocessor, and what it takes to start.
 const LIBRARY_FLOPS: f64 = 6.2e6;
 const LIBRARY_START: f64 = 3.0;
 /// The bytes of an addend, and of a second result, that cost it a microsecond.
@@ -56,15 +59,14 @@ impl Segment {
     pub(super) fn tiles(&self, tile_columns: usize) -> [usize; 2] {
         [self.sizes[0].div_ceil(TILE_ROWS), (self.sizes[1] * self.products()).div_ceil(tile_columns)]
     }
-}
 
-impl Segment {
     /// An estimate of cuBLASLt's time for a segment that is one matmul.
     pub fn library_microseconds(&self, multiprocessors: usize) -> Option<f64> {
         let bare = [self.bare()];
         let layout = Layout::of(&bare)?;
         let own = Tiling::best(&bare, &layout, multiprocessors, None);
-        let by_arithmetic = self.flops() as f64 / (LIBRARY_FLOPS * multiprocessors as f64) + LIBRARY_START;
+        let rate = LIBRARY_FLOPS * if self.pairs[0].is_fp8() { 2.0 } else { 1.0 };
+        let by_arithmetic = self.flops() as f64 / (rate * multiprocessors as f64) + LIBRARY_START;
         // It is behind by a part of a step for each tile, which shows where tiles are many and short. It is ahead where
         // they are few, since it has more shapes of them, and splits K through a cluster's shared memory.
         let is_behind = !layout.is_mn_major[0] && own.whole_tiles() >= 2 * multiprocessors && own.steps >= 8;
@@ -86,7 +88,7 @@ impl Tiling {
         wanted: Option<[usize; 2]>,
     ) -> Tiling {
         let (first, joined) = (&segments[0], usize::from(!layout.is_stacked));
-        let steps: usize = first.pairs.iter().map(|pair| pair.inner().div_ceil(STEP)).sum();
+        let steps: usize = first.pairs.iter().map(Pair::steps).sum();
         let weight = |own: &Segment| {
             if own.is_bare() { 0 } else { own.epilogue.weight() + LOOP_WEIGHT + 3 * own.row_parts() }
         };

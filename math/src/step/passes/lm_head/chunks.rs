@@ -4,7 +4,7 @@ use hotloop_hl::{Result, error};
 use hotloop_kernels::ops::copy::Concat;
 use hotloop_kernels::ops::elementwise::{Builder, Combine, Elementwise};
 use hotloop_kernels::ops::matmul::Matmul;
-use hotloop_kernels::ops::matmul::fused::{Axis, Segment};
+use hotloop_kernels::ops::matmul::fused::{Axis, Pair, Segment};
 use hotloop_kernels::{DType, View};
 use rustc_hash::FxHashMap;
 
@@ -183,8 +183,9 @@ impl LmHead {
         }
         let read = |own: &Operand| (own.value, own.view.clone());
         let segment = to.list.nodes.last().and_then(|node| Segment::of(node.member()));
-        let segment =
-            segment.and_then(|own| own.plus(pairs.chunks(2).map(|pair| [read(&pair[0]), read(&pair[1])])));
+        let segment = segment.and_then(|own| {
+            own.plus(pairs.chunks(2).map(|pair| Pair::new([read(&pair[0]), read(&pair[1])])))
+        });
         let segment = segment.and_then(|own| {
             zeros.iter().try_fold(own, |own, (axis, live, passed)| own.with_zeros(*axis, read(live), *passed))
         });
