@@ -104,6 +104,23 @@ def test_parts_of_one_projection_get_one_gradient(order, is_packed):
     assert ("[2, 6, 3, 2, 8] = attention_backward(" in listing_of(formula, width=48)) == is_packed
 
 
+@pytest.mark.parametrize("is_post_norm", [False, True])
+def test_a_residual_stream_stays_in_f32_and_its_gradient_is_rounded(is_post_norm):
+    model, (x, slope) = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, bias=False), nn.LayerNorm(8)), torch.randn(2, 1, 1, 8)
+
+    def loss(x):
+        stream = (x + model[0].bias) + model[1](x)
+        stream = model[2](stream) if is_post_norm else stream
+        return (stream * slope).sum(), stream
+
+    # With one row, this bias has the stream's gradient.
+    bias = model[2 if is_post_norm else 0].bias
+    optimizer = torch.optim.SGD(model.parameters(), 0.0, 0.5)
+    stream = hotloop.compile(loss, optimizer, precision="bf16")(x)[1]
+    assert not torch.equal(stream, stream.bfloat16().float())
+    assert torch.equal(optimizer.state[bias]["momentum_buffer"], slope.flatten().bfloat16().float())
+
+
 def test_bias_under_a_mask():
     def formula(x):
         mask = torch.ones(6, 6, dtype=torch.bool).tril()

@@ -15,7 +15,7 @@ from .._alias import Value, tensor_of
 from .._native import Tensor
 from .._origins import Origin
 from .attention import Masks, attend, by_rows
-from .table import FLOATS, Call, axis_of
+from .table import FLOATS, Call, axis_of, is_residual, with_bf16_gradient
 from .view import RESHAPES
 
 ANALYTIC = {"mul": 2, "add": 2, "sub": 2, "div": 2, "pow": 2, "neg": 1, "square": 1, "tanh": 1, "erf": 1, "sigmoid": 1}
@@ -135,6 +135,11 @@ def rotary(at: Call, plain: Any, turned: Any) -> Tensor | None:
     return at.lowering.origins.rounds_by(result(at.dtype), lambda: result("bf16"))
 
 
+def residual(at: Call, origin: Origin) -> Tensor | None:
+    """An f32 stream plus a bf16 branch. The branch's gradient is rounded anyway, and the stream shares it."""
+    return with_bf16_gradient(origin.args[0].add(origin.args[1])) if is_residual(origin) else None
+
+
 class Scores(NamedTuple):
     """`scale * query @ key.mT + bias`"""
 
@@ -228,5 +233,5 @@ def idiom_of(at: Call, origin: Origin) -> Tensor | None:
     if origin.name == "mul":
         return rms_norm(at, first, second) or rms_norm(at, second, first) or activation(at, origin)
     if origin.name == "add":
-        return rotary(at, first, second) or rotary(at, second, first)
+        return rotary(at, first, second) or rotary(at, second, first) or residual(at, origin)
     return spelled_attention(at, first, second) if origin.name in ("matmul", "bmm") else None

@@ -6,7 +6,7 @@ import torch
 
 from .._errors import Lacking, require
 from .._native import State, Tensor
-from .table import Call, rule
+from .table import Call, is_residual, rule, with_bf16_gradient
 
 
 def as_rows(x: Tensor | None, rank: int) -> Tensor | None:
@@ -26,7 +26,9 @@ def layer_norm(
 ) -> Tensor:
     rows, weight, bias = (as_rows(own, len(shape)) for own in (at.widened(x), weight, bias))
     assert rows is not None
-    return rows.layer_norm(weight, bias, eps).reshape(at.shape)
+    result = rows.layer_norm(weight, bias, eps).reshape(at.shape)
+    # Where the norm follows the sum, as in BERT, its result is the stream.
+    return with_bf16_gradient(result) if is_residual(at.origin(x)) else result
 
 
 @rule("rms_norm")

@@ -10,7 +10,7 @@ use hotloop_kernels::ops::elementwise::{Builder, Elementwise, Term, place};
 use hotloop_kernels::{Call, View, Views};
 
 use crate::step::list::{List, Node, ValueId, ValueIds};
-use crate::step::rewrite::rewrite;
+use crate::step::rewrite::{Rewriter, rewrite};
 
 /// Limits that keep a kernel's registers and compile time small.
 const MOST_INPUTS: usize = 16;
@@ -25,7 +25,7 @@ pub(super) fn run(list: List, on_gpu: bool) -> Result<List> {
         !on_gpu || call.op_as::<Elementwise>().is_some_and(|op| op.keeps_order_on_gpu(call))
     };
     rewrite(list, |graph, mut node| {
-        if node.call.op_as::<Elementwise>().is_none() {
+        if node.call.op_as::<Elementwise>().is_none() || is_widened_by_readers(graph, &node) {
             return graph.keep(node);
         }
         // Earlier nodes have taken in their own operands already, so only this one's are looked at.
@@ -44,6 +44,19 @@ pub(super) fn run(list: List, on_gpu: bool) -> Result<List> {
         }
         graph.keep(node)
     })
+}
+
+/// Whether `node` is a cast to a wider type that several expressions read. Each takes it in, so the narrow value is the one stored.
+fn is_widened_by_readers(graph: &Rewriter, node: &Node) -> bool {
+    let ([from], [to]) = (node.call.inputs(), node.call.outputs()) else { return false };
+    let is_expression =
+        |&reader: &usize| graph.pending(reader).is_some_and(|own| own.call.op_as::<Elementwise>().is_some());
+    let readers = graph.uses(node.results[0]);
+    node.call.op_as::<Elementwise>().is_some_and(Elementwise::is_cast)
+        && from.dtype().is_float()
+        && from.dtype().size() < to.dtype().size()
+        && readers.len() > 1
+        && readers.iter().all(is_expression)
 }
 
 fn is_worth_it(writer: &Node, reader: &Node, readers: usize, on_gpu: bool) -> bool {
