@@ -18,11 +18,10 @@ struct Scales {
             all += units[i] = b ? *a * *b : 0.0f;
         }
         // In the units of a pair that is all zeros, the others' sums would overflow. A unit that is raised to this least
-        // one adds nothing that shows. It also passes NaN on.
-        const f32 least = all * 0x1p-80f;
-        UNROLL for (int i = 0; i < FP8_PAIRS; i++) to_result[segment][i][product] = units[i] = units[i] >= least ? units[i] : least;
-        UNROLL for (int i = 1; i < FP8_PAIRS; i++)
-            to_next[segment][i - 1][product] = fmaxf(units[i - 1], 0x1p-126f) / fmaxf(units[i], 0x1p-126f);
+        // one adds less than 2^-38 of the largest unit, or 2^-84. NaN passes.
+        const f32 least = FP8_PAIRS == 1 ? 0.0f : Max()(all * 0x1p-80f, 0x1p-126f);
+        UNROLL for (int i = 0; i < FP8_PAIRS; i++) to_result[segment][i][product] = units[i] = Max()(units[i], least);
+        UNROLL for (int i = 1; i < FP8_PAIRS; i++) to_next[segment][i - 1][product] = units[i - 1] / units[i];
     }
 };
 #endif
