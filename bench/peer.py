@@ -227,10 +227,10 @@ def resnet18() -> Workload:
     return Workload(model, torch.randn(256, 3, 32, 32).to(memory_format=torch.channels_last), torch.randint(10, (256,)))
 
 
-def convnext() -> Workload:
+def from_timm(name: str) -> Workload:
     import timm
 
-    model = timm.create_model("convnext_tiny").to(memory_format=torch.channels_last)
+    model = timm.create_model(name).to(memory_format=torch.channels_last)
     return Workload(model, torch.randn(64, 3, 224, 224).to(memory_format=torch.channels_last), torch.randint(1000, (64,)))
 
 
@@ -250,7 +250,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "gpt-odd": lambda: gpt(64, 256, 300, 6, 432, 6),
     "llama": llama,
     "resnet18": resnet18,
-    "convnext": convnext,
+    "resnet50": lambda: from_timm("resnet50"),
+    "convnext": lambda: from_timm("convnext_tiny"),
     "vit": lambda: Workload(Vit(), torch.randn(64, 3, 224, 224), torch.randint(1000, (64,))),
     "bert": bert,
 }

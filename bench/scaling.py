@@ -1,21 +1,24 @@
-"""Predicts a workload's step on many H100s, by replaying the calls that rank 0 would make. It needs no GPU.
+"""Predicts a workload's step on many H100s, by replaying the calls that rank 0 would make with the kernel times of one card.
 
-python3 bench/scaling.py target/release/hotloop llama-1b --ranks 8 64 --shard none state all
+hotloop bench llama-1b --without streams --profile one                  # on a GPU, one kernel at a time
+python3 bench/scaling.py hotloop llama-1b one --ranks 8 64              # needs no GPU
 
-A kernel takes the longer of its arithmetic and its memory traffic, at rates that give the measured step of `llama-1b` on one
-card. A collective takes what a ring does at the links' rate. Streams run in order, and wait as in the step's graph.
+A collective takes what a ring does at the links' rate. Streams run in order, and wait as in the step's graph.
 """
 
 import argparse
 import json
+import math
+import statistics
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 Call = dict[str, Any]
 
-# Of one card: FLOP and bytes a second, and the seconds that a launch adds.
-FLOPS, BYTES, LAUNCH = 6.6e14, 2.8e12, 2e-6
+# The seconds of the smallest kernel.
+LAUNCH = 2e-6
 # While a collective runs, the other kernels lack the multiprocessors that NCCL takes.
 MULTIPROCESSORS, TAKEN = 132, 24
 
@@ -33,19 +36,44 @@ class Links:
         two of NCCL's, since a signature goes ahead of it."""
         return Links(0.8 * 450e9, 40e-6) if ranks <= 8 else Links(0.8 * 400e9, 150e-6)
 
-
-def seconds(call: Call, ranks: int) -> float:
-    if call["message"] is None:
-        return float(LAUNCH + max(call["flops"] / FLOPS, call["bytes"] / BYTES))
-    links, trips = Links.of(ranks), 2 if call["name"] == "all_reduce" else 1
-    return float(links.latency + trips * call["message"] * (ranks - 1) / ranks / links.rate)
+    def seconds(self, call: Call, ranks: int) -> float:
+        trips = 2 if call["name"] == "all_reduce" else 1
+        return float(self.latency + trips * call["message"] * (ranks - 1) / ranks / self.rate)
 
 
-def replay(calls: list[Call], ranks: int) -> float:
+class Kernels:
+    """The times in one card's profile."""
+
+    def __init__(self, folder: Path) -> None:
+        (device,) = json.loads((folder / "trace.json").read_text())["hotloop"]["devices"]
+        self.rates = device["flops_per_s"]["bf16"], device["bytes_per_s"]
+        times: dict[tuple[str, int, int], list[float]] = {}
+        for row in (row for row in device["operations"] if row["bytes"]):
+            key = row["name"], round(row["flops"] / row["calls"]), round(row["bytes"] / row["calls"])
+            times.setdefault(key, []).extend([row["time_ms"] / 1e3 / row["calls"]] * row["calls"])
+        self.measured = {key: statistics.mean(own) for key, own in times.items()}
+
+    def floor(self, flops: int, size: int) -> float:
+        return float(LAUNCH + max(flops / self.rates[0], size / self.rates[1]))
+
+    def has(self, call: Call) -> bool:
+        return (call["name"], call["flops"], call["bytes"]) in self.measured
+
+    def seconds(self, call: Call) -> float:
+        """A call that one card does not make, such as a shard's update, is as far from the card's ceilings as the measured
+        call of its name that is nearest in size; or with none, as all measured calls together."""
+        floor = self.floor(call["flops"], call["bytes"])
+        slowdowns = [(key[0], self.floor(*key[1:]), own) for key, own in self.measured.items()]
+        if alike := [(abs(math.log(own / floor)), time / own) for name, own, time in slowdowns if name == call["name"]]:
+            return floor * min(alike)[1]
+        return floor * sum(own[2] for own in slowdowns) / sum(own[1] for own in slowdowns)
+
+
+def replay(calls: list[Call]) -> float:
     """The seconds of one step. Kernels that run side by side share the card equally."""
     streams = sorted({call["stream"] for call in calls})
     queues = [[index for index, call in reversed(list(enumerate(calls))) if call["stream"] == own] for own in streams]
-    left, now = [seconds(call, ranks) for call in calls], 0.0
+    left, now = [call["seconds"] for call in calls], 0.0
     while running := [own[-1] for own in queues if own and all(left[other] == 0 for other in calls[own[-1]]["waits"])]:
         kernels = [index for index in running if calls[index]["message"] is None]
         share = 1 - TAKEN / MULTIPROCESSORS if len(kernels) < len(running) else 1
@@ -57,31 +85,37 @@ def replay(calls: list[Call], ranks: int) -> float:
     return now
 
 
-def predict(schedule: dict[str, Any], ranks: int) -> str:
-    steps = [(step["count"], step["calls"]) for step in schedule["steps"]]
-    step = sum(count * replay(calls, ranks) for count, calls in steps)
-    kernels, collectives = (
-        sum(count * seconds(call, ranks) for count, calls in steps for call in calls if (call["message"] is None) == is_kernel)
-        for is_kernel in (True, False)
-    )
-    return (
-        f"{step * 1e3:.1f} ms, {schedule['tokens'] / step:,.0f} tokens/s on each; kernels {kernels * 1e3:.1f} ms and "
-        f"collectives {collectives * 1e3:.1f} ms; {schedule['held'] / 2**30:.1f} GiB between steps"
-    )
+def predict(schedule: dict[str, Any], ranks: int, kernels: Kernels) -> tuple[float, str]:
+    """The seconds of an update, and what they consist of."""
+    step, totals = 0.0, {"measured kernels": 0.0, "scaled kernels": 0.0, "collectives": 0.0}
+    for own in schedule["steps"]:
+        for call in own["calls"]:
+            is_kernel = call["message"] is None
+            call["seconds"] = kernels.seconds(call) if is_kernel else Links.of(ranks).seconds(call, ranks)
+            kind = "collectives" if not is_kernel else "measured kernels" if kernels.has(call) else "scaled kernels"
+            totals[kind] += own["count"] * call["seconds"]
+        step += own["count"] * replay(own["calls"])
+    parts = ", ".join(f"{kind} {total * 1e3:.1f} ms" for kind, total in totals.items())
+    rate, held = schedule["tokens"] / step, schedule["held"] / 2**30
+    return step, f"{step * 1e3:.1f} ms, {rate:,.0f} tokens/s on each; {parts}; {held:.1f} GiB between steps"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", help="the path of hotloop")
     parser.add_argument("workload")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8, 64])
+    parser.add_argument("profile", type=Path, help="the folder of the workload's profile on one card")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64])
     parser.add_argument("--shard", nargs="+", default=["none", "state", "all"])
     arguments = parser.parse_args()
-    for ranks in arguments.ranks:
-        for shard in arguments.shard[: 1 if ranks == 1 else None]:
+    kernels, alone = Kernels(arguments.profile), None
+    for ranks in [1, *arguments.ranks]:
+        for shard in arguments.shard if ranks > 1 else ["none"]:
             flags = ["--device", "cpu", "--precision", "bf16", "--shard", shard, "--schedule", str(ranks)]
             schedule = json.loads(subprocess.check_output([arguments.command, "bench", arguments.workload, *flags]))
-            print(f"{arguments.workload} on {ranks} with --shard {shard}: {predict(schedule, ranks)}", flush=True)
+            step, details = predict(schedule, ranks, kernels)
+            alone = alone or step
+            print(f"{arguments.workload} on {ranks} with --shard {shard}: {alone / step:.1%} of one card, {details}", flush=True)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,8 @@ enum Workload {
     Llama,
     /// ResNet-18, on 256 images of 3 x 32 x 32
     Resnet18,
+    /// ResNet-50, on 64 images of 3 x 224 x 224
+    Resnet50,
     /// ConvNeXt-T, on 64 images of 3 x 224 x 224
     Convnext,
     /// ViT-B/16, on 64 images of 3 x 224 x 224
@@ -137,6 +139,9 @@ impl Workload {
             let batch = [tokens()?, tokens()?];
             Ok((Box::new(move |tokens| model.logits(tokens, None)), batch))
         };
+        let photographs = || -> Result<_> {
+            Ok([Tensor::normal([64, 3, 224, 224], 0.0, 1.0)?, random_labels(&[64], 1000)?])
+        };
         let language = |LanguageModel { config, batch }| {
             let tokens = || random_labels(&[batch, config.context], config.vocabulary);
             Ok((gpt_forward(Gpt::new(params.clone(), config)?, sparsity)?, [tokens()?, tokens()?]))
@@ -162,8 +167,12 @@ impl Workload {
                 let batch = [Tensor::normal([256, 3, 32, 32], 0.0, 1.0)?, random_labels(&[256], 10)?];
                 Ok((resnet::build(params, 10)?, batch))
             }
+            Workload::Resnet50 => {
+                let batch = photographs()?;
+                Ok((Classifier::Resnet50.build(params, &batch[0].shape()[1..], 1000, None)?, batch))
+            }
             Workload::Convnext => {
-                let batch = [Tensor::normal([64, 3, 224, 224], 0.0, 1.0)?, random_labels(&[64], 1000)?];
+                let batch = photographs()?;
                 Ok((convnext::build(params, 1000)?, batch))
             }
             Workload::Vit => {
