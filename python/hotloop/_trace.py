@@ -29,6 +29,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_on
 from ._errors import Problem, UnsupportedError
 from ._memory import Meta
 from ._shards import whole_meta
+from ._substitutes import substitute
 from ._watch import PLAIN, Watch
 
 TORCH, OWN = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
@@ -48,32 +49,6 @@ READS: dict[str, Callable[[torch.Tensor], Any]] = {
 }
 DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent", "DynamicOutputShape", "PendingUnbacked")
 AUTOGRAD = {"backward", "grad", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
-
-
-# While PyTorch's own CTC is traced, it reads the lengths.
-LIBRARY = torch.library.Library("hotloop", "FRAGMENT")
-LIBRARY.define(
-    "ctc_loss(Tensor x, Tensor labels, Tensor steps, Tensor counts, int blank, int reduction, bool zero_infinity) -> Tensor"
-)
-
-
-@torch.library.register_fake("hotloop::ctc_loss", lib=LIBRARY)
-def ctc_shape(x: torch.Tensor, labels: Any, steps: Any, counts: Any, blank: int, reduction: int, zero_infinity: bool) -> Any:
-    return x.new_empty(x.shape[1:-1] if reduction == 0 else (), dtype=torch.float32)
-
-
-def ctc_loss(
-    log_probs: torch.Tensor,
-    targets: torch.Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
-    blank: int = 0,
-    reduction: str = "mean",
-    zero_infinity: bool = False,
-) -> Any:
-    lengths = (torch.as_tensor(own, device=log_probs.device) for own in (input_lengths, target_lengths))
-    code = ["none", "mean", "sum"].index(reduction)
-    return torch.ops.hotloop.ctc_loss(log_probs, targets.long(), *lengths, blank, code, zero_infinity)
 
 
 def ones(shape: Sequence[int]) -> Any:
@@ -289,11 +264,8 @@ class Tracer(TorchFunctionMode):
             if name != "__bool__" or id(args[0]) not in self.false:
                 self.refuse("a branch on a tensor's value" if name == "__bool__" else f"reading a tensor's value by {name}()")
             return READS[name](args[0])
-        result = (ctc_loss if func is torch.nn.functional.ctc_loss else func)(*args, **kwargs)
-        if func is torch.lstm and isinstance(args[1], (tuple, list)) and result[1].ndim == 4:
-            # PyTorch 2.10 gives the last states an axis too many while it traces.
-            result = (result[0], *(own.squeeze(1) for own in result[1:]))
-        elif func is torch.rand:
+        result = substitute(func, args)(*args, **kwargs)
+        if func is torch.rand:
             # For layer drop with a probability of 0.
             self.uniform[id(result)] = result
         elif name in ("lt", "__lt__") and len(args) == 2 and id(args[0]) in self.uniform and is_zero(args[1]):

@@ -1,5 +1,7 @@
 """A tiny form of each model beside eager PyTorch, in f32 and with dropout off."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -206,7 +208,8 @@ def test_dropout_comes_between_recurrent_layers(kind):
     ).train(torch.randn(5, 2, 3))
 
 
-IN_BF16 = "causal-Llama-lora causal-GPT2-all masked-Bert t5 vision-ResNet timm-swin_tiny_patch4_window7_224 unet recurrent-LSTM-1"
+IN_BF16 = "causal-Llama-lora causal-GPT2-all masked-Bert t5 vision-ResNet timm-swin_tiny_patch4_window7_224"
+IN_BF16 += " unet recurrent-LSTM-1 recurrent-GRU-1"
 
 
 @pytest.mark.parametrize("name", IN_BF16.split())
@@ -219,6 +222,8 @@ def test_model_in_bf16(name):
             assert pair.step(*batch).item() == pytest.approx(pair.eager(*batch).item(), rel=2e-2)
         if step == 0:
             pair.check_gradients(0.1 if "ResNet" in name else 0.03)
+    if name.startswith("recurrent"):
+        assert re.search(r"^v\d+ bf16[^=]*= (lstm|gru)\(", pair.step.listing(*batch), re.MULTILINE)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ from .elementwise import dropout
 from .table import Call, narrow, rule
 
 
-@rule("lstm.input", "gru.input")
+@rule("hotloop.recurrent")
 def recurrent(
     at: Call,
     x: Tensor,
-    hx: list[Tensor] | Tensor,
+    hx: list[Tensor],
     params: list[Tensor],
     has_biases: bool,
     num_layers: int,
@@ -19,7 +19,7 @@ def recurrent(
     bidirectional: bool,
     batch_first: bool,
 ) -> list[Tensor]:
-    """An LSTM has a list of two states, and a GRU one state."""
+    """An LSTM has two states, and a GRU one."""
     directions, each = 1 + bidirectional, 4 if has_biases else 2
     require(len(params) == num_layers * directions * each, "the option proj_size")
     stacks = [[at.cast(own) for own in params[start : start + each]] for start in range(0, len(params), each)]
@@ -29,8 +29,8 @@ def recurrent(
     together, lasts = directions if train and p > 0 else len(stacks), []
     for first in range(0, len(stacks), together):
         x, weights = dropout(at, x, p, train and first > 0), stacks[first : first + together]
-        if isinstance(hx, Tensor):
-            x, *last = x.gru(weights, bidirectional, narrow(hx, 0, first, together))
+        if len(hx) == 1:
+            x, *last = x.gru(weights, bidirectional, narrow(hx[0], 0, first, together))
         else:
             x, *last = x.lstm(weights, bidirectional, [narrow(own, 0, first, together) for own in hx])
         lasts.append(last)
