@@ -181,13 +181,18 @@ impl Tensor {
         let ([batch, _, height, width], [outputs, _, tall, wide]) = (self.dims()?, weight.dims()?);
         let (down, across) = (height / tall, width / wide);
         let covered = self.slice(2, ..down * tall)?.slice(3, ..across * wide)?;
-        // `[batch, down, across, channels, tall, wide]`, or with the channels last where they lie so.
-        let (of_patch, of_weight) =
-            if self.strides()[1] == 1 { ([3, 5, 1], [0, 2, 3, 1]) } else { ([1, 3, 5], [0, 1, 2, 3]) };
-        let patches = covered.unflatten(3, [across, wide])?.unflatten(2, [down, tall])?;
-        let patches = patches.permute([0, 2, 4, of_patch[0], of_patch[1], of_patch[2]])?.cast(dtype)?;
+        // Axes are cut in the order of memory, so that the input's gradient lies as the input does.
+        let (order, rows, of_patch) = if self.strides()[1] == 1 {
+            ([0, 2, 3, 1], 1, [0, 1, 3, 2, 4, 5])
+        } else {
+            ([0, 1, 2, 3], 2, [0, 2, 4, 1, 3, 5])
+        };
+        let patches =
+            covered.permute(order)?.unflatten(rows + 1, [across, wide])?.unflatten(rows, [down, tall])?;
+        // `[batch, down, across, channels, tall, wide]`, or with the channels last.
+        let patches = patches.permute(of_patch)?.cast(dtype)?;
         let len = weight.len() / outputs;
-        let matrix = weight.permute(of_weight)?.reshape([outputs, len])?;
+        let matrix = weight.permute(order)?.reshape([outputs, len])?;
         patches.reshape([batch, down, across, len])?.linear(&matrix, None)?.permute([0, 3, 1, 2])
     }
 

@@ -171,6 +171,9 @@ impl Tensor {
             self.shape()
         );
         require!(self, "slice", step > 0, "the step is 0");
+        if (end - start, step) == (self.shape()[axis], 1) {
+            return Ok(self.clone());
+        }
         let view = self.view.slice(axis, start, (end - start).div_ceil(step), step)?;
         let part = self.with_view(view).with_gradient(&[self], move |back, _| {
             back.inputs[0].full_like(0)?.pasted(Paste { axis, start, step }, back.gradient)
