@@ -118,6 +118,28 @@ fn memory_that_is_still_being_freed_is_reclaimed_for_a_new_allocation_on_cuda_al
 }
 
 #[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn freed_memory_beside_live_buffers_goes_back_or_counts_against_a_process_limit_on_cuda_alone() {
+    crate::support::on_gpu(true, |device| {
+        let stream = Stream::new(device)?;
+        for kept in [MIB, 40 * MIB] {
+            device.release_cached_memory()?;
+            let before = device.memory()?.reserved;
+            drop(Buffer::zeroed(&stream, 1024 * MIB)?);
+            let _kept = Buffer::zeroed(&stream, kept)?;
+            device.set_process_memory_limit(before + 4096 * MIB)?;
+            let (room, memory) = (device.memory_room(), device.memory());
+            device.set_memory_limit(None)?;
+            let (room, reserved) = (room?, memory?.reserved - before);
+            // The driver and the libraries get 1 GiB.
+            assert!(reserved + room <= 3072 * MIB, "{reserved} and {room} beside {kept}");
+            assert!(kept > MIB || reserved <= 32 * MIB, "{reserved} beside {kept}");
+        }
+        Ok(device.release_cached_memory()?)
+    });
+}
+
+#[test]
 #[ignore = "needs cuRAND"]
 fn uniform_fills_are_those_of_curand() -> Outcome {
     type Handle = *mut std::ffi::c_void;

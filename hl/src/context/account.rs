@@ -11,6 +11,8 @@ use crate::{Device, Error, Result, cpu, ensure, error};
 const GPU_ALLOWANCE: usize = 1152 << 20;
 /// The part of that which may come after a step has been planned.
 const GPU_MARGIN: usize = 384 << 20;
+/// The part that is for gaps between buffers.
+const GPU_GAPS: usize = 128 << 20;
 
 /// The bytes that Hotloop holds on one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,10 +142,25 @@ impl Device {
     /// margin for NVIDIA's libraries.
     #[doc(hidden)]
     pub fn memory_room(self) -> Result<usize> {
+        let stranded = self.stranded_memory()?;
         let MemoryStats { live, reserved, free, limit, .. } = self.memory()?;
         let available = free.unwrap_or(usize::MAX).saturating_add(reserved.saturating_sub(live));
         let margin = if self.is_cuda() { GPU_MARGIN } else { 0 };
-        Ok(available.saturating_sub(margin).min(limit.map_or(usize::MAX, |limit| limit.saturating_sub(live))))
+        let within = limit.map_or(usize::MAX, |limit| limit.saturating_sub(live + stranded));
+        Ok(available.saturating_sub(margin).min(within))
+    }
+
+    /// Under a limit on the process, the freed bytes that cannot go back to the system and that its allowance does not cover.
+    #[doc(hidden)]
+    pub fn stranded_memory(self) -> Result<usize> {
+        let excess = || {
+            let MemoryStats { live, reserved, allowance, .. } = self.memory()?;
+            Ok(if allowance > 0 { reserved.saturating_sub(live + GPU_GAPS) } else { 0 })
+        };
+        if excess()? > 0 {
+            self.release_cached_memory()?;
+        }
+        excess()
     }
 
     /// Waits for the frees that are still queued, and returns all freed memory to the system.

@@ -1,12 +1,16 @@
-//! A GPU's memory: the driver's stream-ordered pool, and pinned host memory.
+//! A GPU's memory: the driver's stream-ordered pools, and pinned host memory.
 
 use super::driver::{Driver, succeeded};
 use super::sys::{self, CUmemPool_attribute as Attribute, CUresult};
 use super::{Card, Gpu, Launcher};
 use crate::Result;
 
-/// A pool of our own, so that its settings do not touch other CUDA code in the process.
-pub(super) struct Pool(sys::CUmemoryPool);
+/// The driver grows a pool by at least so many bytes at a time.
+const LARGEST_SMALL: usize = 32 << 20;
+
+/// Pools of our own, so that their settings do not touch other CUDA code in the process. Small blocks have the first, since one
+/// that is cut from a large freed block keeps the driver from giving that back.
+pub(super) struct Pool([sys::CUmemoryPool; 2]);
 
 fn location(card: Card) -> sys::CUmemLocation {
     sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: card.handle }
@@ -18,9 +22,9 @@ impl Pool {
         let mut properties: sys::CUmemPoolProps = unsafe { std::mem::zeroed() };
         properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.location = location(card);
-        let mut pool = Pool(std::ptr::null_mut());
+        let mut pool = Pool([std::ptr::null_mut(); 2]);
         // SAFETY: valid properties, and a valid place for the result.
-        unsafe { card.driver.cuMemPoolCreate(&mut pool.0, &properties) }?;
+        pool.0.iter_mut().try_for_each(|own| unsafe { card.driver.cuMemPoolCreate(own, &properties) })?;
         // By default a pool returns its free memory at every wait, and has to map it again afterwards.
         pool.keep_at_most(card.driver, u64::MAX)?;
         Ok(pool)
@@ -28,16 +32,17 @@ impl Pool {
 
     fn keep_at_most(&self, driver: &Driver, mut bytes: u64) -> Result<()> {
         let which = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        // SAFETY: the pool is never destroyed, and this attribute is a 64-bit integer.
-        Ok(unsafe { driver.cuMemPoolSetAttribute(self.0, which, (&raw mut bytes).cast()) }?)
+        // SAFETY: the pools are never destroyed, and this attribute is a 64-bit integer.
+        let set = |&own| unsafe { driver.cuMemPoolSetAttribute(own, which, (&raw mut bytes).cast()) };
+        Ok(self.0.iter().try_for_each(set)?)
     }
 
     /// Lets kernels on `card` use the pool's memory, present and future.
     pub fn open_to(&self, card: Card) -> Result<()> {
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let access = sys::CUmemAccessDesc { location: location(card), flags };
-        // SAFETY: the pool is never destroyed, and the list has one entry.
-        Ok(unsafe { card.driver.cuMemPoolSetAccess(self.0, &access, 1) }?)
+        // SAFETY: the pools are never destroyed, and the list has one entry.
+        Ok(self.0.iter().try_for_each(|&own| unsafe { card.driver.cuMemPoolSetAccess(own, &access, 1) })?)
     }
 }
 
@@ -57,7 +62,10 @@ impl Launcher {
             // SAFETY: the pool and the stream are alive, and the result has a valid place.
             let result = unsafe {
                 match &gpu.pool {
-                    Some(pool) => gpu.driver.cuMemAllocFromPoolAsync(&mut address, len, pool.0, self.raw()),
+                    Some(Pool(both)) => {
+                        let own = both[usize::from(len > LARGEST_SMALL)];
+                        gpu.driver.cuMemAllocFromPoolAsync(&mut address, len, own, self.raw())
+                    }
                     None => gpu.driver.cuMemAlloc_v2(&mut address, len),
                 }
             };
@@ -97,23 +105,25 @@ impl Gpu {
         let Some(pool) = &self.pool else { return Ok(()) };
         self.free_spares(None);
         self.synchronize()?;
-        // SAFETY: the pool is never destroyed.
-        Ok(unsafe { self.driver.cuMemPoolTrimTo(pool.0, 0) }?)
+        // SAFETY: the pools are never destroyed.
+        Ok(pool.0.iter().try_for_each(|&own| unsafe { self.driver.cuMemPoolTrimTo(own, 0) })?)
     }
 
-    /// Makes each wait give back the free memory that takes the pool past `bytes`.
+    /// Makes each wait give back the free memory that takes a pool past `bytes`.
     pub(crate) fn keep_at_most(&self, bytes: usize) -> Result<()> {
         self.pool.as_ref().map_or(Ok(()), |pool| pool.keep_at_most(self.driver, bytes as u64))
     }
 
-    /// The size of the pool, if there is one.
+    /// The size of the pools, if there are any.
     pub(crate) fn reserved_bytes(&self) -> Result<Option<usize>> {
         let Some(pool) = &self.pool else { return Ok(None) };
-        let mut bytes = 0u64;
+        let mut sizes = [0u64; 2];
         let which = Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
-        // SAFETY: this attribute is a 64-bit integer.
-        unsafe { self.driver.cuMemPoolGetAttribute(pool.0, which, (&raw mut bytes).cast()) }?;
-        Ok(Some(bytes as usize))
+        for (&own, bytes) in pool.0.iter().zip(&mut sizes) {
+            // SAFETY: this attribute is a 64-bit integer.
+            unsafe { self.driver.cuMemPoolGetAttribute(own, which, std::ptr::from_mut(bytes).cast()) }?;
+        }
+        Ok(Some(sizes.iter().sum::<u64>() as usize))
     }
 
     pub(crate) fn free_bytes(&self) -> Result<usize> {

@@ -97,7 +97,7 @@ pub(super) fn fit(
     let unchanged = StepMemory::unfitted(whole.len);
     let (tightest, memory) = if found.0.len < whole.len { found } else { (whole, unchanged) };
     // With less than one run's results and the next batch beside it, the error would come in the middle of training.
-    if device.can_allocate(tightest.len + moved(list) + SMALL_TENSORS)? {
+    if device.can_allocate(tightest.len + moved(list) + SMALL_TENSORS + device.stranded_memory()?)? {
         return Ok((tightest, memory));
     }
     Err(report::too_large(&tightest, spare(list, tightest.len), device)?)

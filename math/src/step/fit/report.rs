@@ -120,7 +120,7 @@ pub(super) fn too_large(tightest: &Placement, spare: usize, device: Device) -> R
     ];
     let kinds =
         kinds.iter().filter(|own| own.0 > 0).map(|(len, kind)| format!("{} of {kind}", readable(*len)));
-    let needed = memory.live + tightest.len + spare;
+    let (needed, stranded) = (memory.live + tightest.len + spare, device.stranded_memory()?);
     Ok(error!(
         OutOfMemory,
         "{device} is out of memory: with all recomputed that can be, the step needs {} and has {}: {}. It would fit in a \
@@ -128,8 +128,8 @@ pub(super) fn too_large(tightest: &Placement, spare: usize, device: Device) -> R
         readable(needed),
         readable(memory.live + device.memory_room()?),
         Vec::from_iter(kinds).join(", "),
-        readable_limit(needed + memory.allowance),
-        if memory.limit.is_some_and(|limit| needed > limit) {
+        readable_limit(needed + memory.allowance + stranded),
+        if memory.limit.is_some_and(|limit| needed + stranded > limit) {
             ""
         } else {
             " on a device with that much free"
