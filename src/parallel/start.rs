@@ -126,8 +126,9 @@ impl Parallel {
             }
             Err(error) => {
                 // Before the worker goes, since that waits for its stream, which may wait for the others.
+                let earlier = Communicator::current().and_then(|own| own.check().err());
                 Communicator::current().inspect(|own| own.fail(&error));
-                Err(error)
+                Err(with_cause(error, earlier))
             }
         }
     }
@@ -151,6 +152,18 @@ impl Parallel {
     }
 }
 
+/// An abort frees NCCL's buffers, so a collective that is still queued may crash the GPU. The job's `earlier` failure is then
+/// the cause of a rank's `error`.
+fn with_cause(error: Error, earlier: Option<Error>) -> Error {
+    // The failure may be this very error, as the rank's own call has passed it on.
+    let is_cause =
+        |cause: &Error| cause.kind() == ErrorKind::Peer && !cause.message().contains(error.message());
+    match earlier.filter(is_cause) {
+        Some(cause) if error.kind() == ErrorKind::Device => error!(Peer, "{cause}; after that, {error}"),
+        _ => error,
+    }
+}
+
 /// The errors that are not just the echo of another rank's, each with its rank; else the first of all.
 fn first_cause<T>(results: &[Result<T>]) -> Option<Error> {
     let errors =
@@ -165,4 +178,19 @@ fn first_cause<T>(results: &[Result<T>]) -> Option<Error> {
     causes.retain(|(_, error)| seen.insert(error.message()));
     let lines = Vec::from_iter(causes.iter().map(|(rank, error)| format!("rank {rank}: {error}")));
     Some(Error::new(causes[0].1.kind(), lines.join("; ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crash_after_another_ranks_failure_names_that_first() {
+        let (crash, gone) = (error!(Device, "a kernel has crashed"), error!(Peer, "another rank is gone"));
+        let named = with_cause(crash.clone(), Some(gone));
+        assert_eq!(named.kind(), ErrorKind::Peer);
+        assert_eq!(named.message(), "another rank is gone; after that, a kernel has crashed");
+        let echo = error!(Peer, "rank 1 failed: {crash}");
+        assert_eq!(with_cause(crash, Some(echo)).kind(), ErrorKind::Device);
+    }
 }

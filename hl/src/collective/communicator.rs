@@ -232,7 +232,8 @@ impl Communicator {
         self.check()
     }
 
-    fn check(&self) -> Result<()> {
+    /// Fails if the job has, or if this rank has left it.
+    pub fn check(&self) -> Result<()> {
         self.0.member.rendezvous.check()?;
         if self.0.is_closed.load(SeqCst) { Err(closed()) } else { Ok(()) }
     }
