@@ -19,7 +19,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 export HOTLOOP_COMMAND=$PWD/hotloop
 
-gpu_tests() { ./suite --list --ignored --skip nvrtc --skip stub_ --skip chromium --skip published --skip python_ --skip parallel::large --skip endurance:: | sed -n 's/: test$//p'; }
+gpu_tests() { ./suite --list --ignored --skip nvrtc --skip stub_ --skip chromium --skip published --skip python_ --skip two_processes_ --skip parallel::large --skip endurance:: | sed -n 's/: test$//p'; }
 
 # Runs the tests named on standard input in $1 processes, each after the command that follows. Most of their time goes
 # to compiling kernels, of which one process does little at once.

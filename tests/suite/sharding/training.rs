@@ -111,7 +111,8 @@ on_each_device! {
         let each = |sharding| threads(device, 3).run(|| {
             let (before, params) = (Device::best().memory()?.live, Params::new(Precision::F32).with_sharding(sharding));
             let layer = Linear::without_bias(params.as_base(BaseStorage::Nf4), 2048, 2050)?;
-            let held = Device::best().memory()?.live - before;
+            // The ranks of one GPU share its count, so this means something only on CPUs.
+            let held = Device::best().memory()?.live.saturating_sub(before);
             let mut step = Step::new(|[x]| {
                 let x = x.tracked()?;
                 Ok(layer.forward(&x)?.square()?.mean()?.backward()?.of(&x)?.clone())
