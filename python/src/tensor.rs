@@ -272,6 +272,11 @@ methods! {
         Ok(self.0.split(axis, &sizes)?.into_iter().map(Tensor).collect())
     }
 
+    fn high_and_low(&self) -> Result<(Tensor, Tensor)> {
+        let [high, low] = self.0.high_and_low(hotloop::DType::Bf16)?;
+        Ok((Tensor(high), Tensor(low)))
+    }
+
     fn top_k(&self, axis: i32, k: usize) -> Result<(Tensor, Tensor)> {
         let (values, positions) = self.0.top_k(axis, k)?;
         Ok((Tensor(values), Tensor(positions)))

@@ -105,19 +105,24 @@ def test_parts_of_one_projection_get_one_gradient(order, is_packed):
 
 
 @pytest.mark.parametrize("is_post_norm", [False, True])
-def test_a_residual_stream_stays_in_f32_and_its_gradient_is_rounded(is_post_norm):
-    model, (x, slope) = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, bias=False), nn.LayerNorm(8)), torch.randn(2, 1, 1, 8)
+def test_a_residual_stream_keeps_sixteen_bits_and_its_gradient_is_rounded(is_post_norm):
+    norms, (x, slope) = nn.ModuleList(nn.LayerNorm(64) for _ in range(3)), torch.randn(2, 1, 1, 64)
 
     def loss(x):
-        stream = (x + model[0].bias) + model[1](x)
-        stream = model[2](stream) if is_post_norm else stream
-        return (stream * slope).sum(), stream
+        stream, branches = norms[0](x) if is_post_norm else x + norms[0].bias, []
+        for norm in norms[1:]:
+            branches.append((stream if is_post_norm else norm(stream)).detach().bfloat16())
+            stream = norm(stream + branches[-1]) if is_post_norm else stream + branches[-1]
+        return (stream * slope).sum(), stream, branches
 
+    optimizer = torch.optim.SGD(norms.parameters(), 0.0, 0.5)
+    _, stream, branches = hotloop.compile(loss, optimizer, precision="bf16")(x)
+    expected = norms[0](x) if is_post_norm else x
+    for norm, branch in zip(norms[1:], branches, strict=True):
+        expected = norm(expected + branch) if is_post_norm else expected + branch
+    torch.testing.assert_close(stream, expected, rtol=0, atol=2**-16 * expected.abs().max().item())
     # With one row, this bias has the stream's gradient.
-    bias = model[2 if is_post_norm else 0].bias
-    optimizer = torch.optim.SGD(model.parameters(), 0.0, 0.5)
-    stream = hotloop.compile(loss, optimizer, precision="bf16")(x)[1]
-    assert not torch.equal(stream, stream.bfloat16().float())
+    bias = norms[2 if is_post_norm else 0].bias
     assert torch.equal(optimizer.state[bias]["momentum_buffer"], slope.flatten().bfloat16().float())
 
 

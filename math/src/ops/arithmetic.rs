@@ -2,11 +2,13 @@
 
 use hotloop_hl::Result;
 use hotloop_kernels::DType;
-use hotloop_kernels::ops::elementwise::Term;
+use hotloop_kernels::ops::elementwise::{Builder, Elementwise, Term};
 
 use super::operand::{Operand, Side, map_sides};
 use crate::autograd::{Role, no_gradient};
-use crate::formula::map;
+use crate::dispatch::apply_n;
+use crate::formula::{map, order_to_follow};
+use crate::tensor::require;
 use crate::{Backward, Tensor};
 
 /// The type of a result that is a float whatever its operands are.
@@ -55,6 +57,22 @@ impl Tensor {
             .with_gradient(&[self], |back, _| Ok(back.gradient.clone()))
             .in_role(Role::Linear)
             .noted_as(self))
+    }
+
+    /// The elements as a sum of two in the float type `dtype`, which together have about twice its bits. The first is what
+    /// [`cast`](Tensor::cast) gives, and has all the gradient. The second is 0 where the first is not finite.
+    #[track_caller]
+    pub fn high_and_low(&self, dtype: DType) -> Result<[Tensor; 2]> {
+        const NAME: &str = "high_and_low";
+        let own = self.dtype();
+        require!(self, NAME, own.is_float() && dtype.is_float(), "needs floats, not {own} and {dtype}");
+        let builder = Builder::new();
+        let x = builder.input(0, own);
+        let high = x.cast(dtype);
+        let low = high.abs().lt(f64::INFINITY).select(x - high, 0.0);
+        let op = Elementwise::new(NAME, self.shape(), &builder, &[(high, dtype), (low, dtype)]);
+        let [high, low] = apply_n(op.in_order(order_to_follow(&self.view).unwrap_or_default()), &[self])?;
+        Ok([high.with_gradient(&[self], |back, _| Ok(back.gradient.clone())).in_role(Role::Linear), low])
     }
 
     /// `rule` is given the second operand too, whether that is a tensor or a number.

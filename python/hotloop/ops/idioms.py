@@ -15,7 +15,8 @@ from .._alias import Value, tensor_of
 from .._native import Tensor
 from .._origins import Origin
 from .attention import Masks, attend, by_rows
-from .table import FLOATS, Call, axis_of, is_residual, with_bf16_gradient
+from .residual import for_norm, residual
+from .table import FLOATS, Call, axis_of
 from .view import RESHAPES
 
 ANALYTIC = {"mul": 2, "add": 2, "sub": 2, "div": 2, "pow": 2, "neg": 1, "square": 1, "tanh": 1, "erf": 1, "sigmoid": 1}
@@ -85,7 +86,7 @@ def rms_norm(at: Call, x: Any, scale: Any) -> Tensor | None:
     is_last = axes and [axis_of(own, x) for own in axes] == [len(x.shape) - 1]
     if not (is_last and keeps and is_number(epsilon) and 0 < epsilon < 1):
         return None
-    result, narrow = at.cast(x).rms_norm(None, epsilon), at.narrowest(x)
+    result, narrow = at.cast(for_norm(at, x)).rms_norm(None, epsilon), at.narrowest(x)
     if narrow.dtype == "bf16" and result.dtype == "f32":
         at.lowering.origins.rounds_by(result, lambda: narrow.rms_norm(None, epsilon))
     return result
@@ -133,11 +134,6 @@ def rotary(at: Call, plain: Any, turned: Any) -> Tensor | None:
         return value.with_gradient(x, lambda gradient: times(gradient, [[cos_0, sin_0.neg()], [sin_1, cos_1]], x.dtype))
 
     return at.lowering.origins.rounds_by(result(at.dtype), lambda: result("bf16"))
-
-
-def residual(at: Call, origin: Origin) -> Tensor | None:
-    """An f32 stream plus a bf16 branch. The branch's gradient is rounded anyway, and the stream shares it."""
-    return with_bf16_gradient(origin.args[0].add(origin.args[1])) if is_residual(origin) else None
 
 
 class Scores(NamedTuple):

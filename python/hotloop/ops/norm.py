@@ -6,7 +6,8 @@ import torch
 
 from .._errors import Lacking, require
 from .._native import State, Tensor
-from .table import Call, is_residual, rule, with_bf16_gradient
+from .residual import for_norm, is_post_norm, with_bf16_gradient
+from .table import Call, rule
 
 
 def as_rows(x: Tensor | None, rank: int) -> Tensor | None:
@@ -24,16 +25,15 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    rows, weight, bias = (as_rows(own, len(shape)) for own in (at.widened(x), weight, bias))
+    rows, weight, bias = (as_rows(own, len(shape)) for own in (at.widened(for_norm(at, x)), weight, bias))
     assert rows is not None
     result = rows.layer_norm(weight, bias, eps).reshape(at.shape)
-    # Where the norm follows the sum, as in BERT, its result is the stream.
-    return with_bf16_gradient(result) if is_residual(at.origin(x)) else result
+    return with_bf16_gradient(result) if is_post_norm(at, x) else result
 
 
 @rule("rms_norm")
 def rms_norm(at: Call, x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    rows, weight = (as_rows(own, len(shape)) for own in (at.widened(x), weight))
+    rows, weight = (as_rows(own, len(shape)) for own in (at.widened(for_norm(at, x)), weight))
     assert rows is not None
     return rows.rms_norm(weight, torch.finfo(torch.float32).eps if eps is None else eps).reshape(at.shape)
 

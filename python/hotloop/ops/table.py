@@ -79,19 +79,6 @@ class Call:
         self.lowering.is_random = True
 
 
-def is_residual(origin: Origin) -> bool:
-    """Whether a call adds a branch in bf16 to activations in f32, as autocast leaves them."""
-    if origin.name != "add" or origin.kwargs or not all(isinstance(own, Tensor) for own in origin.args):
-        return False
-    first, second = origin.args
-    return {first.dtype, second.dtype} == {"f32", "bf16"} and first.shape == second.shape and len(first.shape) >= 3
-
-
-def with_bf16_gradient(x: Tensor) -> Tensor:
-    """The same values, whose gradient takes half the bytes."""
-    return x.detach().with_gradient(x, lambda gradient: gradient.cast("bf16"))
-
-
 def axis_of(dim: int, x: Tensor | Value) -> int:
     """PyTorch lets a scalar have an axis 0."""
     return dim % max(len(x.shape), 1)

@@ -131,6 +131,19 @@ on_each_device! {
         assert_eq!((of(U8)?.mul(2.0)?.dtype(), of(I64)?.div(2)?.dtype()), (F32, F32));
     }
 
+    fn two_bf16_parts_keep_sixteen_bits(_) {
+        let x = Tensor::normal([40, 33], 0.0, 1e3)?.t()?.tracked()?;
+        let [high, low] = x.high_and_low(DType::Bf16)?;
+        assert_eq!(high.to_vec::<f32>()?, x.cast(DType::Bf16)?.to_vec::<f32>()?);
+        let sum = high.cast(DType::F32)?.add(low)?;
+        for (found, expected) in sum.to_vec::<f32>()?.into_iter().zip(x.to_vec::<f32>()?) {
+            assert!((found - expected).abs() <= expected.abs() / 65536.0, "{found} is not {expected}");
+        }
+        assert_eq!(sum.sum()?.backward()?.of(&x)?.to_vec::<f32>()?, [1.0; 40 * 33]);
+        let [high, low] = Tensor::from_slice(&[f32::MIN, f32::INFINITY, 257.0], [3])?.high_and_low(DType::Bf16)?;
+        assert_eq!([high.to_vec::<f32>()?, low.to_vec()?], [[-f32::INFINITY, f32::INFINITY, 256.0], [0.0, 0.0, 1.0]]);
+    }
+
     fn integers_are_exact_and_casts_are_defined(_) {
         let large = Tensor::from_slice(&[(1i64 << 53) + 1, -5], [2])?;
         assert_eq!(large.add(2)?.mul(3)?.abs()?.to_vec::<i64>()?, [3 * ((1 << 53) + 3), 9]);
