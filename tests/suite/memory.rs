@@ -135,6 +135,23 @@ fn freed_memory_beside_live_buffers_goes_back_or_counts_against_a_process_limit_
             assert!(reserved + room <= 3072 * MIB, "{reserved} and {room} beside {kept}");
             assert!(kept > MIB || reserved <= 32 * MIB, "{reserved} beside {kept}");
         }
+        // Small and large blocks have a pool each, and one limit.
+        device.release_cached_memory()?;
+        let before = device.memory()?.reserved;
+        device.set_memory_limit(Some(before + 1024 * MIB))?;
+        let reserved = [16, 896].map(|each| -> hotloop::Result<usize> {
+            drop(
+                (0..896 / each)
+                    .map(|_| Buffer::zeroed(&stream, each * MIB))
+                    .collect::<Result<Vec<_>, _>>()?,
+            );
+            stream.synchronize()?;
+            Ok(device.memory()?.reserved - before)
+        });
+        device.set_memory_limit(None)?;
+        for reserved in reserved {
+            assert!(reserved? <= 1024 * MIB);
+        }
         Ok(device.release_cached_memory()?)
     });
 }

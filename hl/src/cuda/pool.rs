@@ -1,5 +1,7 @@
 //! A GPU's memory: the driver's stream-ordered pools, and pinned host memory.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use super::driver::{Driver, succeeded};
 use super::sys::{self, CUmemPool_attribute as Attribute, CUresult};
 use super::{Card, Gpu, Launcher};
@@ -10,7 +12,11 @@ const LARGEST_SMALL: usize = 32 << 20;
 
 /// Pools of our own, so that their settings do not touch other CUDA code in the process. Small blocks have the first, since one
 /// that is cut from a large freed block keeps the driver from giving that back.
-pub(super) struct Pool([sys::CUmemoryPool; 2]);
+pub(super) struct Pool {
+    both: [sys::CUmemoryPool; 2],
+    /// What the two may keep together.
+    limit: AtomicU64,
+}
 
 fn location(card: Card) -> sys::CUmemLocation {
     sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: card.handle }
@@ -22,9 +28,9 @@ impl Pool {
         let mut properties: sys::CUmemPoolProps = unsafe { std::mem::zeroed() };
         properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.location = location(card);
-        let mut pool = Pool([std::ptr::null_mut(); 2]);
+        let mut pool = Pool { both: [std::ptr::null_mut(); 2], limit: AtomicU64::default() };
         // SAFETY: valid properties, and a valid place for the result.
-        pool.0.iter_mut().try_for_each(|own| unsafe { card.driver.cuMemPoolCreate(own, &properties) })?;
+        pool.both.iter_mut().try_for_each(|own| unsafe { card.driver.cuMemPoolCreate(own, &properties) })?;
         // By default a pool returns its free memory at every wait, and has to map it again afterwards.
         pool.keep_at_most(card.driver, u64::MAX)?;
         Ok(pool)
@@ -32,9 +38,10 @@ impl Pool {
 
     fn keep_at_most(&self, driver: &Driver, mut bytes: u64) -> Result<()> {
         let which = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        self.limit.store(bytes, Relaxed);
         // SAFETY: the pools are never destroyed, and this attribute is a 64-bit integer.
         let set = |&own| unsafe { driver.cuMemPoolSetAttribute(own, which, (&raw mut bytes).cast()) };
-        Ok(self.0.iter().try_for_each(set)?)
+        Ok(self.both.iter().try_for_each(set)?)
     }
 
     /// Lets kernels on `card` use the pool's memory, present and future.
@@ -42,7 +49,10 @@ impl Pool {
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let access = sys::CUmemAccessDesc { location: location(card), flags };
         // SAFETY: the pools are never destroyed, and the list has one entry.
-        Ok(self.0.iter().try_for_each(|&own| unsafe { card.driver.cuMemPoolSetAccess(own, &access, 1) })?)
+        Ok(self
+            .both
+            .iter()
+            .try_for_each(|&own| unsafe { card.driver.cuMemPoolSetAccess(own, &access, 1) })?)
     }
 }
 
@@ -56,15 +66,22 @@ impl Launcher {
         if len > gpu.total_memory {
             return Ok(None);
         }
-        let _current = gpu.enter()?;
+        let (_current, own) = (gpu.enter()?, usize::from(len > LARGEST_SMALL));
+        // A pool cannot use what the other has cached, and the driver keeps only each by itself within the limit.
+        if let Some(Pool { both, limit }) = &gpu.pool
+            && let Some(limit) = Some(limit.load(Relaxed)).filter(|&limit| limit != u64::MAX)
+            && gpu.reserved_bytes()?.is_some_and(|reserved| (reserved + len) as u64 > limit)
+        {
+            // SAFETY: the pools are never destroyed.
+            unsafe { gpu.driver.cuMemPoolTrimTo(both[1 - own], 0) }?;
+        }
         let attempt = || -> Result<Option<usize>> {
             let mut address = 0;
             // SAFETY: the pool and the stream are alive, and the result has a valid place.
             let result = unsafe {
                 match &gpu.pool {
-                    Some(Pool(both)) => {
-                        let own = both[usize::from(len > LARGEST_SMALL)];
-                        gpu.driver.cuMemAllocFromPoolAsync(&mut address, len, own, self.raw())
+                    Some(pool) => {
+                        gpu.driver.cuMemAllocFromPoolAsync(&mut address, len, pool.both[own], self.raw())
                     }
                     None => gpu.driver.cuMemAlloc_v2(&mut address, len),
                 }
@@ -106,7 +123,7 @@ impl Gpu {
         self.free_spares(None);
         self.synchronize()?;
         // SAFETY: the pools are never destroyed.
-        Ok(pool.0.iter().try_for_each(|&own| unsafe { self.driver.cuMemPoolTrimTo(own, 0) })?)
+        Ok(pool.both.iter().try_for_each(|&own| unsafe { self.driver.cuMemPoolTrimTo(own, 0) })?)
     }
 
     /// Makes each wait give back the free memory that takes a pool past `bytes`.
@@ -119,7 +136,7 @@ impl Gpu {
         let Some(pool) = &self.pool else { return Ok(None) };
         let mut sizes = [0u64; 2];
         let which = Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
-        for (&own, bytes) in pool.0.iter().zip(&mut sizes) {
+        for (&own, bytes) in pool.both.iter().zip(&mut sizes) {
             // SAFETY: this attribute is a 64-bit integer.
             unsafe { self.driver.cuMemPoolGetAttribute(own, which, std::ptr::from_mut(bytes).cast()) }?;
         }

@@ -10,17 +10,17 @@ struct Vector {
 };
 
 KERNEL(THREADS) sum_parts(const __grid_constant__ Jobs<Vector> jobs) {
-    constexpr int COLUMNS = ACROSS * V, LANES = THREADS / ACROSS;
+    constexpr int COLUMNS = ACROSS * V, DOWN = THREADS / ACROSS;
     u32 block;
     const Vector &sum = jobs.own(block);
     const u32 left = block * COLUMNS, within = threadIdx.x % ACROSS * V;
     const u32 count = left + within < sum.width ? sum.count : 0;
     f32 totals[V] = {};
     pdl_wait();
-    _Pragma("unroll 1") for (u32 first = threadIdx.x / ACROSS; first < count; first += BATCH * LANES) {
+    _Pragma("unroll 1") for (u32 first = threadIdx.x / ACROSS; first < count; first += BATCH * DOWN) {
         f32 parts[BATCH][V] = {};
         UNROLL for (int i = 0; i < BATCH; i++)
-            if (first + i * LANES < count) load<PASSING>(sum.parts + (first + i * LANES) * sum.stride + left + within, parts[i]);
+            if (first + i * DOWN < count) load<PASSING>(sum.parts + (first + i * DOWN) * sum.stride + left + within, parts[i]);
         UNROLL for (const auto &part : parts) UNROLL for (int i = 0; i < V; i++) totals[i] += part[i];
     }
     __shared__ f32 warps[THREADS / 32][COLUMNS];
