@@ -17,6 +17,7 @@ from ._memory import Meta, name_of
 from ._native import State, Tensor
 from ._origins import Origin, Origins
 from ._trace import Node, Site, is_getitem
+from .ops.residual import Residual
 
 # The most elements of a constant that is worked out on the host; a mask may have more.
 LARGEST_CONSTANT, LARGEST_MASK = 1 << 24, 1 << 28
@@ -65,6 +66,9 @@ class Lowering:
         self.problems: list[Problem] = []
         self.is_random = False
         self.origins = Origins()
+        # What autocast rounds to at the present call, and the residual streams that norms have read.
+        self.autocast: torch.dtype | None = None
+        self.residuals: dict[Tensor, Residual] = {}
         # By the ids of values, which this keeps alive.
         self.states: dict[int, tuple[Value, StateSlot]] = {}
         self._expanding: list[Any] = []
@@ -134,7 +138,7 @@ class Lowering:
         if not site.grad:
             args, kwargs = each((args, kwargs), Tensor, lambda own: own.detach() if own.is_tracked else own)
         origin = Origin(target.overloadpacket.__name__, args, kwargs, target)
-        rule = ops.find(target)
+        rule, self.autocast = ops.find(target), site.autocast
         try:
             if rule is None:
                 result = self._decomposed(target, args, kwargs, node, site)

@@ -31,7 +31,6 @@ class Origins:
         self._casts: dict[tuple[int, str], tuple[Tensor, Tensor]] = {}
         self._narrow: dict[int, Tensor] = {}
         self._rounders: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
-        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
     def add(self, value: Value, origin: Origin) -> None:
         self._origins.setdefault(id(value), (value, origin))
@@ -47,13 +46,6 @@ class Origins:
         """Notes a cheaper way than a cast to `tensor`'s values in bf16."""
         self._rounders[id(tensor)] = tensor, rounder
         return tensor
-
-    def stands_for(self, tensor: Tensor, stand_in: Tensor) -> None:
-        """Notes nearly the same values, from what is stored anyway."""
-        self._stand_ins[id(tensor)] = tensor, stand_in
-
-    def cheapest(self, tensor: Tensor) -> Tensor:
-        return self._stand_ins.get(id(tensor), (tensor, tensor))[1]
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         """All readers share one cast, so that their gradients are added before it, where matmuls can do that."""

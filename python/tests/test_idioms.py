@@ -104,26 +104,60 @@ def test_parts_of_one_projection_get_one_gradient(order, is_packed):
     assert ("[2, 6, 3, 2, 8] = attention_backward(" in listing_of(formula, width=48)) == is_packed
 
 
-@pytest.mark.parametrize("is_post_norm", [False, True])
-def test_a_residual_stream_keeps_sixteen_bits_and_its_gradient_is_rounded(is_post_norm):
-    norms, (x, slope) = nn.ModuleList(nn.LayerNorm(64) for _ in range(3)), torch.randn(2, 1, 1, 64)
+def norms_of(kind):
+    return nn.ModuleList((nn.RMSNorm if kind == "rms" else nn.LayerNorm)(64) for _ in range(4))
+
+
+@pytest.mark.parametrize("kind", ["pre", "rms", "post"])
+def test_a_residual_stream_keeps_sixteen_bits_and_its_gradient_is_rounded(kind):
+    norms, (x, slope), shift = norms_of(kind), torch.randn(2, 1, 1, 64), nn.Parameter(torch.zeros(64))
 
     def loss(x):
-        stream, branches = norms[0](x) if is_post_norm else x + norms[0].bias, []
+        stream, branches = norms[0](x) if kind == "post" else x + shift, []
         for norm in norms[1:]:
-            branches.append((stream if is_post_norm else norm(stream)).detach().bfloat16())
-            stream = norm(stream + branches[-1]) if is_post_norm else stream + branches[-1]
+            branches.append((stream if kind == "post" else norm(stream)).detach().bfloat16())
+            stream = norm(stream + branches[-1]) if kind == "post" else stream + branches[-1]
         return (stream * slope).sum(), stream, branches
 
-    optimizer = torch.optim.SGD(norms.parameters(), 0.0, 0.5)
+    optimizer = torch.optim.SGD([*norms.parameters(), shift], 0.0, 0.5)
     _, stream, branches = hotloop.compile(loss, optimizer, precision="bf16")(x)
-    expected = norms[0](x) if is_post_norm else x
+    expected = norms[0](x) if kind == "post" else x
     for norm, branch in zip(norms[1:], branches, strict=True):
-        expected = norm(expected + branch) if is_post_norm else expected + branch
+        expected = norm(expected + branch) if kind == "post" else expected + branch
     torch.testing.assert_close(stream, expected, rtol=0, atol=2**-16 * expected.abs().max().item())
-    # With one row, this bias has the stream's gradient.
-    bias = norms[2 if is_post_norm else 0].bias
-    assert torch.equal(optimizer.state[bias]["momentum_buffer"], slope.flatten().bfloat16().float())
+    # With one row, a bias has the stream's gradient.
+    gradient = optimizer.state[norms[3].bias if kind == "post" else shift]["momentum_buffer"]
+    assert torch.equal(gradient, slope.flatten().bfloat16().float())
+
+
+@pytest.mark.parametrize("precision, tolerance", [("bf16", 0.02), ("f32", 1e-3)])
+def test_a_streams_mean_takes_no_bits_from_its_norms(precision, tolerance):
+    norms, (x, *branches) = norms_of("pre"), torch.randn(5, 2, 3, 64)
+
+    def loss(x):
+        stream, results = x + 300, []
+        for norm, branch in zip(norms, branches, strict=True):
+            stream = stream + branch.bfloat16()
+            results.append(norm(stream))
+        return results[-1].square().mean(), torch.stack(results), stream
+
+    _, *found = hotloop.compile(loss, torch.optim.SGD(norms.parameters(), 0.0), precision=precision)(x)
+    torch.testing.assert_close(found, list(loss(x)[1:]), rtol=0, atol=tolerance)
+
+
+def test_terms_of_a_loss_in_two_types_keep_their_weight():
+    model, x = nn.Linear(4, 4), torch.randn(6, 3, 4)
+
+    def loss(x):
+        y = model(x)
+        return (y.float().square().mean((0, 1), keepdim=True) + y.mean((0, 1), keepdim=True)).sum()
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.0, 0.5)
+    step = hotloop.compile(loss, optimizer, precision="bf16")
+    step.accumulate(x[:1])
+    step(x[1:])
+    loss(x).backward()
+    torch.testing.assert_close(optimizer.state[model.weight]["momentum_buffer"], model.weight.grad, rtol=0, atol=0.02)
 
 
 def test_bias_under_a_mask():

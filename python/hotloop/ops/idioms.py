@@ -86,7 +86,7 @@ def rms_norm(at: Call, x: Any, scale: Any) -> Tensor | None:
     is_last = axes and [axis_of(own, x) for own in axes] == [len(x.shape) - 1]
     if not (is_last and keeps and is_number(epsilon) and 0 < epsilon < 1):
         return None
-    result, narrow = at.cast(for_norm(at, x)).rms_norm(None, epsilon), at.narrowest(x)
+    result, narrow = at.cast(for_norm(at, x, centres=False)).rms_norm(None, epsilon), at.narrowest(x)
     if narrow.dtype == "bf16" and result.dtype == "f32":
         at.lowering.origins.rounds_by(result, lambda: narrow.rms_norm(None, epsilon))
     return result

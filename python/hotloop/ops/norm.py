@@ -25,7 +25,8 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    rows, weight, bias = (as_rows(own, len(shape)) for own in (at.widened(for_norm(at, x)), weight, bias))
+    read = for_norm(at, x, centres=True) if len(shape) == 1 else x
+    rows, weight, bias = (as_rows(own, len(shape)) for own in (at.widened(read), weight, bias))
     assert rows is not None
     result = rows.layer_norm(weight, bias, eps).reshape(at.shape)
     return with_bf16_gradient(result) if is_post_norm(at, x) else result
@@ -33,7 +34,7 @@ def layer_norm(
 
 @rule("rms_norm")
 def rms_norm(at: Call, x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    rows, weight = (as_rows(own, len(shape)) for own in (at.widened(for_norm(at, x)), weight))
+    rows, weight = (as_rows(own, len(shape)) for own in (at.widened(for_norm(at, x, centres=False)), weight))
     assert rows is not None
     return rows.rms_norm(weight, torch.finfo(torch.float32).eps if eps is None else eps).reshape(at.shape)
 

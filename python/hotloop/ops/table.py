@@ -89,7 +89,7 @@ def at_least_1d(x: Tensor) -> Tensor:
 
 
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
-    return x if length == x.shape[axis] else x.slice_by(axis, start, start + length, 1)
+    return x.slice_by(axis, start, start + length, 1)
 
 
 Sizes = list[int] | int
