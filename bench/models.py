@@ -2,7 +2,8 @@
 
 Both sides have bf16 autocast and AdamW, random weights and inputs, and a process with empty caches. The peer has fused AdamW,
 channels-last images and the whole step in a CUDA graph. The time of a step is taken as in `peer.py`. With `--together`, all
-workloads of a side take their first step at once, which saves minutes, and are then timed one at a time.
+workloads of a side take their first step at once, and are then timed one at a time. That saves the peer minutes, but slows each
+first step and disturbs Hotloop's autotuner.
 """
 
 import argparse

@@ -45,13 +45,16 @@ class Kernels:
     """The times in one card's profile."""
 
     def __init__(self, folder: Path) -> None:
-        (device,) = json.loads((folder / "trace.json").read_text())["hotloop"]["devices"]
+        summary = json.loads((folder / "trace.json").read_text())["hotloop"]
+        (device,) = summary["devices"]
         self.rates = device["flops_per_s"]["bf16"], device["bytes_per_s"]
         times: dict[tuple[str, int, int], list[float]] = {}
         for row in (row for row in device["operations"] if row["bytes"]):
             key = row["name"], round(row["flops"] / row["calls"]), round(row["bytes"] / row["calls"])
             times.setdefault(key, []).extend([row["time_ms"] / 1e3 / row["calls"]] * row["calls"])
         self.measured = {key: statistics.mean(own) for key, own in times.items()}
+        # The seconds of one part of an update.
+        self.step: float = sum(map(sum, times.values())) / summary["steps"]
 
     def floor(self, flops: int, size: int) -> float:
         return float(LAUNCH + max(flops / self.rates[0], size / self.rates[1]))
@@ -108,13 +111,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64])
     parser.add_argument("--shard", nargs="+", default=["none", "state", "all"])
     arguments = parser.parse_args()
-    kernels, alone = Kernels(arguments.profile), None
-    for ranks in [1, *arguments.ranks]:
+    kernels = Kernels(arguments.profile)
+    for ranks in arguments.ranks:
         for shard in arguments.shard if ranks > 1 else ["none"]:
             flags = ["--device", "cpu", "--precision", "bf16", "--shard", shard, "--schedule", str(ranks)]
             schedule = json.loads(subprocess.check_output([arguments.command, "bench", arguments.workload, *flags]))
             step, details = predict(schedule, ranks, kernels)
-            alone = alone or step
+            alone = kernels.step * sum(own["count"] for own in schedule["steps"])
             print(f"{arguments.workload} on {ranks} with --shard {shard}: {alone / step:.1%} of one card, {details}", flush=True)
 
 
