@@ -65,10 +65,12 @@ class Kernels:
     def seconds(self, call: Call) -> float:
         """A call that one card does not make, such as a shard's update, is as far from the card's ceilings as the measured
         call of its name that is nearest in size; or with none, as all measured calls together."""
+        if self.has(call):
+            return self.measured[call["name"], call["flops"], call["bytes"]]
         floor = self.floor(call["flops"], call["bytes"])
         slowdowns = [(key[0], self.floor(*key[1:]), own) for key, own in self.measured.items()]
         if alike := [(abs(math.log(own / floor)), time / own) for name, own, time in slowdowns if name == call["name"]]:
-            return floor * min(alike)[1]
+            return floor * statistics.mean(slowdown for distance, slowdown in alike if distance == min(alike)[0])
         return floor * sum(own[2] for own in slowdowns) / sum(own[1] for own in slowdowns)
 
 
@@ -110,11 +112,13 @@ def main() -> None:
     parser.add_argument("profile", type=Path, help="the folder of the workload's profile on one card")
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64])
     parser.add_argument("--shard", nargs="+", default=["none", "state", "all"])
+    parser.add_argument("--bf16-gradients", action="store_true")
     arguments = parser.parse_args()
     kernels = Kernels(arguments.profile)
     for ranks in arguments.ranks:
         for shard in arguments.shard if ranks > 1 else ["none"]:
             flags = ["--device", "cpu", "--precision", "bf16", "--shard", shard, "--schedule", str(ranks)]
+            flags += ["--bf16-gradients"] * arguments.bf16_gradients
             schedule = json.loads(subprocess.check_output([arguments.command, "bench", arguments.workload, *flags]))
             step, details = predict(schedule, ranks, kernels)
             alone = kernels.step * sum(own["count"] for own in schedule["steps"])

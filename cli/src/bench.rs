@@ -220,7 +220,8 @@ fn measure(
     device.reset_peak_memory()?;
     let ((parts, state), is_last) = (workload.recipe(), Switch::new(true));
     let simulated = arguments.schedule.filter(|ranks| ranks.get() > 1);
-    let simulated = simulated.map(|ranks| Seat::simulated(device, ranks.get()).join()).transpose()?;
+    let simulated = simulated.map(|ranks| Seat::simulated(device, ranks.get()));
+    let simulated = simulated.map(|seat| seat.bf16_gradients(options.bf16_gradients).join()).transpose()?;
     let _rank = simulated.as_ref().map(|own| Communicator::make_current(Some(own)));
     let params = options.params(state)?;
     if matches!(workload, Workload::Decode1b) {

@@ -26,6 +26,9 @@ pub struct Options {
     /// What several workers split among them, so that each needs less memory
     #[arg(long, default_value = "none")]
     shard: ShardName,
+    /// Sends gradients between workers as bf16, and sums them in f32 in the order of the ranks
+    #[arg(long)]
+    pub bf16_gradients: bool,
     /// How the frozen weights under LoRA are stored [default: in the precision; in fp8 only from a width of 2048]
     #[arg(long)]
     pub base: Option<BaseName>,
@@ -178,7 +181,8 @@ impl Options {
             self.memory.iter().try_for_each(|&bytes| Worker::device().set_process_memory_limit(bytes))?;
             body()
         };
-        Ok(job.seed(seed).sync(false).time_limit(self.rank_time_limit).run(limited)?.swap_remove(0))
+        let job = job.bf16_gradients(self.bf16_gradients).time_limit(self.rank_time_limit);
+        Ok(job.seed(seed).sync(false).run(limited)?.swap_remove(0))
     }
 
     /// This process's devices, as `--device` lists them.

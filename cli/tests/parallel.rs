@@ -51,12 +51,26 @@ fn sharded_workers_write_the_same_weights_and_one_worker_resumes_their_run() {
 
 #[test]
 fn a_schedule_has_the_collectives_of_its_simulated_ranks() {
-    let calls = result("bench mlp --device cpu --schedule 8 --shard all")["steps"][0]["calls"].take();
-    let bytes = |name: &str| {
+    let bytes = |flag: &str, name: &str| {
+        let calls =
+            result(&format!("bench mlp --device cpu --schedule 8 --shard all{flag}"))["steps"][0]["calls"]
+                .take();
         let named = calls.as_array().unwrap().iter().filter(|own| own["name"] == name);
         named.map(|own| own["message"].as_u64().unwrap()).sum::<u64>()
     };
-    assert_eq!(bytes("reduce_scatter"), 4 * (784 + 1024) * 1024);
+    assert_eq!(bytes("", "reduce_scatter"), 4 * (784 + 1024) * 1024);
+    assert_eq!(bytes(" --bf16-gradients", "reduce_scatter"), 0);
+    assert!(
+        (2 * (784 + 1024) * 1024..3 * (784 + 1024) * 1024)
+            .contains(&bytes(" --bf16-gradients", "all_to_all"))
+    );
+}
+
+#[test]
+fn bf16_gradients_change_the_roundings_and_no_more() {
+    let [wide, narrow] = ["", " --bf16-gradients"]
+        .map(|flag| result(&format!("train --device cpu,cpu --steps 3{flag}"))["loss"].as_f64().unwrap());
+    assert!(wide != narrow && (wide - narrow).abs() < 1e-2, "{wide} and {narrow}");
 }
 
 #[test]
