@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable
 
-LEFT, ROW, WIDTH, BAR = 90, 30, 720, 380
+LEFT, ROW, WIDTH, BAR = 110, 30, 740, 380
 STYLE = (
     "text { font: 14px sans-serif; fill: #24292f } .bar { fill: #d9480f } line { stroke: #24292f; stroke-dasharray: 3 }"
     " .page { fill: #fff }"
@@ -14,14 +14,14 @@ STYLE = (
 def times(lines: Iterable[str]) -> dict[str, tuple[float, float]]:
     """For each workload, Hotloop's milliseconds and those of PyTorch's fastest mode."""
     results = [json.loads(line) for line in lines if line.startswith("{")]
-    return {
-        own["workload"]: (
-            own["step_ms"],
-            min(peer["step_ms"] for peer in results if "peer" in peer and peer["workload"] == own["workload"]),
-        )
-        for own in results
-        if "peer" not in own
-    }
+    rows = {}
+    for own in (own for own in results if "peer" not in own):
+        is_fp8 = own.get("precision") == "fp8"
+        peers = [peer for peer in results if "peer" in peer and peer["workload"] == own["workload"]]
+        # fp8 stands against all that PyTorch has, and bf16 against its bf16.
+        best = min(peer["step_ms"] for peer in peers if is_fp8 or "fp8" not in peer["peer"])
+        rows[own["workload"] + " fp8" * is_fp8] = own["step_ms"], best
+    return rows
 
 
 def chart(rows: dict[str, tuple[float, float]]) -> str:
