@@ -9,7 +9,11 @@ use crate::{Param, Params, Result, Tensor};
 /// A stack of LSTM layers over `[batch, steps, inputs]`, as PyTorch's with `batch_first`.
 ///
 /// Layer `k` has `weight_ih_l{k}`, `weight_hh_l{k}`, `bias_ih_l{k}` and `bias_hh_l{k}`, with the gates in the
-/// order input, forget, cell, output. Those of a reverse direction end in `_reverse`.
+/// order input, forget, cell, output. Those of a reverse direction end in `_reverse`. Unlike PyTorch's, the
+/// layers always have biases, and have no projection or dropout between them.
+///
+/// On a GPU of compute capability 9 or 10 (tested on 9.0), Hotloop's persistent kernel runs it in bf16 and f16, for
+/// hidden sizes that are multiples of 8 up to 512. Other cases use cuDNN, or basic operations without it.
 ///
 /// ```
 /// use hotloop::{Lstm, Params, Precision, Tensor};
