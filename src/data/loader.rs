@@ -66,7 +66,7 @@ impl Loader {
     }
 
     /// Batches of `size` windows of `context` tokens that start at random places. The labels are the inputs one
-    /// token on, and an epoch is as many whole batches as would cover the sequence.
+    /// token on, and an epoch is as many whole batches as would cover the sequence. Several batches are uploaded at a time.
     ///
     /// [`in_order`](Self::in_order), the windows lie end to end, and only whole ones are used. A sequence that is
     /// shorter than the context gives shorter windows.

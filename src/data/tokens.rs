@@ -28,6 +28,16 @@ impl Tokens {
     ///
     /// A file of over 64 MiB that needs no unpacking or converting is mapped into memory, and a loader
     /// gives an error if it changes.
+    ///
+    /// # Encodings
+    ///
+    /// Text may be UTF-8, UTF-16 with a byte-order mark, or a legacy code page. Spaces, blank lines and accents are not
+    /// normalised. Text or wider integers in a `.bin` file are refused.
+    ///
+    /// - Without a byte-order mark, the encoding is guessed from 4 KiB around the first non-ASCII byte. The guess
+    ///   favours Windows-1252, so a few Polish, Czech or Turkish words are misread as that.
+    /// - A warning names any guess but UTF-8, and the first byte that is not UTF-8.
+    /// - Invalid bytes in text that is taken for UTF-8 become U+FFFD, with a warning that locates the first.
     pub fn read(path: impl AsRef<Path>) -> Result<Tokens> {
         let limit = default_limit();
         let (bytes, start, dtype) = read::tokens::parse(Input::map(path.as_ref(), limit)?, limit)?;
@@ -75,7 +85,7 @@ impl Tokens {
     }
 
     /// `[inputs, targets]` batches on the worker's device, each `[size, context]`, that go through the sequence
-    /// once. The targets are the inputs one token on.
+    /// once. The targets are the inputs one token on, so the windows have `context + 1` tokens and overlap by one.
     ///
     /// Only whole windows are used, unless there is none: then one shorter window is. The last batch may be short.
     /// To train, see [`Loader::from_tokens`].

@@ -89,6 +89,9 @@ impl Weights {
     ///
     /// The checksum is checked if Hotloop wrote the file. f64 tensors become f32, and fp8 ones bf16. The names that
     /// the metadata gives to tied tensors, as Python's `save_model` writes them, count like the others.
+    ///
+    /// A duplicate name in a header and an f64 that overflows f32 are errors that name the tensor. For a file that is
+    /// not weights, such as a Git LFS pointer, a web page or a GGUF file, the error says what it is.
     pub fn read(path: impl AsRef<Path>) -> Result<Weights> {
         let (mut stored, mut aliases) = (BTreeMap::new(), BTreeMap::new());
         for shard in WeightFiles::headers(path.as_ref())?.shards {

@@ -20,7 +20,8 @@ const HEAD: u64 = 1 << 20;
 /// The lines of a text file, gzipped or not, with only one of them in memory.
 ///
 /// Each is UTF-8, and ends in `\n` if the file's has any line end. Other encodings are told by a byte-order mark, or
-/// guessed from the first MiB after a warning. A file that is not text is an error that says what it is.
+/// guessed from the first MiB after a warning. A file that is not text is an error that says what it is. In a file
+/// that is taken for UTF-8, a later invalid byte is an error with its line.
 ///
 /// ```
 /// # let file = tempfile::NamedTempFile::new().unwrap();

@@ -46,6 +46,20 @@ use crate::{Error, Result, Tensor};
 /// assert_eq!((pets.train.len(), pets.train.sample_shape()), (2, &[2][..]));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # Tables
+///
+/// - The separator is whichever of tab, `;`, `|`, `,` and spaces fits the first 100 rows. The header is the row among
+///   those that names the label column, ignoring case and spacing. Rows above it are skipped.
+/// - Empty rows, comments that begin `# `, code fences and repeats of the header are skipped too.
+/// - One decimal mark holds for the whole file. `1,234` follows the decimal mark of the file's other numbers, and is
+///   an error if none has one. So does `1.234` in a file separated by semicolons; in other files its point is decimal.
+/// - Text encodings are detected as [`Tokens::read`](super::Tokens::read) describes.
+///
+/// # Arrays
+///
+/// [`read_array`] lists the supported types. An `.npz` archive may be stored or deflated, and each array's checksum is
+/// verified. A size in a header is checked against the file before anything is allocated.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Reader {
@@ -89,7 +103,20 @@ impl Reader {
     ///
     /// The samples are kept on the CPU and reach a batch as f32, with pixels divided by 255. Other arrays of integers,
     /// such as token ids, reach it as i64. Whatever is left out or merged is
-    /// logged as a warning. `docs/formats.md` has the rules.
+    /// logged as a warning. `docs/formats.md` has the file layouts and the size limits.
+    ///
+    /// - **Inputs** must be finite. They count as pixels if all are integers from 0 to 255, one is 128 or more, and a
+    ///   sample has two or more axes or at least 64 values. Nothing else is scaled.
+    ///   [`Dataset::divisor`](super::Dataset::divisor) returns the divisor, and
+    ///   [`divided_by`](super::Dataset::divided_by) overrides it.
+    /// - **Samples of `[height, width, channels]`,** with up to 4 channels and more than 4 rows, are permuted to
+    ///   channels first. [`raw`](Self::raw) turns off both this and the division.
+    /// - **A table's inputs** are its numeric columns in the file's order, listed in [`Split::columns`]. Columns of
+    ///   words and empty ones are dropped, as is a first column headed `id`, `Unnamed: 0` or nothing. Missing values,
+    ///   dates and units are errors.
+    /// - **Labels** are always classes, named in [`Split::classes`]. Integers from 0 to 65,535 are their own class
+    ///   indices, so labels 1 to 3 make four classes. Others are ordered as in [`prepare`](Self::prepare). A negative
+    ///   label is an error, unless all are -1 or 1.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Split> {
         let mut samples = Samples::new(path.as_ref(), Some(Task::Classify), false);
         self.read(path.as_ref(), &mut samples)?;
@@ -100,6 +127,45 @@ impl Reader {
     /// one-hot categories, and gaps are filled in. All of that is fitted on the training part alone.
     ///
     /// The labels are the numbers of the classes that occur, or a standardised quantity in f32.
+    /// `docs/formats.md` has the encodings. The finer rules follow.
+    ///
+    /// # Columns
+    ///
+    /// A numeric column that is constant in the training set is always 0. A column of up to 32 distinct values may mix
+    /// words and numbers, such as `2`, `3` and `4+`, and is then one-hot encoded. A column is dropped as row ids if it:
+    ///
+    /// - is the first, and has 8 or more distinct integers that are nearly consecutive, in any order;
+    /// - is headed `id` or `index`, and has distinct integers; or
+    /// - is the first, and is headed `id`, `Unnamed: 0` or nothing.
+    ///
+    /// # Arrays
+    ///
+    /// Samples with two or more axes must be finite. They are divided by the 99.9th percentile of the training values'
+    /// magnitudes, if that is above 1. For bytes, a percentile of 128 or more becomes 255. Channels are permuted as in
+    /// [`load`](Self::load).
+    ///
+    /// # The task
+    ///
+    /// Unless [`task`](Self::task) sets it, the labels decide:
+    ///
+    /// | Labels | Task |
+    /// |---|---|
+    /// | Words, or one-hot rows in an array | Classification |
+    /// | Up to 20 distinct integers that repeat, and are not negative or are -1 and 1 | Classification |
+    /// | Integers that count from 0 or 1. With over 20, each needs two samples and a tenth of the mean class size. | Classification |
+    /// | Fractions, or over 20 scattered integers of which at least a quarter occur only once | Regression |
+    /// | Anything else, such as ages, or one fraction among a few integers | An error |
+    ///
+    /// # Classes
+    ///
+    /// - Numbers come first, in increasing order, and then words, by their lower-case code points.
+    /// - Words that differ only in case, spacing, a final full stop or Unicode normalisation are one class, named by the
+    ///   most frequent spelling. Single letters keep their case, for handwriting data. A column's categories are merged
+    ///   in the same way.
+    /// - `007` keeps its zeros in the class's name. It is the same class as `7`, `+7` and `7.0`, which are named `7`.
+    /// - Warnings name merged spellings, single letters that differ only in case, and a word with only one sample.
+    /// - These labels are errors: an empty or missing one (`NaN`, `N/A`, `?`), a lone `Total`, a word that occurs once
+    ///   among numbers or a number that occurs once among words, a fraction among classes, and any word in regression.
     pub fn prepare(&self, path: impl AsRef<Path>) -> Result<(Split, Preparation)> {
         let mut samples = Samples::new(path.as_ref(), self.task, true);
         self.read(path.as_ref(), &mut samples)?;
@@ -120,7 +186,10 @@ impl Reader {
     }
 
     /// Reads a table or an array as a trained model takes it: an f32 tensor on the CPU, with the samples in the file's
-    /// order. Labels need not be there, and are ignored. Of an archive or a folder, it reads the test part if there is one.
+    /// order. Labels need not be there, and are ignored. Of an archive or a folder, it reads the only file, or else the
+    /// test inputs, or else the training inputs.
+    ///
+    /// A row of empty cells is a sample if data follows it, so that input and output rows line up. A blank line is not.
     pub fn inputs(&self, path: impl AsRef<Path>, known: &Preparation) -> Result<Tensor> {
         let (mut path, limit) = (path.as_ref().to_owned(), self.bytes());
         if path.is_dir() {
@@ -277,6 +346,10 @@ fn file_names(folder: &Path) -> Result<Vec<String>> {
 }
 
 /// Reads an IDX or `.npy` file, gzipped or not, into a tensor on the CPU.
+///
+/// All six types of IDX are supported. Of `.npy` versions 1 to 3, so are bool, integers of 1 to 8 bytes, floats of 2 to
+/// 8 bytes and long double on x86-64, in either byte order and in C or Fortran order. Complex numbers, dates, records
+/// and pickled objects are refused. Only a [`Reader`] takes arrays of strings, as labels.
 ///
 /// Types that tensors lack are converted: i16 to i32, u32 and u64 to i64, and wider floats to f32.
 pub fn read_array(path: impl AsRef<Path>) -> Result<Tensor> {
