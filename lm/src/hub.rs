@@ -74,6 +74,7 @@ impl Hub {
 
     /// Downloads what the cache lacks of the newest revision of a model or an adapter. A model that cannot be run is
     /// refused before its weights are downloaded. If the Hub does not answer, the cached revision serves, after a warning.
+    /// An interrupted download starts that file again.
     pub fn download(&self, name: &str) -> Result<Folder> {
         ensure!(Hub::is_name(name), "{name:?} is not a name on the Hub, which has the form owner/model");
         let home = self.cache.join(format!("models--{}", name.replace('/', "--")));

@@ -171,6 +171,7 @@ fn depth(settings: &Settings, key: &str, default: Option<usize>) -> Result<usize
 
 impl Config {
     /// Reads the folder's `config.json`. An architecture or a setting that is not implemented is an error that names it.
+    /// A key that is not used gives a warning.
     pub fn read(folder: &Folder) -> Result<Config> {
         let config = folder.path().join("config.json");
         if !config.exists() && folder.path().join(crate::adapter::CONFIG).exists() {

@@ -48,6 +48,10 @@ impl Documents {
     /// | `messages`, and optionally `tools` | The assistant's turns, each with its end-of-turn token |
     /// | `prompt` and `completion` | The completion, and an end token that is added |
     /// | `text` | All of it |
+    ///
+    /// The first row that matches applies, and a warning names a record's other keys. A file is read as JSON lines if it
+    /// begins with `{"` or is named `.jsonl`, `.ndjson` or `.json`. It may be gzipped, and have a byte-order mark, any
+    /// line ends and blank lines.
     pub fn read(path: impl AsRef<Path>, tokenizer: &Tokenizer) -> Result<Documents> {
         let (name, mut store) = (path.as_ref().display().to_string(), Store::new()?);
         let list = read::read(path.as_ref(), tokenizer, &mut store)?;

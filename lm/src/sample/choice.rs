@@ -83,6 +83,8 @@ impl Sampling {
     }
 
     /// After top-k, draws only among the fewest likeliest tokens whose probabilities reach `top_p`, and their equals.
+    ///
+    /// Top-k and top-p find their threshold without sorting, and also keep logits within 2e-6 of it.
     pub fn top_p(self, top_p: f64) -> Sampling {
         Sampling { top_p, ..self }
     }
