@@ -9,13 +9,13 @@ use std::time::Instant;
 use hotloop_hl::{ensure, error};
 
 use super::checkpoint::{self, Parts};
+use super::checkpoint_dir::CheckpointDir;
 use super::folder::Folder;
 use super::logs::Logs;
 use super::metrics::MetricBuffer;
 use super::ranks::Found;
 use super::ranks::{self, Votes};
 use super::record::{Settings, differences};
-use super::shelf::Shelf;
 use super::throttle::Throttle;
 use super::writer::{Files, Writer};
 use super::{Export, Phase, Run, Stop};
@@ -158,16 +158,15 @@ impl Builder {
         let (mut machine, mut resumed, mut files, mut lines) = (Settings::new(), None, None, 0);
         let writes_shards = saves && self.parts.has_shards()?;
         if let Some(out) = self.out.clone() {
-            let shelf = Shelf::of(&out);
+            let dir = CheckpointDir::of(&out);
             if writes_shards {
                 ranks::check_shared(&out, folder.as_ref().map(|own| own.leave_probe()).transpose()?)?;
-                files = Some(Files { shelf: shelf.clone(), logs: None, keep: self.keep });
+                files = Some(Files { dir: dir.clone(), logs: None, keep: self.keep });
             }
             machine = self.machine()?;
-            if let Some(found) = ranks::broadcast_checkpoint(alone(|| checkpoint::newest(&shelf))?.flatten())?
-            {
+            if let Some(found) = ranks::broadcast_checkpoint(alone(|| checkpoint::newest(&dir))?.flatten())? {
                 (resumed, lines) = (Some(found.record.step), found.record.metric_lines);
-                self.restore(found, &shelf, &machine)?;
+                self.restore(found, &dir, &machine)?;
             }
         }
         if let Some(folder) = &folder {
@@ -176,7 +175,7 @@ impl Builder {
             }
             folder.tidy()?;
             let logs = Logs::open(folder, lines, resumed.map_or(0, |step| step.saturating_add(1)))?;
-            files = Some(Files { shelf: folder.shelf(), logs: Some(logs), keep: self.keep });
+            files = Some(Files { dir: folder.checkpoint_dir(), logs: Some(logs), keep: self.keep });
         }
         if writes_shards {
             // No shard is written before the folder is tidy.
@@ -257,14 +256,14 @@ impl Builder {
         Ok(machine)
     }
 
-    fn restore(&mut self, found: Found, shelf: &Shelf, machine: &Settings) -> Result<()> {
+    fn restore(&mut self, found: Found, dir: &CheckpointDir, machine: &Settings) -> Result<()> {
         let Found { path, record, tensors, index, damaged } = found;
         let (shown, mut problems) = (path.display(), differences(&record.recipe, &self.recipe));
         if record.step > self.steps {
             problems.push(format!("it has done {} steps, and this run has only {}", record.step, self.steps));
         }
         let problems = parallel::side_by_side(|| {
-            let pieces = checkpoint::open_shards(&shelf.here(&path), index.as_deref())?;
+            let pieces = checkpoint::open_shards(&dir.here(&path), index.as_deref())?;
             self.parts.restore(tensors, pieces, record.generators.len().max(1), problems)
         })?;
         ensure!(
@@ -278,7 +277,7 @@ impl Builder {
             .zip(record.position)
             .try_for_each(|(loader, position)| loader.seek(position))?;
         Worker::set_generator(record.generator(parallel::rank(), parallel::ranks(), Worker::generator()));
-        damaged.iter().try_for_each(|path| shelf.set_aside(path))?;
+        damaged.iter().try_for_each(|path| dir.set_aside(path))?;
 
         if parallel::rank() > 0 {
             return Ok(());

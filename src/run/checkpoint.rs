@@ -6,9 +6,9 @@ use std::path::Path;
 
 use hotloop_hl::error;
 
+use super::checkpoint_dir::{self, CheckpointDir};
 use super::ranks::{Found, differing, rank_prefix, to_rank_0};
 use super::record::{Record, Settings};
-use super::shelf::{self, Shelf};
 use super::snapshot::{Downloader, Snapshot};
 use crate::optim::{Saved, Share};
 use crate::parallel::{rank, ranks};
@@ -193,9 +193,9 @@ impl Checkpoint {
     }
 
     /// Writes this rank's files, unless weights are not finite, as an assignment can make them.
-    pub fn write(self, shelf: &Shelf, downloader: &mut Downloader) -> Result<()> {
+    pub fn write(self, dir: &CheckpointDir, downloader: &mut Downloader) -> Result<()> {
         let Checkpoint { record, rank, main, shard, index, trained } = self;
-        let (path, step, json) = (shelf.main(record.step), record.step, record.to_json());
+        let (path, step, json) = (dir.main(record.step), record.step, record.to_json());
         let mut write =
             |path: &Path, version: u32, metadata: &[(&str, &str)], Contents { entries, snapshot }| {
                 let (trained, mut start) =
@@ -223,15 +223,20 @@ impl Checkpoint {
         };
         let (ranks, index) = (index.files, serde_json::json!(index).to_string());
         write(
-            &shelf::shard_of(&path, rank, ranks),
+            &checkpoint_dir::shard_of(&path, rank, ranks),
             FORMAT.version,
             &[(SHARD_KEY, &shard_name(step, rank, ranks))],
             shard,
         )?;
         if let Some(main) = main {
-            write(&shelf::pending(&path), FORMAT.version, &[(RECORD_KEY, &json), (INDEX_KEY, &index)], main)?;
+            write(
+                &checkpoint_dir::pending(&path),
+                FORMAT.version,
+                &[(RECORD_KEY, &json), (INDEX_KEY, &index)],
+                main,
+            )?;
         }
-        shelf.commit(step, ranks)
+        dir.commit(step, ranks)
     }
 }
 
@@ -249,7 +254,7 @@ fn first_not_finite<'a>(entries: &[&'a Entry], start: usize, chunk: &[u8]) -> Op
 pub(super) fn open_shards(path: &Path, index: Option<&str>) -> Result<Pieces> {
     let Some(index) = index else { return Ok(Pieces::default()) };
     let index: Index = serde_json::from_str(index).map_err(|_| foreign(path))?;
-    Pieces::open(path, &index, (0..index.files).map(|rank| shelf::shard_of(path, rank, index.files)))
+    Pieces::open(path, &index, (0..index.files).map(|rank| checkpoint_dir::shard_of(path, rank, index.files)))
 }
 
 fn foreign(path: &Path) -> Error {
@@ -265,7 +270,8 @@ fn read(path: &Path) -> Result<Found> {
     let record =
         metadata.get(RECORD_KEY).and_then(|text| Record::from_json(text)).ok_or_else(|| foreign(path))?;
     let (index, ranks) = (metadata.remove(INDEX_KEY), record.generators.len());
-    let mut shards = (0..ranks).filter(|_| index.is_some()).map(|rank| shelf::shard_of(path, rank, ranks));
+    let mut shards =
+        (0..ranks).filter(|_| index.is_some()).map(|rank| checkpoint_dir::shard_of(path, rank, ranks));
     if let Some(missing) = shards.find(|own| own.try_exists().is_ok_and(|exists| !exists)) {
         return Err(error!(Data, "{}: this shard of a checkpoint is missing", missing.display()));
     }
@@ -276,14 +282,14 @@ fn read(path: &Path) -> Result<Found> {
 
 /// The recipe of the newest whole checkpoint in a folder that no run has taken yet.
 pub(super) fn newest_settings(folder: &Path) -> Result<Option<Settings>> {
-    let paths = if folder.is_dir() { Shelf::of(folder).checkpoints()? } else { Vec::new() };
+    let paths = if folder.is_dir() { CheckpointDir::of(folder).checkpoints()? } else { Vec::new() };
     Ok(paths.iter().find_map(|path| Some(read(path).ok()?.record.recipe)))
 }
 
 /// Reads the newest whole checkpoint; none if the folder has no checkpoint at all.
-pub(super) fn newest(shelf: &Shelf) -> Result<Option<Found>> {
+pub(super) fn newest(dir: &CheckpointDir) -> Result<Option<Found>> {
     let (mut damaged, mut reasons) = (Vec::new(), Vec::new());
-    for path in shelf.checkpoints()? {
+    for path in dir.checkpoints()? {
         match read(&path) {
             Ok(found) => {
                 reasons.iter().for_each(|reason| log::warn!("{reason}; falling back to {}", path.display()));

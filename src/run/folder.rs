@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use hotloop_hl::{ensure, error};
 
-use super::shelf::Shelf;
+use super::checkpoint_dir::CheckpointDir;
 use crate::{Error, Params, Result, durable};
 
 const WEIGHTS: &str = "model.safetensors";
@@ -50,7 +50,7 @@ impl Folder {
 
         let folder = Folder { path: path.to_owned(), lock };
         let (has_checkpoints, has_weights) =
-            (!folder.shelf().checkpoints()?.is_empty(), folder.weights().exists());
+            (!folder.checkpoint_dir().checkpoints()?.is_empty(), folder.weights().exists());
         let has_metrics = fs::metadata(folder.metrics()).is_ok_and(|file| file.len() > 0);
         ensure!(
             has_checkpoints || !has_weights,
@@ -65,7 +65,7 @@ impl Folder {
 
     /// Makes ready for writing, and removes what a killed run left half written.
     pub fn tidy(&self) -> Result<()> {
-        self.shelf().tidy()?;
+        self.checkpoint_dir().tidy()?;
         durable::sync_entry(&self.path).map_err(|cause| Error::io(&self.path, &cause))?;
         let is_partial = |name: &String| {
             [WEIGHTS, PROBE].iter().any(|part| name.contains(part)) && name.ends_with(durable::PARTIAL)
@@ -99,8 +99,8 @@ impl Folder {
         self.path.join(METRICS)
     }
 
-    pub fn shelf(&self) -> Shelf {
-        Shelf::of(&self.path)
+    pub fn checkpoint_dir(&self) -> CheckpointDir {
+        CheckpointDir::of(&self.path)
     }
 }
 

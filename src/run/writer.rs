@@ -13,9 +13,9 @@ use hotloop_hl::process::{ExitHold, block_file_size_signal};
 use parking_lot::Mutex;
 
 use super::checkpoint::Checkpoint;
+use super::checkpoint_dir::CheckpointDir;
 use super::logs::Logs;
 use super::metrics::{Points, STAGING_BYTES};
-use super::shelf::Shelf;
 use super::snapshot::Downloader;
 use crate::weights::file::CHUNK;
 use crate::{Device, Error, ErrorKind, Result, Worker};
@@ -31,7 +31,7 @@ pub(super) enum Job {
 
 /// Where the files go.
 pub(super) struct Files {
-    pub shelf: Shelf,
+    pub dir: CheckpointDir,
     /// Only rank 0 has them.
     pub logs: Option<Logs>,
     /// How many checkpoints stay.
@@ -158,26 +158,26 @@ impl WriterThread {
                 self.shared.lock().latest.extend(latest);
                 Ok(())
             }
-            (Job::Checkpoint(mut checkpoint), Some((Files { shelf, logs, keep }, downloader))) => {
+            (Job::Checkpoint(mut checkpoint), Some((Files { dir, logs, keep }, downloader))) => {
                 if let Some(logs) = logs {
                     log(&self.shared, || logs.sync());
                     checkpoint.record.metric_lines = logs.lines();
                 }
-                self.shared.lock().unsaved = match checkpoint.write(shelf, downloader) {
+                self.shared.lock().unsaved = match checkpoint.write(dir, downloader) {
                     Err(error) if error.kind() != ErrorKind::Io => return Err(error),
                     written => written.err(),
                 };
-                shelf.prune(*keep)
+                dir.prune(*keep)
             }
             (Job::Sync, Some((Files { logs: Some(logs), .. }, _))) => {
                 log(&self.shared, || logs.sync());
                 Ok(())
             }
-            (Job::Settle(step, ranks), Some((Files { shelf, keep, .. }, _))) => {
-                let failure = shelf.settle(step, ranks).err();
+            (Job::Settle(step, ranks), Some((Files { dir, keep, .. }, _))) => {
+                let failure = dir.settle(step, ranks).err();
                 let unsaved = &mut self.shared.lock().unsaved;
                 *unsaved = unsaved.take().or(failure);
-                shelf.prune(*keep)
+                dir.prune(*keep)
             }
             (Job::Checkpoint(_) | Job::Sync | Job::Settle(..), _) => Ok(()),
         }

@@ -19,7 +19,7 @@ const DAMAGED: &str = "damaged";
 
 /// The folder of a run's checkpoints.
 #[derive(Clone)]
-pub(super) struct Shelf(PathBuf);
+pub(super) struct CheckpointDir(PathBuf);
 
 /// The shard of `rank` that goes with the checkpoint at `main`.
 pub(super) fn shard_of(main: &Path, rank: usize, ranks: usize) -> PathBuf {
@@ -31,10 +31,10 @@ pub(super) fn pending(main: &Path) -> PathBuf {
     main.with_added_extension(PENDING)
 }
 
-impl Shelf {
+impl CheckpointDir {
     /// That of the run in `folder`.
-    pub fn of(folder: &Path) -> Shelf {
-        Shelf(folder.join(FOLDER))
+    pub fn of(folder: &Path) -> CheckpointDir {
+        CheckpointDir(folder.join(FOLDER))
     }
 
     pub fn main(&self, step: u64) -> PathBuf {
