@@ -1,4 +1,4 @@
-"""Times the products of bench/sparse.rs as a bare cusparseLtMatmul with a searched plan, and through PyTorch.
+"""Times the matmuls of bench/sparse.rs as a bare cusparseLtMatmul with a searched plan, and through PyTorch.
 
 It prints one JSON line for each size. With --wait, it starts timing when standard input ends.
 """
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-PRODUCTS = [(8192, 8192, 8192), (4096, 4096, 4096), (3072, 16384, 768)]
+MATMULS = [(8192, 8192, 8192), (4096, 4096, 4096), (3072, 16384, 768)]
 ROUNDS = 7
 CALLS = 10
 BF16, BY_ROW, SUM_IN_F32 = 14, 2, 2
@@ -42,7 +42,7 @@ def struct() -> ctypes.c_void_p:
 def bare(handle: ctypes.c_void_p, packed: Tensor, x: Tensor, m: int) -> tuple[Callable[[], object], int]:
     """Returns the planned call, and the number of the algorithm that the library's search chose."""
     n, k = x.shape
-    a, b, c, product, selection, plan = (struct() for _ in range(6))
+    a, b, c, matmul, selection, plan = (struct() for _ in range(6))
 
     def layout(rows: int, columns: int) -> list[Any]:
         return [*map(ctypes.c_int64, (rows, columns, columns)), 16, BF16, BY_ROW]
@@ -50,9 +50,9 @@ def bare(handle: ctypes.c_void_p, packed: Tensor, x: Tensor, m: int) -> tuple[Ca
     call("StructuredDescriptorInit", handle, a, *layout(m, k), 0)
     call("DenseDescriptorInit", handle, b, *layout(n, k))
     call("DenseDescriptorInit", handle, c, *layout(m, n))
-    call("MatmulDescriptorInit", handle, product, 0, 1, a, b, c, c, SUM_IN_F32)
-    call("MatmulAlgSelectionInit", handle, selection, product, 0)
-    call("MatmulPlanInit", handle, plan, product, selection)
+    call("MatmulDescriptorInit", handle, matmul, 0, 1, a, b, c, c, SUM_IN_F32)
+    call("MatmulAlgSelectionInit", handle, selection, matmul, 0)
+    call("MatmulPlanInit", handle, plan, matmul, selection)
     size, chosen = ctypes.c_size_t(), ctypes.c_int()
     call("MatmulGetWorkspace", handle, plan, ctypes.byref(size))
     out = x.new_empty(m, n)
@@ -94,7 +94,7 @@ def measure(handle: ctypes.c_void_p, m: int, n: int, k: int) -> None:
             "torch_sparse_ms": lambda: torch._cslt_sparse_mm(packed, x.t(), alg_id=algorithm),
         }
     )
-    print(json.dumps({"product": [m, n, k], **times, "algorithm": algorithm}), flush=True)
+    print(json.dumps({"matmul": [m, n, k], **times, "algorithm": algorithm}), flush=True)
 
 
 def main() -> None:
@@ -103,7 +103,7 @@ def main() -> None:
     call("Init", handle)
     if "--wait" in sys.argv:
         sys.stdin.read()
-    for sizes in PRODUCTS:
+    for sizes in MATMULS:
         measure(handle, *sizes)
 
 

@@ -1,4 +1,4 @@
-//! 2:4 sparse products and layers beside dense ones, in bf16, as replayed steps. Prints one JSON line for each size.
+//! 2:4 sparse matmuls and layers beside dense ones, in bf16, as replayed steps. Prints one JSON line for each size.
 //!
 //! `cargo run --release --example sparse-cost [ROWS INPUTS OUTPUTS]...`; with sizes, it times only those layers.
 
@@ -9,7 +9,7 @@ use hotloop::{DType, Device, Linear, Params, Precision, Result, Step, Tensor, Wo
 use serde_json::json;
 
 /// The sparse matrix's rows, the dense one's columns, and the length of the sums.
-const PRODUCTS: [[usize; 3]; 3] = [[8192, 8192, 8192], [4096, 4096, 4096], [3072, 16384, 768]];
+const MATMULS: [[usize; 3]; 3] = [[8192, 8192, 8192], [4096, 4096, 4096], [3072, 16384, 768]];
 /// The rows, the inputs and the outputs.
 const LAYERS: [[usize; 3]; 4] =
     [[16384, 4096, 16384], [24576, 2048, 8192], [8192, 2048, 8192], [16384, 768, 3072]];
@@ -48,7 +48,7 @@ fn milliseconds<const N: usize>(bodies: [Body; N]) -> Result<[f64; N]> {
     }))
 }
 
-fn product([m, n, k]: [usize; 3]) -> Result<()> {
+fn matmul([m, n, k]: [usize; 3]) -> Result<()> {
     let (whole, x) = (random([m, k])?, random([n, k])?);
     let sparse = SparseMatrix::compress(&SparseMatrix::prune(&whole, Pruning::Strip)?)?;
     let [dense, left, right] =
@@ -57,7 +57,7 @@ fn product([m, n, k]: [usize; 3]) -> Result<()> {
         }])?;
     println!(
         "{}",
-        json!({"product": [m, n, k], "dense_ms": dense, "sparse_ms": left, "sparse_right_ms": right})
+        json!({"matmul": [m, n, k], "dense_ms": dense, "sparse_ms": left, "sparse_right_ms": right})
     );
     Ok(())
 }
@@ -100,7 +100,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (layers, []) = sizes.as_chunks() else { return Err("a layer has three sizes".into()) };
     let _worker = Worker::on(Device::Cuda(0)).seed(1).sync(false).bind()?;
     if layers.is_empty() {
-        PRODUCTS.into_iter().try_for_each(product)?;
+        MATMULS.into_iter().try_for_each(matmul)?;
     }
     Ok(if layers.is_empty() { &LAYERS } else { layers }.iter().copied().try_for_each(layer)?)
 }
