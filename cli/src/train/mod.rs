@@ -42,8 +42,8 @@ pub struct Arguments {
     /// Whether the labels are classes or a quantity [default: what they plainly are]
     #[arg(long, requires = "data")]
     task: Option<TaskName>,
-    /// A safetensors file of weights to start from; a published ResNet gets a new head
-    #[arg(long, value_name = "FILE")]
+    /// Weights to start from: a safetensors file, or a folder with one; a published ResNet gets a new head
+    #[arg(long, value_name = "PATH")]
     init: Option<PathBuf>,
     /// Passes over the data [default: 5, or more for small data; 15 on the bundled digits, and on images without --init; 1 to 3 for a published model]
     #[arg(long, value_name = "N")]
