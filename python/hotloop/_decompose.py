@@ -10,8 +10,9 @@ from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ._capture import TRACING
 from ._memory import Meta
-from ._trace import TRACING, Node, Site, copy_call
+from ._trace import Node, Site, copy_call
 
 
 @dataclass(frozen=True)

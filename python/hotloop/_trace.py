@@ -1,18 +1,15 @@
-"""Turns the loss function into a list of ATen calls, with `torch.export` and no real tensor.
+"""Turns the loss function into a list of ATen calls, with no real tensor.
 
-The function may reach any tensor, through any module or none. So none is registered with `export`: a function mode gives
-each a stand-in when it is first used. The model is never touched, and tied weights are one tensor by themselves. The mode also
-copies the calls from the graph as they are made, with what was in force then. `export`'s own passes would only regroup
-them, so it is stopped before those.
+The function may reach any tensor, through any module or none. So a function mode gives each a stand-in when it is first used.
+The model is never touched, and tied weights are one tensor by themselves. The mode also copies the calls from PyTorch's graph
+as they are made, with what was in force then.
 """
 
-import contextlib
+import importlib
 import operator
 import os
 import random
 import sys
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -21,11 +18,12 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only
 
+from ._capture import Stop, capture
 from ._errors import Problem, UnsupportedError
 from ._memory import Meta
 from ._shards import whole_meta
@@ -34,10 +32,7 @@ from ._watch import PLAIN, Watch
 
 TORCH, OWN = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 FUNCTION, CHECKPOINT = (os.path.join(TORCH, *file) for file in (["autograd", "function.py"], ["utils", "checkpoint.py"]))
-# PyTorch traces with settings of the whole process.
-TRACING = threading.RLock()
-# PyTorch keeps about 2 KB for each operator and shape that it has traced, and never drops them itself.
-MOST_CACHED = 20_000
+TRANSFORMS = os.path.join(TORCH, "_functorch", "apis.py")
 
 # Calls that bring a tensor's value to Python, each with an answer that lets the trace go on and find more.
 READS: dict[str, Callable[[torch.Tensor], Any]] = {
@@ -46,6 +41,7 @@ READS: dict[str, Callable[[torch.Tensor], Any]] = {
     "__float__": lambda _: 1.0,
     "item": lambda tensor: 1.0 if tensor.is_floating_point() else 1,
     "tolist": lambda tensor: ones(tensor.shape),
+    **dict.fromkeys(["numpy", "__array__"], lambda tensor: importlib.import_module("numpy").ones(tensor.shape, "float32")),
 }
 DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent", "DynamicOutputShape", "PendingUnbacked")
 AUTOGRAD = {"backward", "grad", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
@@ -119,21 +115,6 @@ def copy_call(call: fx.Node, known: dict[fx.Node, Node], site: Site) -> Node:
     return Node(call.target, args, dict(kwargs), meta_of(call.meta.get("val")), site, is_view)
 
 
-class Stop(BaseException):
-    """Ends `export`."""
-
-
-class Root(nn.Module):
-    """What `export` is given. Its caches may keep this, so it must not keep the model."""
-
-    def __init__(self, run: Callable[[], Any]) -> None:
-        super().__init__()
-        self.run = run
-
-    def forward(self) -> None:
-        self.run()()
-
-
 class Tracer(TorchFunctionMode):
     def __init__(self, trace: Trace, device: torch.device) -> None:
         super().__init__()
@@ -150,7 +131,7 @@ class Tracer(TorchFunctionMode):
         modules, line, checkpoint, custom = [], "", None, []
         for frame in frames:
             code = frame.f_code
-            if code.co_filename == __file__ and code.co_name == "forward":
+            if code.co_filename == __file__ and code.co_name == "run":
                 break
             if not line and not code.co_filename.startswith((TORCH, OWN)):
                 line = f"{code.co_filename}:{frame.f_lineno}"
@@ -190,6 +171,18 @@ class Tracer(TorchFunctionMode):
     def refuse(self, what: str) -> None:
         self.trace.problems.append(self.site(self.stack()).problem(what))
 
+    def explain(self, error: Exception) -> list[Problem]:
+        """What Hotloop lacks, if that is why the trace ended with `error`."""
+        frames = list(frames_of(error))
+        for depth, frame in enumerate(frames):
+            if frame.f_code.co_filename == TRANSFORMS:
+                return [self.site(reversed(frames[:depth])).problem("a transform of torch.func, such as vmap")]
+            if isinstance(frame.f_locals.get("self"), torch.jit.ScriptModule):
+                return [self.site(reversed(frames[: depth + 1])).problem("a TorchScript module")]
+        if type(error).__name__.startswith(DATA_DEPENDENT):
+            return [self.site(reversed(frames)).problem("a size or a branch that depends on a tensor's value")]
+        return []
+
     def collect(self) -> None:
         """Copies the calls that the graph has gained."""
         fresh = []
@@ -206,7 +199,7 @@ class Tracer(TorchFunctionMode):
                 node.target, node.source, node.is_constant = None, getattr(self.proxies.root, call.target, None), True
                 if not isinstance(node.source, torch.Tensor) or isinstance(node.source, FakeTensor):
                     node.source, node.meta = None, None
-                    self.refuse("a value that torch.export cannot follow")
+                    self.refuse("a value that PyTorch's tracer cannot follow")
                 self.trace.nodes.append(node)
             elif isinstance(call.meta.get("val"), (torch.Tensor, list, tuple)):
                 if node.meta is None and is_known:
@@ -244,12 +237,15 @@ class Tracer(TorchFunctionMode):
             self.refuse("changing a parameter's requires_grad inside the loss function")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # PyTorch's tracer calls in when it notes an operator that passed this mode by, as `from_numpy` does.
+        if get_proxy_mode() is None:
+            return func(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(torch.Tensor, self.stand_in, (args, kwargs or {}))
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             attribute = getattr(func.__self__, "__name__", "")
             if attribute == "data" and name == "__get__":
-                # `export` loses sight of what `.data` gives.
+                # PyTorch's tracer loses sight of what `.data` gives.
                 func = torch.Tensor.detach
             elif attribute in ("data", "grad"):
                 return self.refuse(f"{'reading' if name == '__get__' else 'assigning'} a tensor's .{attribute}")
@@ -257,9 +253,15 @@ class Tracer(TorchFunctionMode):
                 self.check_requires_grad(*args)
         elif name == "requires_grad_":
             self.check_requires_grad(*args, **kwargs)
+        elif isinstance(func, torch._ops.HigherOrderOperator):
+            self.refuse(f"the higher-order operator {name}")
+            raise Stop
         elif name in AUTOGRAD:
             self.refuse(f"{name}() inside the loss function")
             return tree_map_only(torch.Tensor, torch.zeros_like, args[1]) if name == "grad" else None
+        elif func is torch.tensor and args and not isinstance(args[0], torch.Tensor) and has_tensor(args[0]):
+            self.refuse("reading tensors' values by torch.tensor(); use torch.stack")
+            args = (tree_map_only(torch.Tensor, READS["item"], args[0]), *args[1:])
         elif name in READS and not all(leaf.constant is not None for leaf in args if isinstance(leaf, FakeTensor)):
             if name != "__bool__" or id(args[0]) not in self.false:
                 self.refuse("a branch on a tensor's value" if name == "__bool__" else f"reading a tensor's value by {name}()")
@@ -272,6 +274,10 @@ class Tracer(TorchFunctionMode):
             self.false[id(result)] = result
         self.collect()
         return result
+
+
+def has_tensor(value: object) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value))
 
 
 def is_zero(value: object) -> bool:
@@ -295,7 +301,7 @@ def undo_side_effects(trace: Trace) -> None:
     """A replay would repeat none of them. A flag or a plain value may stay, for one call."""
     for label, old, new, undo in list(trace.watch.changes()):
         is_counter = type(old) in (int, float)
-        if is_counter or any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(new)):
+        if is_counter or has_tensor(new):
             trace.problems.append(Problem(f"the loss function changes {label}, which a replay would not"))
             undo()
         else:
@@ -322,21 +328,13 @@ def trace(
             result.outputs = [tracer.node_of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         except Exception as error:  # noqa: BLE001
             raised.append(error)
-            # `export` calls a module that it does not know while it handles an error of its own.
-            error.__suppress_context__ |= type(error.__context__).__name__ == "_ModuleNotInstalledAsSubmoduleError"
-            if type(error).__name__.startswith(DATA_DEPENDENT):
-                frames = reversed(list(frames_of(error)))
-                result.problems.append(tracer.site(frames).problem("a size or a branch that depends on a tensor's value"))
-        raise Stop
+            result.problems += tracer.explain(error)
 
     if wrapped := [path for module, path in watch.paths.items() if isinstance(module, nn.parallel.DistributedDataParallel)]:
         raise UnsupportedError([Problem("DistributedDataParallel; a step averages by itself, so call the .module", wrapped[0])])
     before = random_states()
     try:
-        with TRACING, contextlib.suppress(Stop):
-            if FakeTensorMode.cache_info().size > MOST_CACHED:
-                FakeTensorMode.cache_clear()
-            torch.export.export(Root(weakref.ref(run)), (), strict=False)
+        capture(run)
     finally:
         undo_side_effects(result)
     after = random_states()

@@ -266,7 +266,7 @@ class Watch:
             if value not in self.paths:
                 self.add_module(label, value)
             # The entries of its own dictionaries are watched already.
-            names, own = self._class(type(value), names), vars(value) | value._modules
+            names, own = self._class(type(value), names), vars(value) | dict(value._modules.items())
             for name in sorted(names & own.keys()):
                 self._visit(f"{self.paths[value]}.{name}", own[name], names)
         elif isinstance(value, (dict, list, tuple)):

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from hotloop import _trace
+
 if device := os.environ.get("HOTLOOP_TEST_DEVICE"):
     torch.set_default_device(device)
     # PyTorch's convolutions would be the less exact side.
@@ -19,6 +21,6 @@ def seed():
 @pytest.fixture
 def traces(monkeypatch):
     """Gains an element with each trace."""
-    found, export = [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: found.append(1) or export(*args, **kwargs))
+    found, capture = [], _trace.capture
+    monkeypatch.setattr(_trace, "capture", lambda run: found.append(1) or capture(run))
     return found

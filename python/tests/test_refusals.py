@@ -77,6 +77,11 @@ def hooking(model, x):
             "buffers",
         ),
         (lambda model, x: model(x).sum() * x.max().item(), r"by item\(\)"),
+        (lambda model, x: model(x).sum() * float(x.cpu().numpy().sum()), r"by numpy\(\)"),
+        (lambda model, x: model(x).sum() * torch.tensor([x.max(), x.min()]).sum(), r"by torch.tensor\(\)"),
+        (lambda model, x: max(model(x).sum(), x.sum()), "a branch"),
+        (lambda model, x: torch.vmap(torch.sin)(model(x)).sum(), r"such as vmap \(.*test_refusals.py"),
+        (lambda model, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (model(x),)).sum(), "the higher-order operator cond"),
         (lambda model, x: model(x).sum() * random.random(), "Python's random"),
         (lambda model, x: model(x.mul_(2)).sum(), "changing an input in place"),
         (lambda model, x: model(x).double().sum().float(), "torch.float64"),
@@ -91,6 +96,22 @@ def test_refused(loss, message):
     with pytest.raises(hotloop.UnsupportedError, match=message):
         hotloop.compile(lambda x: loss(model, x), optimizer)(torch.randn(3, 4))
     assert model.calls == 0 and not optimizer.state
+
+
+def test_an_address_is_not_made_up():
+    model = nn.Linear(4, 4)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        hotloop.compile(lambda x: model(x).sum() * x.data_ptr(), optim.SGD(model.parameters()))(torch.randn(3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_trains_or_is_named():
+    model, x = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Tanh())), torch.randn(3, 4)
+    expected = model(x).sum()
+    try:
+        assert_close(hotloop.compile(lambda x: model(x).sum(), optim.SGD(model.parameters()))(x), expected)
+    except hotloop.UnsupportedError as error:
+        assert "a TorchScript module (in model.1" in str(error)
 
 
 @pytest.mark.parametrize(

@@ -454,9 +454,24 @@ def test_tensors_that_only_old_traces_read_are_freed():
     assert [own.expired() for own in storages] == [True] * 12 + [False] * 8
 
 
+def test_constants_from_numpy_and_compiled_functions_are_traced():
+    model, x, table = nn.Linear(4, 4), torch.randn(3, 4), numpy.arange(4, dtype="float32")
+    sine = torch.compile(lambda y: y.sin(), backend="eager")
+
+    def loss(x):
+        scale = torch.from_numpy(table) * torch.FloatTensor([4, 3, 2, 1])
+        return (sine(model(x)) * scale.to(x.device)).sum()
+
+    step = hotloop.compile(loss, optim.SGD(model.parameters(), lr=0.1))
+    for _ in range(2):
+        expected = loss(x).detach()
+        assert_close(step(x), expected)
+        table += 1
+
+
 def test_changing_shapes_leave_a_bounded_number_of_objects(monkeypatch):
     monkeypatch.setattr(hotloop._step, "MOST_SIGNATURES", 2)
-    monkeypatch.setattr(hotloop._trace, "MOST_CACHED", 10)
+    monkeypatch.setattr(hotloop._capture, "MOST_CACHED", 10)
     model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 4))
     step, counts = hotloop.compile(lambda x: model(x).mean(), optim.SGD(model.parameters())), []
     for first in (2, 42):
