@@ -24,7 +24,22 @@ fn text(fields: &mut Map<String, Value>, key: &str) -> Result<String> {
     }
 }
 
-fn chat(messages: &Value, tools: Option<&Value>, tokenizer: &Tokenizer) -> Result<Vec<Token>> {
+/// A table cannot hold tools of differing forms, so data sets often have the list's JSON as text.
+fn tools(fields: &Map<String, Value>) -> Result<Option<Value>> {
+    let tools = match fields.get("tools") {
+        None => return Ok(None),
+        Some(Value::String(text)) if text.trim().is_empty() => return Ok(None),
+        Some(Value::String(text)) => serde_json::from_str(text).ok(),
+        Some(tools) => Some(tools.clone()),
+    };
+    tools
+        .filter(Value::is_array)
+        .map(Some)
+        .ok_or_else(|| error!(Data, "tools is not a list, nor the JSON of one"))
+}
+
+/// Takes the `tools` out of `fields`, unless the template has no use for them.
+fn chat(messages: &Value, fields: &mut Map<String, Value>, tokenizer: &Tokenizer) -> Result<Vec<Token>> {
     let messages = messages.as_array().ok_or_else(|| error!(Data, "messages is not a list"))?;
     let parse =
         |(index, own)| Message::parse(own).map_err(|cause| error!(Data, "message {}: {cause}", index + 1));
@@ -32,7 +47,12 @@ fn chat(messages: &Value, tools: Option<&Value>, tokenizer: &Tokenizer) -> Resul
     if !messages.iter().any(Message::is_answer) {
         return Err(error!(Data, "the chat has no turn of the assistant to learn from"));
     }
-    let (tokens, counts) = tokenizer.encode_answers(&messages, tools)?;
+    let tools = tools(fields)?;
+    let (tokens, counts) = tokenizer.encode_answers(&messages, tools.as_ref())?;
+    let given = tools.filter(|tools| tools.get(0).is_some());
+    if given.map_or(Ok(true), |tools| tokenizer.shows_tools(&messages, &tools))? {
+        fields.shift_remove("tools");
+    }
     Ok(tokens.into_iter().zip(counts).map(|(id, counts)| Token::new(id, counts)).collect())
 }
 
@@ -62,7 +82,7 @@ impl Record {
         };
         fields.retain(|_, value| !value.is_null());
         let tokens = if let Some(messages) = fields.shift_remove("messages") {
-            chat(&messages, fields.shift_remove("tools").as_ref(), tokenizer)?
+            chat(&messages, &mut fields, tokenizer)?
         } else if fields.contains_key("completion") {
             completion(&text(&mut fields, "prompt")?, &text(&mut fields, "completion")?, tokenizer)?
         } else if fields.contains_key("text") {

@@ -52,11 +52,57 @@ impl Tokenizer {
             template.render(&messages[..index], tools, true).ok().filter(|prompt| text.starts_with(prompt));
         let before = around.map(|(before, _)| before).filter(|before| text.starts_with(before));
         let before = before.map(|before| before.strip_suffix(&self.frame.lead).unwrap_or(before));
-        let Some(start) = prompt.as_deref().into_iter().chain(before).map(str::len).min() else {
+        let start = prompt.as_deref().into_iter().chain(before).map(str::len).min();
+        let Some(start) = start.or_else(|| self.start_of_call(text, messages, tools, index)) else {
             return Err(error!(Data, "the chat template does not show where message {} begins", index + 1));
         };
         let end = around.and_then(|(_, after)| text.strip_suffix(after)).map_or(start, str::len);
         Ok(start..end.max(start))
+    }
+
+    /// Some templates ignore the content of a turn that calls a tool. Then a plain answer takes the place of all up to the
+    /// user's next turn.
+    fn start_of_call(
+        &self,
+        text: &str,
+        messages: &[Message],
+        tools: Option<&Value>,
+        index: usize,
+    ) -> Option<usize> {
+        let later = messages[index..].iter().skip_while(|own| !own.is_users()).cloned();
+        let plain = messages[..index].iter().cloned().chain([Message::new("assistant", MARK)]).chain(later);
+        let plain = self.template().ok()?.render(&Vec::from_iter(plain), tools, false).ok()?;
+        let (before, _) = plain.split_once(MARK)?;
+        let before = before.strip_suffix(&self.frame.lead).unwrap_or(before);
+        text.starts_with(before).then_some(before.len())
+    }
+
+    /// Whether the template shows `tools` anywhere in the chat.
+    pub(crate) fn shows_tools(&self, messages: &[Message], tools: &Value) -> Result<bool> {
+        let template = self.template()?;
+        Ok(template.render(messages, None, false).ok()
+            != Some(template.render(messages, Some(tools), false)?))
+    }
+
+    /// A call that `text` lacks would be learned as an empty answer.
+    fn check_calls(
+        &self,
+        text: &str,
+        messages: &[Message],
+        tools: Option<&Value>,
+        index: usize,
+    ) -> Result<()> {
+        let Some(plain) = messages[index].without_calls() else { return Ok(()) };
+        let plain = [&messages[..index], &[plain], &messages[index + 1..]].concat();
+        if self.template()?.render(&plain, tools, false).is_ok_and(|plain| plain == text) {
+            let advice = "write the calls into its content, or take a model that was made for tools";
+            return Err(error!(
+                Data,
+                "the chat template leaves out the tool_calls of message {}; {advice}",
+                index + 1
+            ));
+        }
+        Ok(())
     }
 
     /// The tokens of a chat, and for each whether it belongs to an answer or ends one.
@@ -72,6 +118,7 @@ impl Tokenizer {
         let is_end = |token: &u32| Some(*token) == self.frame.end || Some(*token) == self.end;
         let turns = Vec::from_iter((0..messages.len()).filter(|&index| messages[index].is_answer()));
         for index in turns {
+            self.check_calls(&text, messages, tools, index)?;
             let answer = self.answer(&text, messages, tools, index)?;
             let first = spans.partition_point(|span| span.end <= answer.start);
             let after = spans.partition_point(|span| span.start < answer.end).max(first);

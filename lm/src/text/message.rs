@@ -23,6 +23,13 @@ impl Message {
         if !ROLES.contains(&role) {
             return Err(error!(Data, "the role is {role:?}, and not one of {}", ROLES.join(", ")));
         }
+        let weight = &value["weight"];
+        if !(weight.is_null() || matches!(weight.as_f64(), Some(0.0 | 1.0))) {
+            return Err(error!(Data, "the weight is {weight}, and not the number 0 or 1"));
+        }
+        if !(value["tool_calls"].is_null() || value["tool_calls"].is_array()) {
+            return Err(error!(Data, "tool_calls is not a list"));
+        }
         let content = match &value["content"] {
             Value::String(text) => text.clone(),
             Value::Null if value["tool_calls"].is_array() => String::new(),
@@ -45,6 +52,18 @@ impl Message {
     pub(super) fn with_content(mut self, content: String) -> Message {
         self.0.insert("content".to_owned(), content.into());
         self
+    }
+
+    /// The same turn with none of its calls of tools, if it has any.
+    pub(super) fn without_calls(&self) -> Option<Message> {
+        self.0.get("tool_calls")?.as_array()?.first()?;
+        let mut fields = self.0.clone();
+        fields.shift_remove("tool_calls");
+        Some(Message(fields))
+    }
+
+    pub(super) fn is_users(&self) -> bool {
+        self.0["role"] == "user"
     }
 
     /// Whether the turn counts in the loss. A `weight` of 0 leaves an answer out.

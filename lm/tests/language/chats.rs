@@ -8,7 +8,7 @@ use hotloop_lm::{Documents, Folder, IGNORED, Message, Tokenizer};
 use serde_json::{Value, json};
 use tempfile::tempdir;
 
-use crate::support::{Outcome, assert_fails, edited, fixture, tiny};
+use crate::support::{Outcome, assert_fails, edited, fixture, tiny, with_warnings};
 
 /// `case` is an entry of `chat_cases` in `reference.py`, for the tokenizer in `model`.
 pub fn assert_chat_agrees(model: &Path, case: &Value) -> Outcome {
@@ -24,7 +24,13 @@ pub fn assert_chat_agrees(model: &Path, case: &Value) -> Outcome {
     for form in ["template", "marked"] {
         fs::write(folder.path().join("chat_template.jinja"), case[form].as_str().unwrap())?;
         let tokenizer = Tokenizer::read(&Folder::find(folder.path())?)?;
-        let documents = Documents::read(folder.path().join("data.jsonl"), &tokenizer)?;
+        let documents = Documents::read(folder.path().join("data.jsonl"), &tokenizer);
+        // `transformers` would teach an empty answer there.
+        if [&case["record"], &case[form]].map(|own| own.to_string().contains("tool_calls")) == [true, false] {
+            assert_fails(documents, &["leaves out the tool_calls of message 2"]);
+            continue;
+        }
+        let documents = documents?;
         let [found, found_labels, _] = documents.pack(documents.longest())?.batch(&[0])?;
         let what = format!("{} on {}", case["name"], case["record"]);
         assert_eq!(found.to_vec::<i64>()?, tokens[..len], "{what}");
@@ -38,6 +44,57 @@ fn tokens_and_answers_are_those_of_transformers() -> Outcome {
     let cases = fs::read_to_string(fixture("chats.jsonl"))?;
     assert_eq!(cases.lines().count(), 15);
     cases.lines().try_for_each(|case| assert_chat_agrees(&fixture("model"), &serde_json::from_str(case)?))
+}
+
+/// The text of a record's row under `template`, that of its labels, and the warnings.
+fn learned(template: &str, record: &Value) -> Outcome<hotloop::Result<[String; 3]>> {
+    let (_copy, folder) = edited("model", "tokenizer_config.json", json!({}))?;
+    let data = folder.path().join("data.jsonl");
+    fs::write(folder.path().join("chat_template.jinja"), template)?;
+    fs::write(&data, record.to_string())?;
+    let tokenizer = Tokenizer::read(&folder)?;
+    let (documents, warnings) = match with_warnings(|| Documents::read(&data, &tokenizer)) {
+        Ok(read) => read,
+        Err(error) => return Ok(Err(error)),
+    };
+    let [tokens, labels, _] = documents.pack(documents.longest())?.batch(&[0])?;
+    let text = |ids: Vec<i64>| {
+        tokenizer.decode(&Vec::from_iter(ids.into_iter().filter_map(|id| id.try_into().ok())))
+    };
+    Ok(Ok([text(tokens.to_vec()?)?, text(labels.to_vec()?)?, warnings]))
+}
+
+#[test]
+fn calls_of_tools_are_learned_or_refused_and_never_dropped() -> Outcome {
+    // As Mistral's does, it puts the tools before the last question, ignores a call's content, and has a space before an answer.
+    let with_tools = "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}{% for own in messages %}\
+        {% if own.role == 'user' %}{% if tools and own == last %}({{ tools | map(attribute='name') | join }}){% endif %}[{{ own.content }}]\
+        {% elif own.role == 'tool' %}={{ own.content }}=\
+        {% elif own.tool_calls %}!{{ own.tool_calls[0].name }}<|im_end|>\
+        {% else %} {{ own.content }}<|im_end|>{% endif %}{% endfor %}";
+    let plain = "{% for own in messages %}{{ own.content }}<|im_end|>{% endfor %}";
+    let turn = |role, content| json!({"role": role, "content": content});
+    let call = json!({"role": "assistant", "content": null, "tool_calls": [{"name": "rain"}]});
+    let turns = [
+        turn("user", "1"),
+        call,
+        turn("tool", "2"),
+        turn("assistant", "3"),
+        turn("user", "4"),
+        turn("assistant", "5"),
+    ];
+    let tools = json!([{"name": "rain"}]);
+    for tools in [tools.clone(), tools.to_string().into()] {
+        let found = learned(with_tools, &json!({"messages": turns, "tools": tools}))??;
+        assert_eq!(found, ["[1]!rain=2= 3(rain)[4] 5", "!rain 3 5", ""]);
+    }
+    assert_fails(
+        learned(plain, &json!({"messages": turns}))?,
+        &["line 1", "leaves out the tool_calls of message 2"],
+    );
+    let [_, labels, warnings] = learned(plain, &json!({"messages": turns[4..], "tools": tools}))??;
+    assert!(labels == "5" && warnings.contains("not used: tools"), "{labels} {warnings}");
+    Ok(())
 }
 
 #[test]

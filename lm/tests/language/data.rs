@@ -100,13 +100,23 @@ fn a_bad_record_is_named_by_its_line() {
         (r#"{"messages": [{"role": "gpt", "content": "a"}]}"#, "message 1: the role is \"gpt\""),
         (r#"{"messages": [{"role": "assistant"}]}"#, "message 1: the content is missing"),
         (r#"{"messages": [{"role": "assistant", "content": [{"type": "image"}]}]}"#, "not text"),
+        (r#"{"messages": [{"role": "assistant", "content": "a", "weight": false}]}"#, "the weight is false"),
+        (r#"{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}"#, "the weight is 0.5"),
+        (
+            r#"{"messages": [{"role": "assistant", "content": "a", "tool_calls": "[]"}]}"#,
+            "tool_calls is not a list",
+        ),
+        (
+            r#"{"messages": [{"role": "assistant", "content": "a"}], "tools": "a search"}"#,
+            "tools is not a list",
+        ),
     ] {
         assert_fails(read("a.jsonl", format!("{}\n{record}\n{{", mixed(2))), &["a.jsonl, line 4: ", reason]);
     }
     assert_fails(read("a.txt", "[\n  {\"text\": \"a\"}\n]"), &["a JSON array"]);
     assert_fails(read("a.csv", "prompt,completion\n"), &["a table"]);
     assert_fails(read("a.jsonl", "<!DOCTYPE html>\n"), &["an HTML page"]);
-    assert_fails(read("a.jsonl", b"PAR1\x15\0"), &["a Parquet file"]);
+    assert_fails(read("a.jsonl", b"PAR1\x15\0"), &["a Parquet file", "JSON lines"]);
     assert_fails(read("a.jsonl", "\n"), &["no token to predict"]);
 }
 

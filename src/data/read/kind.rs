@@ -104,6 +104,19 @@ impl Kind {
         };
         bad(name, format_args!("this is {self}, not {wanted}{advice}"))
     }
+
+    /// The error for a file of this kind where lines of text or JSON are wanted.
+    pub fn is_not_lines(self, name: &str) -> Error {
+        match self {
+            Kind::Foreign(what, AS_CSV) => {
+                Kind::Foreign(what, "; save its rows as JSON lines").is_not(name, "text")
+            }
+            Kind::Foreign(_, AS_UTF8) | Kind::Likely(_, AS_UTF8) => {
+                bad(name, format_args!("this is {self}{AS_UTF8}"))
+            }
+            _ => self.is_not(name, "text"),
+        }
+    }
 }
 
 /// What a file that begins with `head` is, unless it could be a damaged safetensors file.

@@ -66,7 +66,7 @@ impl Lines {
         }
         match Kind::of(&head) {
             Kind::Text | Kind::Markup(_) | Kind::Empty => {}
-            other => return Err(other.is_not(&name, "text")),
+            other => return Err(other.is_not_lines(&name)),
         }
         let guess =
             Some(text::guess(&head)).filter(|&guess| guess != UTF_8 && Encoding::for_bom(&head).is_none());
