@@ -207,6 +207,41 @@ fn a_resume_keeps_its_base_unless_another_is_asked_for() {
 }
 
 #[test]
+fn a_resume_warns_of_other_roundings_and_refuses_another_config() {
+    let (folder, train) =
+        (with_chats(8, "Aye"), "--data chats.jsonl --device cpu --context 64 --steps 1 --batch 2 --resume");
+    let (folder, lora) =
+        (folder.path(), format!("train --model TINY {train} --lora 2 --base bf16 --out lora"));
+    result(folder, &format!("{lora} --precision bf16"));
+    expect(folder, &lora, 0, "precision was bf16, and is now f32");
+    expect(folder, &format!("{lora} --micro-batch 1"), 0, "--micro-batch was 2, and is now 1");
+
+    result(folder, &format!("train --model TINY {train} --out first"));
+    let again = format!("train --model first {train} --out second");
+    result(folder, &again);
+    let path = folder.join("first/config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    config["hidden_act"] = json!("relu");
+    fs::write(path, config.to_string()).unwrap();
+    expect(folder, &again, 1, r#"config.json's hidden_act was "silu", and is now "relu""#);
+}
+
+#[test]
+fn files_that_no_checkpoint_stands_behind_are_never_replaced() {
+    let folder = with_chats(8, "Aye");
+    let (folder, train) = (folder.path(), format!("{TRAIN} --steps 1 --resume --out"));
+    result(folder, &format!("{train} done --lora 2"));
+    fs::remove_file(folder.join("done/checkpoints/step-000000001.safetensors")).unwrap();
+    expect(folder, &format!("{train} done --lora 4"), 1, "holds a model or an adapter");
+
+    fs::create_dir_all(folder.join("theirs/checkpoints")).unwrap();
+    fs::write(folder.join("theirs/checkpoints/best.pt"), "mine").unwrap();
+    fs::write(folder.join("theirs/tokenizer.json"), "mine").unwrap();
+    expect(folder, &format!("{train} theirs"), 1, "with its tokenizer.json");
+    assert_eq!(fs::read_to_string(folder.join("theirs/tokenizer.json")).unwrap(), "mine");
+}
+
+#[test]
 fn a_run_ends_within_the_memory_limit_that_its_error_names() {
     let folder = with_chats(400, "Aye");
     for (train, kinds) in [

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use hotloop::{Error, Result};
 
-use crate::Hub;
+use crate::{Hub, adapter};
 
 /// The files of a model beside its config and its weights.
 pub const COMPANIONS: [&str; 9] = [
@@ -60,6 +60,28 @@ impl Folder {
     /// Where the files are.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Fails if `out` holds any file of a model, a tokenizer or an adapter, which saving there could replace.
+    pub fn check_vacant(out: &Path) -> Result<()> {
+        let own = [
+            "model.safetensors",
+            "model.safetensors.index.json",
+            "config.json",
+            adapter::CONFIG,
+            adapter::WEIGHTS,
+        ];
+        match own.into_iter().chain(COMPANIONS).find(|name| out.join(name).exists()) {
+            Some(name) => {
+                let advice = "choose another folder";
+                Err(error!(
+                    Invalid,
+                    "{} holds a model or an adapter already, with its {name}; {advice}",
+                    out.display()
+                ))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Whether `other` is this folder, by any path.

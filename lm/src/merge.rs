@@ -11,18 +11,12 @@ use crate::published::{self, Published, is_transposed};
 use crate::{Config, Folder};
 
 /// Writes a model whose weights are those of `model` with the `adapter`'s changes, as `dtype`, into a folder that holds
-/// no model yet. Only one tensor is in memory at a time.
+/// no model's files yet. Only one tensor is in memory at a time.
 ///
 /// The sums are made in f32. bf16 takes half the room, and rounds away changes below about 1/500 of a weight.
 pub fn merge(model: &Folder, adapter: &Folder, out: impl AsRef<Path>, dtype: DType) -> Result<()> {
     let (out, config, adapter) = (out.as_ref(), Config::read(model)?, Adapter::open(adapter)?);
-    for name in ["model.safetensors", "model.safetensors.index.json", crate::adapter::CONFIG] {
-        ensure!(
-            !out.join(name).exists(),
-            "{} holds a {name}; choose another folder, or remove this one",
-            out.display()
-        );
-    }
+    Folder::check_vacant(out)?;
     let stored = Published::open(model, &config)?;
     // The adapted layers, by the stored names of their weights.
     let mut layers = HashMap::new();

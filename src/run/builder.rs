@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use hotloop_hl::collective::Communicator;
 use hotloop_hl::{ensure, error};
 
 use super::checkpoint::{self, Parts};
@@ -24,6 +25,9 @@ use crate::optim::{Optimizer, Rule};
 use crate::parallel::{self, alone};
 use crate::{DType, Error, Params, Result, StatePrecision, Worker};
 
+/// An error names this many differences from a checkpoint: those of the settings first, and then those of the tensors.
+const MOST_PROBLEMS: usize = 12;
+
 /// The settings of a [`Run`]. See [`Run::of`].
 #[derive(derive_more::Debug)]
 #[must_use = "the settings do nothing until `start` is called"]
@@ -40,6 +44,7 @@ pub struct Builder {
     keep: usize,
     stop: Stop,
     recipe: Settings,
+    machine: Settings,
     /// The first that a setting has met.
     error: Option<Error>,
 }
@@ -58,6 +63,7 @@ impl Builder {
             keep: 3,
             stop: Stop::new(),
             recipe: Settings::new(),
+            machine: Settings::new(),
             error: None,
         }
     }
@@ -68,7 +74,8 @@ impl Builder {
     }
 
     /// Has [`Run::finish`] call `export` with the run's folder, in place of writing `model.safetensors`: for weights in
-    /// another program's form. Of several ranks, only the first calls it.
+    /// another program's form. Of several ranks, only the first calls it. A folder that holds any safetensors file and no
+    /// checkpoint is then refused.
     pub fn export(self, export: impl Fn(&Path) -> Result<()> + Send + Sync + 'static) -> Builder {
         Builder { export: Some(Box::new(export)), ..self }
     }
@@ -118,6 +125,13 @@ impl Builder {
         self
     }
 
+    /// Notes a setting that changes only the last bits of the results, such as the size of a micro-batch. A resume with
+    /// another value goes on, and warns that it is no longer bit-equal.
+    pub fn rounding_setting(mut self, name: &str, value: impl Display) -> Builder {
+        self.machine.insert(name.to_owned(), value.to_string());
+        self
+    }
+
     /// Adds further parameters to the checkpoints, such as a moving average of the weights.
     pub fn model(mut self, name: &str, params: &Params) -> Builder {
         self.parts.models.push((name.to_owned(), params.clone()));
@@ -138,13 +152,15 @@ impl Builder {
     }
 
     /// Takes the folder and, to resume, loads the model, the optimizer, the worker's generator and the loader's
-    /// position. A checkpoint of another model or recipe is an error that names each difference.
+    /// position. A checkpoint of another model or recipe is an error that names the differences.
     ///
     /// Call it on the worker that trains, when the model is built and has any initial weights.
     pub fn start(mut self) -> Result<Run> {
         self.check()?;
         let saves = self.out.is_some();
-        let take = || self.out.as_ref().map(|path| Folder::take(path, self.resume)).transpose();
+        let take = || {
+            self.out.as_ref().map(|path| Folder::take(path, self.resume, self.export.is_some())).transpose()
+        };
         let folder = alone(take)?.flatten().map(Arc::new);
         if saves || parallel::ranks() > 1 {
             self = self.fingerprints()?.iter().fold(self, |all, (name, value)| all.setting(name, value));
@@ -252,7 +268,10 @@ impl Builder {
         ]);
         let precision =
             |(name, params): &(String, Params)| (format!("{name}.precision"), params.precision().to_string());
-        machine.extend(self.parts.models.iter().map(precision));
+        machine.extend(self.parts.models.iter().map(precision).chain(self.machine.clone()));
+        if Communicator::current().is_some_and(|own| own.sends_bf16_gradients()) {
+            machine.insert("the gradients' exchange".to_owned(), "bf16".to_owned());
+        }
         Ok(machine)
     }
 
@@ -262,10 +281,14 @@ impl Builder {
         if record.step > self.steps {
             problems.push(format!("it has done {} steps, and this run has only {}", record.step, self.steps));
         }
-        let problems = parallel::side_by_side(|| {
+        let mut problems = parallel::side_by_side(|| {
             let pieces = checkpoint::open_shards(&dir.here(&path), index.as_deref())?;
             self.parts.restore(tensors, pieces, record.generators.len().max(1), problems)
         })?;
+        if problems.len() > MOST_PROBLEMS {
+            let more = problems.drain(MOST_PROBLEMS - 1..).len();
+            problems.push(format!("{more} more differences"));
+        }
         ensure!(
             problems.is_empty(),
             "cannot resume from {shown}, which is of another run: {}",

@@ -32,8 +32,9 @@ pub(super) fn names_in(folder: &Path) -> Result<Vec<String>> {
 }
 
 impl Folder {
-    /// Makes the folder if need be, and takes it. Only a run that resumes may take one that holds a run.
-    pub fn take(path: &Path, resume: bool) -> Result<Folder> {
+    /// Makes the folder if need be, and takes it. Only a run that resumes may take one that holds a run. A run that `exports`
+    /// may give its weights any name.
+    pub fn take(path: &Path, resume: bool, exports: bool) -> Result<Folder> {
         let (lock_path, shown) = (path.join(LOCK), path.display());
         ensure!(!path.as_os_str().is_empty(), "the name of the run's folder is empty");
         ensure!(path.is_dir() || !path.exists(), "{shown} is a file, not a folder");
@@ -49,13 +50,14 @@ impl Folder {
         }
 
         let folder = Folder { path: path.to_owned(), lock };
-        let (has_checkpoints, has_weights) =
-            (!folder.checkpoint_dir().checkpoints()?.is_empty(), folder.weights().exists());
+        let has_checkpoints = !folder.checkpoint_dir().checkpoints()?.is_empty();
         let has_metrics = fs::metadata(folder.metrics()).is_ok_and(|file| file.len() > 0);
-        ensure!(
-            has_checkpoints || !has_weights,
-            "{shown} holds a {WEIGHTS} and no checkpoint to resume from; choose another folder, or remove that file"
-        );
+        let is_weights = |name: &String| name == WEIGHTS || exports && name.ends_with(".safetensors");
+        if let Some(name) = names_in(path)?.into_iter().filter(is_weights).min().filter(|_| !has_checkpoints)
+        {
+            let advice = "choose another folder, or remove that file";
+            return Err(error!(Invalid, "{shown} holds a {name} and no checkpoint to resume from; {advice}"));
+        }
         ensure!(
             resume || !(has_checkpoints || has_metrics),
             "{shown} holds an earlier run; resume it, choose another folder, or remove this one"

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::ValueEnum;
 use hotloop::data::Loader;
 use hotloop::optim::Schedule;
-use hotloop::{AdamW, DType, Error, ErrorKind, Result, Run, Worker, parallel};
+use hotloop::{AdamW, Error, ErrorKind, Result, Run, Worker, parallel};
 use hotloop_lm::{Config, Documents, Folder, LoraConfig, Model, Rows, Tokenizer, Trainer, mean_loss};
 
 use super::{Arguments, Plan, Score, fit};
@@ -77,13 +77,12 @@ fn prepare(name: &Path, data: &Path, arguments: &Arguments) -> Result<Inputs> {
         return invalid(format!("--context is {context}, and the model's context is only {most}"));
     }
     if let Some(out) = arguments.saving.out() {
+        // A run that has checkpoints there wrote the rest itself, unless the rest is what it starts from.
         let is_input = [&folder].into_iter().chain(&adapter).any(|own| own.is_at(out));
-        let is_taken = ["config.json", "adapter_config.json"].iter().any(|name| out.join(name).exists());
-        if is_input || is_taken && !out.join("checkpoints").exists() {
-            return invalid(format!(
-                "{} holds a model or an adapter already; choose another folder",
-                out.display()
-            ));
+        if let Err(taken) = Folder::check_vacant(out)
+            && (is_input || Run::saved_settings(out)?.is_none())
+        {
+            return Err(taken);
         }
     }
     let tokenizer = Tokenizer::read(&folder)?;
@@ -136,7 +135,8 @@ fn train(
         (true, ..=2560) => 8192,
         (true, _) => 4096,
     };
-    let micro_batch = tuning.micro_batch.map_or(rows_of(at_once), usize::from);
+    let most_rows = batch.min(train.count().max(held_out.count())).div_ceil(ranks);
+    let micro_batch = tuning.micro_batch.map_or(rows_of(at_once), usize::from).min(most_rows);
     let loader = Loader::from_source(train.clone(), batch)?;
     let epoch_steps = loader.steps_per_epoch();
     let steps = arguments
@@ -156,10 +156,12 @@ fn train(
     let saved = model.clone();
     let run = Run::of(&params, &adamw).data(loader).steps(steps).export(move |out| saved.save(out));
     let run = model.lora().iter().fold(run, |run, lora| run.setting("lora", lora));
-    // A resume must keep a storage that rounds the base more than the precision does.
-    let is_bf16 = params.precision().dtype() == DType::Bf16;
-    let lossy = base.into_iter().filter(|base| !(is_bf16 && matches!(base, BaseName::Bf16)));
-    let run = lossy.fold(run, |run, base| run.setting("--base", name(base)));
+    let run = base.into_iter().fold(run, |run, base| run.setting("--base", name(base)));
+    let run = model
+        .config()
+        .settings()
+        .fold(run, |run, (key, value)| run.setting(&format!("config.json's {key}"), value));
+    let run = run.rounding_setting("--micro-batch", micro_batch);
     // A frozen matrix needs no gradient of its own, which is a third of the work.
     let flops = (if tuning.is_of_adapter() { 4.0 } else { 6.0 }) * model.config().matmul_weights() as f64;
     let unit = Unit::Tokens { per_sample: tokens_per_row, flops, dtype: params.precision().dtype() };
@@ -171,8 +173,7 @@ fn train(
     };
     let evaluate = || {
         // No more rows at once than have fitted in training.
-        let rows = micro_batch.min(batch.div_ceil(ranks));
-        let mut loader = Loader::from_source(held_out.clone(), rows * ranks)?.in_order();
+        let mut loader = Loader::from_source(held_out.clone(), micro_batch * ranks)?.in_order();
         Ok(Score { loss: mean_loss(&model, loader.epoch())?, metrics: Vec::new() })
     };
     fit(arguments, run, &params, Plan { steps, epoch_steps, unit, metrics: &[] }, |_| (), update, evaluate)

@@ -197,6 +197,19 @@ impl Config {
         Config::of(&Settings::parse("the config".to_owned(), json)?)
     }
 
+    /// The keys of `config.json` with their values as JSON, but for those that only tell how it was saved. Give each to
+    /// [`Builder::setting`](hotloop::run::Builder::setting), so that a run cannot resume over another model.
+    pub fn settings(&self) -> impl Iterator<Item = (&str, String)> {
+        let is_remark = |key: &str| {
+            key.starts_with('_')
+                || ["dtype", "torch_dtype", "transformers_version", "use_cache"].contains(&key)
+        };
+        self.json
+            .iter()
+            .filter(move |(key, _)| !is_remark(key))
+            .map(|(key, value)| (key.as_str(), value.to_string()))
+    }
+
     pub(crate) fn of(settings: &Settings) -> Result<Config> {
         let kind: String = settings.required("model_type")?;
         let Some(&(_, class, family)) = FAMILIES.iter().find(|(name, ..)| *name == kind) else {

@@ -117,7 +117,13 @@ fn the_wrong_folder_is_named_for_what_it_is_and_no_model_is_overwritten() -> Out
     assert_fails(Folder::find(fixture("model/config.json")), &["is a file"]);
     assert_fails(Folder::find(fixture("nothing")), &["there is no such folder"]);
     assert_fails(built(Model::open(&model))?.0.save(model.path()), &["the model's own folder"]);
-    assert_fails(merge(&tiny(), &adapter, model.path(), DType::F32), &["holds a model.safetensors"]);
+    assert_fails(merge(&tiny(), &adapter, model.path(), DType::F32), &["holds a model", "model.safetensors"]);
+    for name in ["config.json", "tokenizer.json"] {
+        let theirs = tempfile::tempdir()?;
+        std::fs::write(theirs.path().join(name), "mine")?;
+        assert_fails(merge(&tiny(), &adapter, theirs.path(), DType::F32), &["holds a model", name]);
+        assert_eq!(std::fs::read_to_string(theirs.path().join(name))?, "mine");
+    }
     fs::rename(model.path().join("model.safetensors"), model.path().join("pytorch_model.bin"))?;
     assert_fails(built(Model::open(&model)), &["pytorch_model.bin is a pickle"]);
     Ok(())

@@ -227,6 +227,10 @@ fn a_folder_belongs_to_one_run() {
         for resume in [false, true] {
             assert_fails(start(resume), &["holds a model.safetensors and no checkpoint"]);
         }
+        let (exported, weights) = (tempdir()?, folder.path().join("model.safetensors"));
+        fs::copy(weights, exported.path().join("tuned.safetensors"))?;
+        let exporting = Run::of(&params, &adamw).out(exported.path()).resume(true).export(|_| Ok(()));
+        assert_fails(exporting.start(), &["holds a tuned.safetensors and no checkpoint"]);
         assert_fails(
             Run::of(&params, &adamw).out(folder.path().join("model.safetensors")).start(),
             &["is a file"],
