@@ -146,7 +146,11 @@ pub fn find(
         Vec::from_iter(unclaimed.into_values().flatten().filter(|&index| !headings[index].is_empty()));
     extra.sort_unstable();
     let others = listed(extra.iter().map(|&index| &headings[index]));
-    if !missing.is_empty() {
+    if let Some(label) = label.map(|index| &headings[index])
+        && missing.iter().any(|name| folded(name) == folded(label))
+    {
+        refuse!(place, "{label:?} cannot be the label, since the model was trained with it as an input");
+    } else if !missing.is_empty() {
         let others = if extra.is_empty() { String::new() } else { format!("; it has {others}") };
         refuse!(place, "the table lacks columns that the model was trained on: {}{others}", listed(missing));
     } else if !extra.is_empty() {

@@ -158,7 +158,7 @@ impl Reader {
     ///
     /// # Classes
     ///
-    /// - Numbers come first, in increasing order, and then words, by their lower-case code points.
+    /// - Numbers come first, in increasing order, and then words, by their code points: in lower case, but for single letters.
     /// - Words that differ only in case, spacing, a final full stop or Unicode normalisation are one class, named by the
     ///   most frequent spelling. Single letters keep their case, for handwriting data. A column's categories are merged
     ///   in the same way.

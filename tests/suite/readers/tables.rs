@@ -171,6 +171,8 @@ fn the_label_column_is_given_by_its_heading_or_its_number() -> Outcome {
         ("Title\na,kind,b,c\n1,2,3,4\n5,6,7,8\n", "2"),
         ("Rows,2\n1,2,3,4\n5,6,7,8\n", "2"),
         ("0,1,2,3\n1,2,3,4\n5,6,7,8\n", "1"),
+        ("size,2021,2022,2023\n1,2,3,4\n5,6,7,8\n", "2021"),
+        ("Sales\n2020,2021,2022,2023\n1,2,3,4\n5,6,7,8\n", "2021"),
     ] {
         let split = Reader::new().label(label).load(files.write("t.csv", text))?;
         assert_eq!(
@@ -179,6 +181,14 @@ fn the_label_column_is_given_by_its_heading_or_its_number() -> Outcome {
             "{text}"
         );
     }
+    for text in ["0,1,2\n1,2,3\n5,6,7\n", "0,1\n0.5,1\n1.5,0\n"] {
+        assert_fails(
+            Reader::new().label("2").load(files.write("t.csv", text)),
+            &["line 1", "a sample, or pandas' header"],
+        );
+    }
+    let plain = Reader::new().label("2").load(files.write("t.csv", "0,1\n5,0\n"))?;
+    assert_eq!(samples(&plain)?, [(vec![0.0], "1".into()), (vec![5.0], "0".into())]);
     let gap = files.write("t.csv", "a,kind\nn/a,x\n1,y\n2,x\n");
     assert_fails(Reader::new().label("2").load(gap), &[r#"line 2, column "a": expected a number"#]);
     Ok(())

@@ -57,6 +57,8 @@ struct Row {
     numbers: usize,
     /// Whether the cells are 0, 1, 2 and on, as pandas heads columns that have no names.
     is_count: bool,
+    /// Whether all cells are digits alone.
+    is_whole: bool,
     /// Whether a cell is the heading of the label or of a known input.
     has_heading: bool,
 }
@@ -80,6 +82,7 @@ fn survey(text: &str, separator: u8, signs: &Signs) -> (Vec<Row>, Option<Excess>
             has_number: several && filled.clone().any(|(_, cell)| Reading::of(cell).is_some()),
             numbers: if several { numbers } else { 0 },
             is_count: filled.clone().enumerate().all(|(count, (_, cell))| cell.parse() == Ok(count)),
+            is_whole: filled.clone().all(|(_, cell)| cell.parse::<i64>().is_ok()),
             has_heading: several && filled.clone().any(|(_, cell)| is_heading(folded(heading(cell)))),
         });
     }
@@ -137,7 +140,12 @@ impl Layout {
         let above =
             first_data.and_then(|first| rows[..first].iter().find(|row| row.width >= rows[first].width));
         let named = match number {
-            Some(_) if !has_names => counted.filter(|_| above.is_none()),
+            Some(number) if !has_names => {
+                // A number past the last column can only be a heading, such as a year.
+                let is_headed = |row: &&Row| row.has_heading && number > row.width;
+                let headed = first_data.and_then(|first| rows[..=first].iter().rfind(is_headed));
+                headed.or(counted.filter(|_| above.is_none()))
+            }
             _ => rows.iter().rev().filter(|row| row.has_heading).max_by_key(|row| row.width),
         };
         let header = named.or(above).or(counted);
@@ -150,6 +158,17 @@ impl Layout {
                  the column of labels with --label"
             );
         };
+
+        // So short a count may well be a sample. With two columns, that is the likelier unless no other row is like it.
+        let is_alone = || rows.iter().filter(|row| row.is_whole).count() == 1;
+        let is_short_count = first.is_count && (first.width == 3 || first.width == 2 && is_alone());
+        if header.is_none() && is_short_count && !may_lack_label {
+            let advice = "begin the table with a header that names its columns in words";
+            refuse!(
+                format_args!("{name}, line {}", first.line),
+                "this row counts from 0, so it could be a sample, or pandas' header for unnamed columns; {advice}"
+            );
+        }
 
         let is_like_data =
             |row: &&Row| row.line < first.line && row.width >= first.width && row.numbers >= numbers;
