@@ -1,9 +1,12 @@
 //! The reference models by name.
 
+use std::num::NonZeroUsize;
+use std::path::Path;
+
 use clap::ValueEnum;
 use hotloop::models::{Cnn, Gpt, GptConfig, Mlp, ResNet};
 use hotloop::sparse::Sparsity;
-use hotloop::{Linear, Params, Result, Tensor, Weights};
+use hotloop::{Error, ErrorKind, Linear, Params, Result, Tensor, Weights, parallel};
 
 /// A model's forward pass, from a batch of inputs to logits.
 pub type Forward = Box<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
@@ -13,6 +16,8 @@ pub const GPT_CLIP: f64 = 1.0;
 
 /// The width of the hidden layers for a small table.
 const SMALL_WIDTH: usize = 256;
+/// How many times smaller a ResNet's last stage is than its input.
+const RESNET_STRIDE: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Classifier {
@@ -43,6 +48,31 @@ impl Classifier {
         matches!(self, Classifier::Resnet18 | Classifier::Resnet50)
     }
 
+    /// The batch size: the one that is `asked` for, or else the `usual` one, for `rows` samples of `shape`.
+    ///
+    /// A ResNet brings a small image down to one pixel, so its batch norm fails if a rank gets only one in some batch.
+    pub fn batch(
+        self,
+        asked: Option<NonZeroUsize>,
+        usual: usize,
+        rows: usize,
+        shape: &[usize],
+    ) -> Result<usize> {
+        let is_one_pixel = self.is_resnet() && matches!(shape, [_, ..=RESNET_STRIDE, ..=RESNET_STRIDE]);
+        let leaves_one = |batch: usize| {
+            [batch.min(rows), rows % batch].iter().any(|own| (1..2 * parallel::ranks()).contains(own))
+        };
+        let mut candidates = asked.map_or(usual..=4 * usual, |asked| asked.get()..=asked.get());
+        candidates.find(|&batch| !(is_one_pixel && leaves_one(batch))).ok_or_else(|| {
+            let problem = format!(
+                "{rows} images in batches of {} leave a worker a single one, and at {RESNET_STRIDE} pixels or fewer a ResNet's \
+                 batch norm needs two; choose another --batch, or larger images",
+                asked.map_or(usual, usize::from)
+            );
+            Error::new(ErrorKind::Invalid, problem)
+        })
+    }
+
     pub fn build(
         self,
         params: &Params,
@@ -69,6 +99,18 @@ impl Classifier {
             }
         }
     }
+}
+
+/// The weights at `path`, which must not be a checkpoint.
+pub fn read_weights(path: impl AsRef<Path>) -> Result<Weights> {
+    let weights = Weights::read(path)?;
+    if weights.iter().any(|(name, _)| name.starts_with("optimizer/")) {
+        let advice =
+            "take the run's model.safetensors, which `train --resume` writes when it ends or is stopped";
+        let problem = format!("{}: this is a checkpoint, not weights; {advice}", weights.source());
+        return Err(Error::new(ErrorKind::Data, problem));
+    }
+    Ok(weights)
 }
 
 /// A GPT's sizes, and its sequences in a batch.

@@ -9,7 +9,7 @@ use hotloop::{Device, Error, ErrorKind, Params, Precision, Result, Step, Tensor,
 use rows::Rows;
 
 use crate::images::{Images, PUBLISHED_SIZE, folder};
-use crate::model::Classifier;
+use crate::model::{Classifier, read_weights};
 use crate::options::one_device;
 
 /// The samples that pass through the model at once.
@@ -56,7 +56,7 @@ fn identify(weights: &Weights) -> Result<(Classifier, Preparation)> {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let _worker = Worker::on(arguments.device).seed(0).bind()?;
-    let weights = Weights::read(&arguments.weights)?;
+    let weights = read_weights(&arguments.weights)?;
     let ((model, preparation), params) = (identify(&weights)?, Params::new(Precision::F32));
     let forward = model.build(&params, &preparation.sample_shape(), preparation.outputs(), None)?;
     params.load(&weights)?;

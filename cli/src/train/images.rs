@@ -129,7 +129,12 @@ pub(super) fn recipe(
     }
 
     let counts = [train.len(), held_out.len(), preparation.outputs()];
-    let batch = arguments.batch.map_or((train.len() / 8).clamp(8, 64), usize::from);
+    let batch = model.batch(
+        arguments.batch,
+        (train.len() / 8).clamp(8, 64),
+        train.len(),
+        &preparation.sample_shape(),
+    )?;
     let are_whole = model.is_resnet() && !no_augment;
     let train = Images { samples: train, transform, are_whole }.loader(batch)?;
     let (epoch_steps, held_out) =

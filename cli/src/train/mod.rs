@@ -23,7 +23,7 @@ use hotloop::sparse::Sparsity;
 use hotloop::{AdamW, Error, ErrorKind, Params, Result, Run, Step, Tensor, Weights};
 
 use crate::images::folder::holds_images;
-use crate::model::{Classifier, Forward, LanguageModel, name};
+use crate::model::{Classifier, Forward, LanguageModel, name, read_weights};
 use crate::options::{Options, StateName, not_negative};
 use crate::output::wrong_usage;
 use crate::progress::Unit;
@@ -214,7 +214,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 fn train(model: Model, arguments: &Arguments) -> Result<ExitCode> {
     let options = &arguments.options;
     let (params, init) =
-        (options.params(StateName::F32)?, arguments.init.as_ref().map(Weights::read).transpose()?);
+        (options.params(StateName::F32)?, arguments.init.as_ref().map(read_weights).transpose()?);
     let sparsity = options.sparsity();
     let sparsity = sparsity.as_ref();
     let classifier = match model {

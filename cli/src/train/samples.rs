@@ -81,7 +81,7 @@ pub(super) fn recipe(
         (_, None) => (256, 5, 0),
         _ => ((rows / 8).clamp(16, 256), 5, ENOUGH_STEPS),
     };
-    let batch = arguments.batch.map_or(batch, usize::from);
+    let batch = model.batch(arguments.batch, batch, rows, shape)?;
     let train = Loader::new(&data.train, batch)?;
     let epoch_steps = train.steps_per_epoch();
     let steps =

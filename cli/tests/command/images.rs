@@ -132,6 +132,15 @@ fn parts_and_classes_are_found_by_their_folders_names() {
 }
 
 #[test]
+fn no_worker_gets_a_single_small_image() {
+    let (_folder, train) = photos("cpu");
+    let train = format!("{train} --image-size 32 --steps 3");
+    // Of 18 images, batches of 8 would leave one for each worker.
+    assert_eq!(json(&train.replace("--device cpu", "--device cpu,cpu"))["epoch_steps"], 2);
+    assert_one_error(&hotloop(&format!("{train} --batch 17")), "choose another --batch");
+}
+
+#[test]
 fn a_broken_file_or_a_folder_with_no_classes_is_named() {
     let (folder, train) = photos("cpu");
     let (train, lime) = (format!("{train} --model mlp --epochs 1"), folder.path().join("photos/lime"));

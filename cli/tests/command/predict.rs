@@ -135,6 +135,7 @@ fn weights_that_cannot_predict_and_data_that_does_not_fit_are_one_error() {
     for (weights, problem) in [
         ("run", r#"lacks columns that the model was trained on: "colour""#),
         ("plain", "do not say how their inputs were scaled"),
+        ("run/checkpoints/step-000000001.safetensors", "this is a checkpoint"),
         ("empty", "not the weights of"),
         ("new.csv", "not a safetensors file"),
     ] {
@@ -144,4 +145,7 @@ fn weights_that_cannot_predict_and_data_that_does_not_fit_are_one_error() {
         ));
         assert_one_error(&output, problem);
     }
+    let relabel =
+        format!("{} --device cpu --label area --init {}/run", houses(folder, grade), folder.display());
+    assert_one_error(&hotloop(&relabel), r#""area" cannot be the label"#);
 }
