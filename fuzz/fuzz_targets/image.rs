@@ -29,6 +29,4 @@ const IMAGE: Target = Target {
     },
 };
 
-libfuzzer_sys::fuzz_target!(init: hotloop_fuzz::start(&IMAGE), |input: &[u8]| {
-    (IMAGE.read)(tempfile::tempdir().unwrap().path(), input);
-});
+hotloop_fuzz::fuzz!(IMAGE);

@@ -7,19 +7,22 @@ mod cache;
 pub mod targets;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cache::Cache;
 use hotloop::{Device, Worker};
 use targets::Target;
 
-/// Makes a fuzzer of a target, and of any further readers that get each of its inputs too.
+/// Makes a fuzzer of a target, which is the suite's or the fuzzer's own, and of any further readers that get each of its inputs too.
 #[macro_export]
 macro_rules! fuzz {
     ($target:ident $(, $further:ident)*) => {
-        libfuzzer_sys::fuzz_target!(init: $crate::start(&$crate::targets::$target), |input: &[u8]| {
+        #[allow(unused_imports)]
+        use $crate::targets::*;
+
+        libfuzzer_sys::fuzz_target!(init: $crate::start(&$target), |input: &[u8]| {
             let folder = tempfile::tempdir().unwrap();
-            ($crate::targets::$target.read)(folder.path(), input);
+            ($target.read)(folder.path(), input);
             $($crate::$further(folder.path(), input);)*
         });
     };
@@ -33,6 +36,11 @@ pub fn start(target: &Target) {
             fs::write(Path::new(&corpus).join(format!("seed-{index}")), seed).unwrap();
         }
     }
+}
+
+/// The folder of the tests' tiny `model`, or of its `adapter`.
+pub fn tiny_model(kind: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../lm/tests/fixtures").join(kind)
 }
 
 /// Stores `input` in the cache of kernels and choices, and then puts it in the place of that entry's whole file.
