@@ -143,6 +143,14 @@ impl Classes {
         Ok(index)
     }
 
+    /// Each spelling that is a word, and how often it came.
+    pub fn words(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.spellings.iter().filter_map(|own| match &own.label {
+            Label::Word(word) => Some((word.as_str(), own.count)),
+            Label::Number(..) => None,
+        })
+    }
+
     /// As [`named`](Self::named), but small whole numbers are their own classes' numbers.
     pub fn numbered(self) -> Result<(Vec<i64>, Vec<String>)> {
         self.check()?;

@@ -3,6 +3,7 @@
 use super::classes::Classes;
 use super::columns::{Moments, rounded};
 use super::message::{bad, quoted, refuse};
+use super::number::unit;
 use crate::data::preparation::Target;
 use crate::data::{Task, i64_row, reserve};
 use crate::{DType, Device, Error, Result, Tensor};
@@ -125,7 +126,7 @@ impl Labels {
     /// The task, where the labels leave no doubt of it.
     fn guess(&self, name: &str) -> Result<Task> {
         if 2 * self.numbers.len() <= self.len {
-            return Ok(Task::Classify);
+            return self.check_words(name).map(|()| Task::Classify);
         }
         let mut sorted = self.numbers.clone();
         sorted.sort_by(f64::total_cmp);
@@ -151,6 +152,21 @@ impl Labels {
                  quantity; say which with --task classify or --task regress"
             ),
         })
+    }
+
+    /// Refuses words that are more likely a quantity with its unit, or the samples' names, than classes.
+    fn check_words(&self, name: &str) -> Result<()> {
+        let words = Vec::from_iter(self.classes.iter().flat_map(|(classes, _)| classes.words()));
+        let Some(&(first, _)) = words.first().filter(|_| words.len() > FEW) else { return Ok(()) };
+        let (problem, advice) =
+            if words.iter().all(|(word, _)| unit(word).is_some_and(|own| Some(own) == unit(first))) {
+                ("are numbers with a unit", "remove it to learn a quantity")
+            } else if 2 * words.iter().filter(|(_, count)| *count == 1).count() > self.len {
+                ("are words that hardly repeat", "name another column with --label")
+            } else {
+                return Ok(());
+            };
+        refuse!(name, "the labels {problem}, such as {}; {advice}, or add --task classify", quoted(first))
     }
 }
 

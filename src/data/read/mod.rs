@@ -11,6 +11,7 @@ pub(super) mod lines;
 mod message;
 mod npy;
 mod npz;
+mod number;
 mod parts;
 mod prepare;
 mod samples;
@@ -154,7 +155,7 @@ impl Reader {
     /// | Up to 20 distinct integers that repeat, and are not negative or are -1 and 1 | Classification |
     /// | Integers that count from 0 or 1. With over 20, each needs two samples and a tenth of the mean class size. | Classification |
     /// | Fractions, or over 20 scattered integers of which at least a quarter occur only once | Regression |
-    /// | Anything else, such as ages, or one fraction among a few integers | An error |
+    /// | Anything else, such as ages, one fraction among a few integers, or over 20 words that hardly repeat or are numbers with one unit | An error |
     ///
     /// # Classes
     ///

@@ -173,6 +173,21 @@ fn labels_tell_the_task_or_the_message_asks() -> Outcome {
         &[r#"line 3, column "label": expected a number, found "NA""#],
     );
 
+    let table = |label: Cell| String::from_iter((0..90).map(|row| format!("{},{}\n", row % 7, label(row))));
+    assert_fails(
+        prepare(&format!("x,label\n{}", table(|row| format!("${}.50", row % 30)))),
+        &["numbers with a unit", "$0.50"],
+    );
+    assert_fails(
+        prepare_parts(&format!("x,label\n{}", table(|row| format!("pet {row}"))), "x,label\n1,pet 1\n"),
+        &["hardly repeat", "--task classify"],
+    );
+    let classes: [(Cell, usize); 2] =
+        [(|row| format!("{} kg", row % 3), 3), (|row| format!("kind {}", row % 30), 30)];
+    for (label, count) in classes {
+        assert_eq!(prepare(&format!("x,label\n{}", table(label)))?.1.classes().len(), count);
+    }
+
     let (split, fitted) = prepare("x,label\n1,1.5\n2,5.5\n")?;
     assert_eq!((split.train.labels().to_vec::<f32>()?, fitted.quantity(2.0)), (vec![-1.0, 1.0], 7.5));
     Ok(())

@@ -1,7 +1,7 @@
 //! What a cell among a table's inputs stands for: a number, a gap or a category.
 
 use super::super::classes::{MAYBE_MISSING, MISSING, word_key};
-use super::number::Reading;
+use super::super::number::Reading;
 
 fn is_among(cell: &str, words: &[&str]) -> bool {
     words.iter().any(|word| cell.eq_ignore_ascii_case(word))
@@ -33,13 +33,4 @@ pub fn category(cell: &str) -> String {
         _ if is_gap(cell) => String::new(),
         _ => word_key(cell),
     }
-}
-
-/// What stands before and after the number, if the cell is one with a currency sign or a unit.
-pub fn unit(cell: &str) -> Option<[&str; 2]> {
-    let is_sign = |letter: char| !letter.is_alphanumeric();
-    let after = cell.trim_end_matches(|letter: char| !letter.is_ascii_digit()).len();
-    let number = cell[..after].trim_start_matches(is_sign);
-    let before = cell[..after - number.len()].trim_matches(['-', '+', '.', ' ']);
-    Reading::of(number).map(|_| [before, cell[after..].trim_start()])
 }

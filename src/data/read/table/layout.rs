@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::super::classes::folded;
 use super::super::message::{listed, quoted, refuse};
-use super::number::Reading;
+use super::super::number::Reading;
 use super::rows::{Excess, Rows};
 use crate::Result;
 

@@ -3,17 +3,16 @@
 mod cell;
 pub mod encode;
 mod layout;
-mod number;
 pub mod plain;
 mod rows;
 pub mod survey;
 
 use std::fmt::Display;
 
+use super::number::{Mark, Reading};
 use cell::{input_reading, is_gap, may_be_gap};
 use layout::Layout;
 pub use layout::Wanted;
-use number::{Mark, Reading};
 use rows::Rows;
 
 use super::labels::Labels;

@@ -6,10 +6,10 @@
 use super::super::array::Family;
 use super::super::labels::Labels;
 use super::super::message::{listed, refuse};
+use super::super::number::Reading;
 use super::super::samples::{Portion, Values};
 use super::Table;
 use super::cell::input_reading;
-use super::number::Reading;
 use super::rows::Rows;
 use crate::Result;
 

@@ -8,9 +8,9 @@ use std::collections::HashMap;
 use super::super::classes::{folded, is_summary};
 use super::super::columns::{Numbers, called};
 use super::super::message::{listed, quoted, refuse};
+use super::super::number::{Reading, unit};
 use super::Table;
-use super::cell::{category, input_reading, is_gap, may_be_gap, unit};
-use super::number::Reading;
+use super::cell::{category, input_reading, is_gap, may_be_gap};
 use crate::Result;
 use crate::data::preparation::{Column, Encoding};
 

@@ -64,3 +64,12 @@ impl Reading {
         }
     }
 }
+
+/// What stands before and after the number, if the cell is one with a currency sign or a unit.
+pub fn unit(cell: &str) -> Option<[&str; 2]> {
+    let is_sign = |letter: char| !letter.is_alphanumeric();
+    let after = cell.trim_end_matches(|letter: char| !letter.is_ascii_digit()).len();
+    let number = cell[..after].trim_start_matches(is_sign);
+    let before = cell[..after - number.len()].trim_matches(['-', '+', '.', ' ']);
+    Reading::of(number).map(|_| [before, cell[after..].trim_start()])
+}
