@@ -1,5 +1,6 @@
 """What Hotloop lacks for a step. It is collected, so that one exception can name all of it."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -32,6 +33,21 @@ class UnsupportedError(Error):
                 place = ", ".join(filter(None, [module, problem.line]))
                 lines.append(f"- {problem.what}" + (f" ({place})" if place else ""))
         return "\n".join(lines)
+
+
+# A step can only report an index out of range. So each check on data has an index of its own, which it reads when it fails.
+FIRST_CHECK = -16_000_001
+CHECKS: dict[str, int] = {}
+
+
+def index_of_check(failure: str) -> int:
+    return CHECKS.setdefault(failure, FIRST_CHECK - len(CHECKS))
+
+
+def name_failed_check(error: BaseException) -> None:
+    """Rewords an error that reports a check's index."""
+    if found := re.search(r"index (-\d+) ", str(error)):
+        error.args = tuple(failure for failure, index in CHECKS.items() if index == int(found[1])) or error.args
 
 
 class Lacking(Exception):

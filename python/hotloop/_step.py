@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_unflatten
 
 from . import _native, _ranks
 from ._arguments import describe, replaced
-from ._errors import Problem, UnsupportedError
+from ._errors import Problem, UnsupportedError, name_failed_check
 from ._memory import NAMES, Meta, current_stream, gpu_of, memory
 from ._native import Error, Memory, Param, Tensor
 from ._optimizer import Updater, problems_of
@@ -172,7 +172,8 @@ class Step:
         assert self._updater
         try:
             yield
-        except (_native.DataError, KeyboardInterrupt):
+        except (_native.DataError, KeyboardInterrupt) as error:
+            name_failed_check(error)
             self._updater.recount()
             if not accumulates:
                 self._updater.pending = frozenset()
@@ -308,7 +309,8 @@ class Step:
             variant.recordings.clear()
         try:
             self._stream.synchronize()
-        except _native.DataError:
+        except _native.DataError as error:
+            name_failed_check(error)
             updater.recount()
             raise
         updater.close()

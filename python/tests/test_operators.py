@@ -19,7 +19,8 @@ FAMILIES = {
         isinf isfinite logical_not logical_and logical_or logical_xor floor ceil trunc round sigmoid eq ne lt le gt ge add sub rsub
         mul div.no_rounding_mode div.floor_rounding div.trunc_rounding remainder fmod pow __rpow__ __rdiv__ maximum minimum where
         masked_fill clamp clamp_min clamp_max lerp addcmul addcdiv nan_to_num F.relu F.relu6 F.silu F.mish F.logsigmoid F.hardsigmoid
-        F.hardswish F.hardtanh F.gelu F.leaky_relu F.prelu F.elu F.celu F.selu F.softplus F.softsign F.glu F.threshold""",
+        F.hardswish F.hardtanh F.gelu F.leaky_relu F.prelu F.elu F.celu F.selu F.softplus F.softsign F.glu F.threshold
+        sinh cosh atanh atan2""",
     "view": """
         view reshape flatten unflatten squeeze unsqueeze expand expand_as permute transpose t T mT movedim narrow select split
         split_with_sizes chunk unbind cat stack repeat tile repeat_interleave flip roll tril triu diagonal unfold clone contiguous
@@ -27,24 +28,24 @@ FAMILIES = {
         F.pad.circular F.pixel_shuffle F.pixel_unshuffle F.unfold""",
     "index": """
         __getitem__ index_put index_select index_add gather scatter scatter_add scatter_reduce.amax scatter_reduce.amin
-        scatter_reduce.sum scatter_reduce.mean index_reduce.amax take_along_dim F.embedding""",
+        scatter_reduce.sum scatter_reduce.mean index_reduce.amax take_along_dim F.embedding F.embedding_bag masked_scatter histc""",
     "reduce": """
         sum mean prod amax amin max.reduction_with_dim max.reduction_no_dim min.reduction_with_dim logsumexp any all var std var_mean
-        linalg.vector_norm argmax argmin softmax log_softmax cumsum topk sort F.normalize F.cosine_similarity""",
-    "matmul": "matmul mm bmm mv dot addmm baddbmm addmv outer einsum F.linear F.scaled_dot_product_attention",
+        linalg.vector_norm argmax argmin softmax log_softmax cumsum topk sort F.normalize F.cosine_similarity
+        argsort cumprod searchsorted""",
+    "matmul": "matmul mm bmm mv dot addmm baddbmm addmv outer einsum cdist F.bilinear F.linear F.scaled_dot_product_attention",
     "norm": "F.layer_norm F.rms_norm F.group_norm F.batch_norm F.instance_norm",
-    "conv": "F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d",
+    "conv": "F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d F.conv_transpose3d",
     "pool": """
         F.max_pool1d F.max_pool2d F.avg_pool1d F.avg_pool2d F.adaptive_avg_pool1d F.adaptive_avg_pool2d F.adaptive_avg_pool3d
         F.max_pool3d F.avg_pool3d F.adaptive_max_pool1d F.adaptive_max_pool2d F.interpolate.nearest F.interpolate.nearest-exact
-        F.interpolate.linear F.interpolate.bilinear F.interpolate.bicubic F.interpolate.trilinear""",
+        F.interpolate.linear F.interpolate.bilinear F.interpolate.bicubic F.interpolate.trilinear _upsample_bilinear2d_aa""",
     "loss": """
         F.cross_entropy F.nll_loss F.mse_loss F.l1_loss F.huber_loss F.smooth_l1_loss F.binary_cross_entropy
         F.binary_cross_entropy_with_logits F.kl_div F.ctc_loss""",
 }
-INTEGERS = (
-    "add mul div.floor_rounding div.trunc_rounding remainder fmod abs clamp sum cumsum gather scatter bitwise_not F.one_hot"
-)
+INTEGERS = """
+    add mul div.floor_rounding div.trunc_rounding remainder fmod abs clamp sum cumsum cumprod gather scatter bitwise_not F.one_hot"""
 BOOLS = "bitwise_and bitwise_or bitwise_xor bitwise_not eq any all sum where tril"
 CASES = [(name, torch.float32) for names in FAMILIES.values() for name in names.split()]
 CASES += [(name, torch.int64) for name in INTEGERS.split()] + [(name, torch.bool) for name in BOOLS.split()]
@@ -62,6 +63,9 @@ REFUSED = {
     "F.group_norm": "epsilon is -",
     "F.batch_norm": "(momentum|epsilon) is -",
     "F.conv_transpose2d": "not below the stride",
+    "F.conv_transpose3d": "not below the stride",
+    "F.embedding_bag": "the option|embedding_renorm|the mode max",
+    "histc": "depends on data",
     "index_put": "mask that depends on data",
     "F.embedding": "the option|embedding_renorm",
     "F.instance_norm": "track_running_stats",

@@ -1,8 +1,7 @@
 """Convolutions over one, two and three axes."""
 
-from .._errors import require
 from .._native import Tensor
-from .table import Call, Sizes, of_image, repeated, rule
+from .table import Call, Sizes, narrow, of_image, repeated, rule
 
 
 @rule("conv1d", "conv2d", "conv3d")
@@ -44,7 +43,9 @@ def conv_transpose(
     dilation: Sizes = 1,
 ) -> Tensor:
     rank = len(weight.shape) - 2
-    require(rank < 3, "a transposed convolution over three axes")
+    if rank == 3:
+        sizes = [repeated(own, 3) for own in (stride, padding, dilation, output_padding)]
+        return by_layers(at, batched(at.cast(x), weight), at.cast(weight), at.cast_given(bias), sizes, groups)
     # A sequence is an image of one row.
     x, weight = (
         own.reshape(own.shape[:2] + [1] * (2 - rank) + own.shape[2:]) for own in (batched(at.cast(x), weight), at.cast(weight))
@@ -52,6 +53,21 @@ def conv_transpose(
     options = (stride, 1), (padding, 0), (dilation, 1), (output_padding, 0)
     *window, extra = (of_image(sizes, rank, absent) for sizes, absent in options)
     return x.conv_transpose2d(weight, at.cast_given(bias), window, groups, extra).reshape(at.shape)
+
+
+def by_layers(at: Call, x: Tensor, weight: Tensor, bias: Tensor | None, sizes: list[list[int]], groups: int) -> Tensor:
+    """A transposed convolution of a volume. Each layer gives an image for each layer of the kernel, and those are added up."""
+    (batch, channels, layers, *sides), (outputs, depth, *new_sides), taps = x.shape, at.shape[-4:], weight.shape[2]
+    (stride, padding, dilation, extra), (*window, more) = (own[0] for own in sizes), (own[1:] for own in sizes)
+    images = x.transpose(1, 2).reshape([batch * layers, channels, *sides])
+    images = images.conv_transpose2d(
+        weight.reshape([channels, weight.shape[1] * taps, *weight.shape[3:]]), None, window, groups, more
+    )
+    images = images.reshape([batch, layers, outputs, taps, *new_sides]).permute([1, 3, 0, 2, 4, 5])
+    places = Tensor.arange(layers, "i64").reshape([layers, 1]).mul(stride).add(Tensor.arange(taps, "i64").mul(dilation))
+    whole = images.scatter_add_rows(places, (layers - 1) * stride + (taps - 1) * dilation + 1 + extra)
+    result = narrow(whole, 0, padding, depth).permute([1, 2, 0, 3, 4])
+    return (result if bias is None else result.add(bias.reshape([outputs, 1, 1, 1]))).reshape(at.shape)
 
 
 @rule("convolution")

@@ -1,5 +1,6 @@
 """Tensors that are filled with one value or with random numbers, copies, and changes of type."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from .._alias import Value, tensor_of
 from .._errors import require
 from .._native import Tensor
+from .elementwise import as_tensor
+from .reduce import check, count_before
 from .table import FLOATS, Call, Operand, rule
 
 # What is empty is zeros here, so that a run repeats.
@@ -98,6 +101,13 @@ def normal(at: Call, x: Value, mean: float = 0, std: float = 1, generator: objec
     return randn(at, generator=generator).mul(std).add(mean)
 
 
+@rule("normal")
+def normal_around(at: Call, mean: Operand, std: Operand = 1, *_: Any, generator: object = None, **__: Any) -> Tensor:
+    """As in PyTorch, the mean and the deviation get gradients of 0."""
+    drawn = randn(at, generator=generator).mul(as_tensor(std)).add(as_tensor(mean))
+    return drawn.detach().with_gradient(drawn, lambda gradient: gradient.full_like(0)) if drawn.is_tracked else drawn
+
+
 @rule("randint.low", "randint.low_generator")
 def randint_between(at: Call, low: int, high: int, size: list[int], generator: object = None, **_: Any) -> Tensor:
     seeded(generator)
@@ -109,6 +119,31 @@ def randint_between(at: Call, low: int, high: int, size: list[int], generator: o
 @rule("randint.default", "randint.generator")
 def randint(at: Call, high: int, size: list[int], generator: object = None, **_: Any) -> Tensor:
     return randint_between(at, 0, high, size, generator)
+
+
+@rule("randint_like.default", "randint_like.low_dtype", takes_constants=True)
+def randint_like(at: Call, x: Value, *ends: int, **_: Any) -> Tensor:
+    return randint_between(at, ends[0] if ends[1:] else 0, ends[-1], at.shape)
+
+
+@rule("randperm")
+def randperm(at: Call, n: int, generator: object = None, **_: Any) -> Tensor:
+    seeded(generator)
+    return uniform(at).top_k(0, n)[1]
+
+
+@rule("multinomial")
+def multinomial(at: Call, x: Tensor, num_samples: int, replacement: bool = False, generator: object = None) -> Tensor:
+    seeded(generator)
+    x = x.detach().cast("f32")
+    is_weight, has_any = x.ge(0).minimum(x.lt(math.inf)), x.max_keepdim([-1]).gt(0)
+    check(at, is_weight.minimum(has_any), "the weights of multinomial are negative, not finite or all 0")
+    if replacement and num_samples > 1:
+        sums = x.cumsum(-1)
+        return count_before(sums, uniform(at).mul(sums.max_keepdim([-1])), True).minimum(x.shape[-1] - 1)
+    # A race of exponential times, which must stay above 0.
+    at.draws()
+    return x.div(Tensor.uniform(x.shape, 0, 1).minimum(1 - 2**-24).ln().neg()).top_k(-1, num_samples)[1]
 
 
 @rule("bernoulli_", "bernoulli.p", takes_constants=True)

@@ -13,7 +13,9 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "acos arccos": Tensor.acos,
     "asin arcsin": Tensor.asin,
     "atan arctan": Tensor.atan,
+    "atanh arctanh": lambda x: x.ln_1p().sub(x.neg().ln_1p()).mul(0.5),
     "cos": Tensor.cos,
+    "cosh": lambda x: x.exp().add(x.neg().exp()).mul(0.5),
     "erf special_erf": Tensor.erf,
     "erfc": lambda x: erfc(x.cast("f32")),
     "exp": Tensor.exp,
@@ -27,6 +29,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "reciprocal": Tensor.recip,
     "rsqrt": Tensor.rsqrt,
     "sin": Tensor.sin,
+    "sinh": lambda x: x.exp_m1().sub(x.neg().exp_m1()).mul(0.5),
     "sqrt": Tensor.sqrt,
     "square": Tensor.square,
     "tan": lambda x: x.sin().div(x.cos()),
@@ -168,6 +171,18 @@ def power(at: Call, x: Operand, exponent: Operand) -> Tensor:
         return x if exponent == 1 else x.square() if exponent == 2 else x.square().mul(x)
     require(at.dtype in FLOATS, "an integer's power above 3")
     return x.pow(exponent)
+
+
+@rule("atan2", "arctan2")
+def atan2(at: Call, y: Tensor, x: Tensor) -> Tensor:
+    """By the arctangent of the smaller over the larger."""
+    y, x = y.cast("f32"), x.cast("f32")
+    # A reciprocal also has the sign of a zero.
+    is_left, is_below = (own.lt(0).maximum(own.detach().recip().lt(0)) for own in (x, y))
+    is_steep, half_turn = y.abs().gt(x.abs()), is_below.select(-math.pi, math.pi)
+    larger = is_steep.select(y, x)
+    angle = is_steep.select(x, y).div(larger.eq(0).select(1, larger)).atan()
+    return is_steep.select(half_turn.mul(0.5).sub(angle), is_left.select(angle.add(half_turn), angle))
 
 
 @rule("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", "prims.where")

@@ -8,6 +8,7 @@ import torch
 from .._alias import Value, tensor_of
 from .._errors import require
 from .._native import Tensor
+from .reduce import count_before
 from .table import FLOATS, Call, Operand, at_least_1d, axis_of, narrow, rule
 
 
@@ -119,6 +120,41 @@ def embedding(
     return weight.embedding(indices, padding_idx if padding_idx >= 0 else None)
 
 
+@rule("embedding_bag")
+def embedding_bag(
+    at: Call,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> list[Tensor]:
+    """The modes are a sum, a mean and a maximum. The further results only serve PyTorch's backward pass."""
+    require(mode != 2, "the mode max")
+    count, bags = indices.shape[0], at.shape[0]
+    rows = embedding(at, weight, indices, -1, scale_grad_by_freq, sparse).cast("f32")
+    rows = rows if per_sample_weights is None else rows.mul(per_sample_weights.reshape([count, 1]))
+    # Padding, and what follows the last offset, go to a further bag.
+    owners = count_before(offsets, Tensor.arange(count, "i64"), True).sub(1)
+    owners = owners if padding_idx is None else indices.eq(padding_idx % weight.shape[0]).select(bags, owners)
+    sums, sizes = (
+        narrow(own.scatter_add_rows(owners, bags + 1), 0, 0, bags) for own in (rows, Tensor.full([count, 1], 1, "f32"))
+    )
+    return [sums.div(sizes.maximum(1)) if mode == 1 else sums, *(Tensor.full(own.shape, 0, "i64") for own in at.results[1:])]
+
+
+@rule("masked_scatter")
+def masked_scatter(at: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    is_set = mask.broadcast_to(at.shape).reshape([math.prod(at.shape)])
+    positions = is_set.select(is_set.cast("i64").cumsum(0).sub(1), 0)
+    source = source.reshape([math.prod(source.shape)]) if 0 not in source.shape else Tensor.full([1], 0, at.dtype)
+    return mask.select(source.gather_rows(positions).reshape(at.shape), x)
+
+
 @rule("gather")
 def gather(at: Call, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     require(not sparse_grad, "the option sparse_grad")
@@ -182,6 +218,15 @@ def index_reduce(at: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, r
     source = at_least_1d(source)
     shape = [size if axis == axis_of(dim, source) else 1 for axis, size in enumerate(source.shape)]
     return scatter_reduce(at, x, dim, index.reshape(shape).broadcast_to(source.shape), source, reduce, include_self)
+
+
+@rule("histc")
+def histc(at: Call, x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    require(min < max, "a range that depends on data")
+    x = x.detach().cast("f32").reshape([math.prod(x.shape)])
+    is_inside = x.ge(min).minimum(x.le(max))
+    places = is_inside.select(x.sub(min).mul(bins).div(max - min), 0).cast("i64").minimum(bins - 1)
+    return is_inside.cast("f32").scatter_add_rows(places, bins)
 
 
 @rule("one_hot")

@@ -21,6 +21,21 @@ def linear(at: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     return product if bias is None else product.add(bias)
 
 
+@rule("bilinear")
+def bilinear(at: Call, first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs, rows, columns = weight.shape
+    halves = linear(at, second, weight.reshape([outputs * rows, columns])).reshape([*at.shape, rows])
+    result = halves.mul(first.reshape([*at.shape[:-1], 1, rows])).sum_keepdim([-1]).reshape(at.shape)
+    return result if bias is None else result.add(bias)
+
+
+@rule("_cdist_forward")
+def cdist(at: Call, x: Tensor, other: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    """PyTorch itself turns many Euclidean distances into a matmul."""
+    x, other = x.reshape([*x.shape[:-1], 1, x.shape[-1]]), other.reshape([*other.shape[:-2], 1, *other.shape[-2:]])
+    return at.cast(x).sub(at.cast(other)).vector_norm_keepdim(p, [-1]).reshape(at.shape)
+
+
 @rule("addmm.default", "baddbmm.default", "addmv")
 def addmm(at: Call, x: Tensor, first: Tensor, second: Tensor, beta: Number = 1, alpha: Number = 1) -> Tensor:
     if beta == alpha == 1 and len(second.shape) == 2 and x.shape == second.shape[1:] and math.prod(second.shape) > 0:

@@ -3,7 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
+import torch
+
+from .._alias import tensor_of
 from .._errors import require
 from .._native import Tensor
 from .table import Call, Sizes, of_image, repeated, rule
@@ -97,6 +101,18 @@ def interpolated(
     return resized(filter, at, x, align_corners, scale_factors)
 
 
+def antialiased(resize: Any, at: Call, x: Tensor, size: list[int] | None, align_corners: bool, *scales: Any) -> Tensor:
+    """A matmul along each axis, by what PyTorch's `resize` makes of an identity matrix."""
+    # The factors come as a list or None, or else one by one.
+    x, factors = x.cast("f32"), [*(scales[0] if scales and isinstance(scales[0], list) else scales), None, None][:2]
+    for axis in -1, -2:
+        old, scale = x.shape[-1], factors[axis]
+        identity = torch.eye(old, dtype=torch.float32, device="cpu").view(1, old, 1, old)
+        matrix = resize(identity, [1, at.shape[axis]], align_corners, None, scale)[0, :, 0]
+        x = x.matmul(tensor_of(matrix)).transpose(-1, -2)
+    return x
+
+
 for rank in 1, 2, 3:
     rule(f"max_pool{rank}d")(functools.partial(max_pool, rank))
     rule(f"avg_pool{rank}d")(functools.partial(avg_pool, rank))
@@ -107,3 +123,5 @@ for rank, line in enumerate(["linear", "bilinear", "trilinear"], 1):
     rule(f"_upsample_nearest_exact{rank}d.vec")(functools.partial(nearest, "nearest-exact"))
     rule(f"upsample_{line}{rank}d.vec")(functools.partial(interpolated, "linear"))
 rule("upsample_bicubic2d.vec")(functools.partial(interpolated, "cubic"))
+for name in "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa":
+    rule(name)(functools.partial(antialiased, getattr(torch.ops.aten, name).default))

@@ -151,6 +151,12 @@ def triu(at: Call, x: Tensor, diagonal: int = 0) -> Tensor:
     return distances(x).ge(diagonal).select(x, x.full_like(0))
 
 
+@rule("fill_diagonal_")
+def fill_diagonal(at: Call, x: Tensor, fill_value: Number, wrap: bool = False) -> Tensor:
+    require(len(x.shape) == 2 and not wrap, "more than two axes, or the option wrap")
+    return distances(x).eq(0).select(Tensor.full([], fill_value, at.dtype), x)
+
+
 def distances(x: Tensor) -> Tensor:
     """How far each element of the last two axes is above the diagonal."""
     rows, columns = x.shape[-2:]
