@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,6 +57,20 @@ def out_of_place(target: Any) -> Any:
     packet = getattr(getattr(torch.ops, target.namespace), "__" + name[3:] if name.endswith("__") else name[:-1], None)
     overloads = [getattr(packet, own) for own in packet.overloads()] if packet and name not in ops.IN_PLACE_ONLY else []
     return next((own for own in overloads if types(own) == types(target)), target)
+
+
+@functools.cache
+def without_out(target: Any) -> Any:
+    """The overload that returns what `target` writes to its argument `out`, or None."""
+
+    def kinds(overload: Any) -> list[tuple[str, str]]:
+        # Without `out`, an operator that makes a tensor takes its type and place as options.
+        arguments = overload._schema.arguments
+        options = ("dtype", "layout", "device", "pin_memory") if any(own.name == "layout" for own in arguments) else ()
+        return [(own.name, str(own.type)) for own in arguments if own.name not in options]
+
+    overloads = (getattr(target.overloadpacket, own) for own in target.overloadpacket.overloads())
+    return next((own for own in overloads if [*kinds(own), ("out", "Tensor")] == kinds(target)), None)
 
 
 class Lowering:
@@ -121,7 +136,28 @@ class Lowering:
             slots[first].write(self._call(pure, args, kwargs, node, site))
             return slots[first]
         target = pure or node.target
-        require(not any(own.is_out for own in target._schema.arguments), f"the option out= of {target.overloadpacket}")
+        if any(own.is_out for own in target._schema.arguments):
+            out, pure = node.kwargs.get("out"), without_out(target)
+            require(pure and isinstance(out, Node) and out.meta == node.meta, f"the option out= of {target.overloadpacket}")
+            require(not is_tracked(kwargs.pop("out")), "changing a tensor in place behind autograd's back")
+            plain = replace(node, kwargs={key: node.kwargs[key] for key in kwargs})
+            if any(own.name == "layout" for own in pure._schema.arguments):
+                kwargs["dtype"] = node.meta.dtype
+            slots[node.kwargs["out"]].write(self._call(pure, args, kwargs, plain, site))
+            return slots[node.kwargs["out"]]
+        if any(node.bases):
+
+            def from_base(index: int, base: Node | None, value: Value | None) -> Any:
+                own = each(node.args, Node, lambda operand: value if operand is base else slots[operand].read())
+                return leaves(self._call(target, own, kwargs, node, site), Value)[index]
+
+            parts = [
+                ViewSlot(slots[base], base.meta, meta, functools.partial(from_base, index, base))
+                if base
+                else Slot(from_base(index, None, None))
+                for index, (base, meta) in enumerate(zip(node.bases, leaves(node.meta, Meta), strict=True))
+            ]
+            return parts[0] if isinstance(node.meta, Meta) else parts
         if not node.is_view:
             return each(self._call(target, args, kwargs, node, site), Value, Slot)
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout
 LIBRARY = torch.library.Library("hotloop", "FRAGMENT")
 # While PyTorch's own CTC is traced, it reads the lengths.
 LIBRARY.define(
@@ -15,6 +17,9 @@ LIBRARY.define(
     "recurrent(Tensor x, Tensor[] states, Tensor[] params, bool has_biases, int layers, float dropout, bool train, "
     "bool bidirectional, bool batch_first) -> Tensor[]"
 )
+# An assertion about data, which the step makes each time.
+LIBRARY.define("check(Tensor condition, str failure) -> Tensor")
+LIBRARY.impl("check", lambda condition, failure: condition.all(), "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake("hotloop::ctc_loss", lib=LIBRARY)
@@ -49,9 +54,12 @@ def recurrent(x: torch.Tensor, states: Any, *options: Any) -> Any:
     return tuple(torch.ops.hotloop.recurrent(x, [states] if isinstance(states, torch.Tensor) else states, *options))
 
 
-def substitute(func: Any, args: Any) -> Callable[..., Any]:
+def substitute(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
     """What to call in place of `func`, which may be itself."""
-    if func is torch.nn.functional.ctc_loss:
+    if func in DROPOUTS and 0 <= kwargs.get("p", -1) <= 1 and (kwargs["p"] == 0 or not kwargs.get("training", True)):
+        # Dropout that is off returns its input. A trace would copy that, and so miss a change in place to either.
+        return lambda x, **_: x
+    if func is F.ctc_loss:
         return ctc_loss
     # The form for packed sequences has one more tensor before the options.
     is_padded = (func is torch.lstm or func is torch.gru) and len(args) == 9 and isinstance(args[3], bool)

@@ -44,6 +44,8 @@ READS: dict[str, Callable[[torch.Tensor], Any]] = {
     **dict.fromkeys(["numpy", "__array__"], lambda tensor: importlib.import_module("numpy").ones(tensor.shape, "float32")),
 }
 DATA_DEPENDENT = ("GuardOnDataDependent", "DataDependent", "DynamicOutputShape", "PendingUnbacked")
+RESHAPING = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_")
+ASSERTIONS = ("_assert", "_assert_async")
 AUTOGRAD = {"backward", "grad", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
 
 
@@ -80,6 +82,8 @@ class Node:
     # The position of an input, one of the user's tensors, or a constant.
     source: int | torch.Tensor | None = None
     is_constant: bool = False
+    # For each result, the element of a list of operands whose memory it shares, as in `broadcast_tensors`.
+    bases: list["Node | None"] = field(default_factory=list)
 
 
 @dataclass
@@ -112,20 +116,26 @@ def copy_call(call: fx.Node, known: dict[fx.Node, Node], site: Site) -> Node:
 
     args, kwargs = fx.node.map_arg((call.args, call.kwargs), known.__getitem__)
     is_view = bool(call.args) and storage(call) is storage(call.args[0])
-    return Node(call.target, args, dict(kwargs), meta_of(call.meta.get("val")), site, is_view)
+    node = Node(call.target, args, dict(kwargs), meta_of(value := call.meta.get("val")), site, is_view)
+    if not is_view and (listed := [own for part in call.args if isinstance(part, (list, tuple)) for own in part]):
+        for part in value if isinstance(value, (list, tuple)) else [value]:
+            memory = part.untyped_storage() if isinstance(part, torch.Tensor) else None
+            node.bases.append(next((known[own] for own in listed if storage(own) is memory), None))
+    return node
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, trace: Trace, device: torch.device) -> None:
+    def __init__(self, trace: Trace, device: torch.device, stand_ins: dict[int, torch.Tensor]) -> None:
         super().__init__()
-        self.trace, self.device = trace, device
+        self.trace, self.device, self.stand_ins = trace, device, stand_ins
         self.proxies: Any = get_proxy_mode().tracer  # type: ignore[union-attr, unused-ignore]
         self.known: dict[fx.Node, Node] = {}
-        self.stand_ins: dict[int, torch.Tensor] = {}
         self.checkpoints: dict[FrameType, int] = {}
         # Scalars from `torch.rand`, and comparisons of those that cannot hold.
         self.uniform: dict[int, torch.Tensor] = {}
         self.false: dict[int, torch.Tensor] = {}
+        # Results of `_is_all_true`, which PyTorch has only for conditions whose failure is an error.
+        self.asserted: dict[int, torch.Tensor] = {}
 
     def site(self, frames: Iterator[FrameType]) -> Site:
         modules, line, checkpoint, custom = [], "", None, []
@@ -206,7 +216,8 @@ class Tracer(TorchFunctionMode):
                     self.refuse(f"{call.target}, whose result's shape depends on data")
                 self.trace.nodes.append(node)
             elif hasattr(call.target, "_schema") and not is_remark(call.target) and is_known:
-                self.refuse(f"the operator {call.target}")
+                is_read = str(call.target) in ("aten.item.default", "aten._local_scalar_dense.default")
+                self.refuse("a tensor's value as an index, a size or an option" if is_read else f"the operator {call.target}")
 
     def source(self, source: int | torch.Tensor, meta: Meta, device: torch.device, requires_grad: bool) -> torch.Tensor:
         self.collect()
@@ -251,6 +262,8 @@ class Tracer(TorchFunctionMode):
                 return self.refuse(f"{'reading' if name == '__get__' else 'assigning'} a tensor's .{attribute}")
             elif attribute == "requires_grad" and name == "__set__":
                 self.check_requires_grad(*args)
+        elif name in RESHAPING and any(args[0] is own for own in self.stand_ins.values()):
+            self.refuse(f"changing the shape of a tensor that outlives the step, by {name}()")
         elif name == "requires_grad_":
             self.check_requires_grad(*args, **kwargs)
         elif isinstance(func, torch._ops.HigherOrderOperator):
@@ -262,12 +275,26 @@ class Tracer(TorchFunctionMode):
         elif func is torch.tensor and args and not isinstance(args[0], torch.Tensor) and has_tensor(args[0]):
             self.refuse("reading tensors' values by torch.tensor(); use torch.stack")
             args = (tree_map_only(torch.Tensor, READS["item"], args[0]), *args[1:])
+        elif name in ASSERTIONS and has_tensor(args[:1]) or name in ("__bool__", "item") and id(args[0]) in self.asserted:
+            torch.ops.hotloop.check(args[0], f"a check on a tensor's values failed at {self.site(self.stack()).line}")
+            self.collect()
+            return None if name in ASSERTIONS else True
+        elif name == "__deepcopy__":
+            return args[0].detach().clone()
+        elif name == "__format__" and args[1]:
+            self.refuse("reading a tensor's value to format it")
+            return format(READS["item"](args[0]), args[1])
         elif name in READS and not all(leaf.constant is not None for leaf in args if isinstance(leaf, FakeTensor)):
             if name != "__bool__" or id(args[0]) not in self.false:
                 self.refuse("a branch on a tensor's value" if name == "__bool__" else f"reading a tensor's value by {name}()")
             return READS[name](args[0])
-        result = substitute(func, args)(*args, **kwargs)
-        if func is torch.rand:
+        result = substitute(func, args, kwargs)(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.layout != torch.strided:
+            self.refuse(f"a tensor of layout {result.layout}")
+            raise Stop
+        if name == "_is_all_true":
+            self.asserted[id(result)] = result
+        elif func is torch.rand:
             # For layer drop with a probability of 0.
             self.uniform[id(result)] = result
         elif name in ("lt", "__lt__") and len(args) == 2 and id(args[0]) in self.uniform and is_zero(args[1]):
@@ -286,7 +313,9 @@ def is_zero(value: object) -> bool:
 
 def is_remark(target: Any) -> bool:
     """Whether a call with no result only restates what the trace knows, or marks a range for PyTorch's profiler."""
-    return str(target).startswith(("aten._assert_tensor_metadata", "aten.sym_", "profiler."))
+    return str(target).startswith(
+        ("aten._assert_tensor_metadata", "aten.sym_", "aten.promote_types", "aten.result_type", "profiler.")
+    )
 
 
 def random_states() -> dict[str, object]:
@@ -297,15 +326,25 @@ def random_states() -> dict[str, object]:
     return states
 
 
-def undo_side_effects(trace: Trace) -> None:
+def undo_side_effects(trace: Trace, stand_ins: dict[int, torch.Tensor]) -> None:
     """A replay would repeat none of them. A flag or a plain value may stay, for one call."""
     for label, old, new, undo in list(trace.watch.changes()):
         is_counter = type(old) in (int, float)
-        if is_counter or has_tensor(new):
-            trace.problems.append(Problem(f"the loss function changes {label}, which a replay would not"))
+        if id(old) in stand_ins and new is stand_ins[id(old)]:
+            # After `self.count += 1` or `self.table = self.table.to(device)`, it is the same tensor.
+            undo()
+        elif is_counter or has_tensor(new):
+            is_alike = (
+                isinstance(old, torch.Tensor)
+                and isinstance(new, torch.Tensor)
+                and (old.device, old.shape) == (new.device, new.shape)
+            )
+            advice = "; change it in place" if is_alike else ""
+            trace.problems.append(Problem(f"the loss function changes {label}, which a replay would not{advice}"))
             undo()
         else:
             trace.side_effect = label
+    trace.problems += trace.watch.after_trace()
     trace.watch.settle()
 
 
@@ -314,10 +353,11 @@ def trace(
 ) -> Trace:
     """Traces `call` on stand-ins for dense `inputs`."""
     result, raised = Trace(watch), []
+    given: dict[int, torch.Tensor] = {}
     metas = [Meta.of(torch.empty(own.shape, dtype=own.dtype, device="meta")) for own in inputs]
 
     def run() -> None:
-        tracer = Tracer(result, device)
+        tracer = Tracer(result, device, given)
         stand_ins = [tracer.source(position, meta, device, False) for position, meta in enumerate(metas)]
         try:
             with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False), tracer:
@@ -332,11 +372,14 @@ def trace(
 
     if wrapped := [path for module, path in watch.paths.items() if isinstance(module, nn.parallel.DistributedDataParallel)]:
         raise UnsupportedError([Problem("DistributedDataParallel; a step averages by itself, so call the .module", wrapped[0])])
+    for module, path in watch.paths.items():
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+            raise UnsupportedError([Problem("a lazy module that has no shapes yet; call the model once before", path)])
     before = random_states()
     try:
         capture(run)
     finally:
-        undo_side_effects(result)
+        undo_side_effects(result, given)
     after = random_states()
     result.problems += [Problem(f"the loss function draws from {name}") for name in before if before[name] != after[name]]
     # After a made-up answer, an error may only be its consequence.

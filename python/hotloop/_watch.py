@@ -8,8 +8,11 @@ import dis
 import functools
 import glob
 import inspect
+import io
 import operator
 import os
+import pickle
+import random
 import sys
 import sysconfig
 from collections import deque
@@ -28,6 +31,8 @@ PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 # A longer list or dictionary holds data, not settings.
 LONGEST = 1024
 INSTALLED = (sysconfig.get_path("stdlib"), "<frozen")
+# The type of what `functools.cache` and `lru_cache` return.
+CACHED = functools._lru_cache_wrapper
 HOOKS = ["forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"]
 # transformers adds these by itself, to collect the layers' outputs and for checkpointing. All that they do is in the trace.
 TRACED_HOOKS = ("transformers.utils.output_capturing.", "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.")
@@ -48,6 +53,9 @@ class Cell:
     def __setitem__(self, _key: str, value: object) -> None:
         self.cell.cell_contents = value
 
+    def __delitem__(self, _key: str) -> None:
+        del self.cell.cell_contents
+
 
 class Attributes:
     """Those of a class, or an object's slots, as a dictionary."""
@@ -61,9 +69,12 @@ class Attributes:
     def __setitem__(self, key: str, value: object) -> None:
         setattr(self.owner, key, value)
 
+    def __delitem__(self, key: str) -> None:
+        delattr(self.owner, key)
+
 
 class Contents:
-    """The elements of a set, a deque or a NumPy array, as a dictionary of one entry. They cannot be put back."""
+    """The elements of a set, a deque or a NumPy array, as a dictionary of one entry. An array's cannot be put back."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
@@ -74,8 +85,19 @@ class Contents:
         self.last = self.last if is_equal(self.last, present) else present
         return self.last
 
-    def __setitem__(self, _key: str, _value: object) -> None:
-        pass
+    def __setitem__(self, _key: str, value: Any) -> None:
+        if isinstance(self.owner, (set, deque)):
+            self.owner.clear()
+            self.owner.update(value) if isinstance(self.owner, set) else self.owner.extend(value)
+
+
+class Names(NamedTuple):
+    """What some code names."""
+
+    used: frozenset[str]
+    globals: frozenset[str]
+    # The attributes and globals that need not exist: those that it sets, or asks for by a string.
+    optional: frozenset[str]
 
 
 class Change(NamedTuple):
@@ -106,6 +128,10 @@ def users_bases(kind: type) -> list[type]:
     return [base for base, file in files if base.__module__ not in sys.builtin_module_names and not is_installed(file)]
 
 
+def is_standard(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in sys.stdlib_module_names and not users_bases(kind)
+
+
 @functools.lru_cache(maxsize=4096)
 def reached(kind: type, names: frozenset[str]) -> tuple[list[Any], frozenset[str]]:
     """The methods and properties of a class that `names` lead to, also through one another; and all the names on the way."""
@@ -115,19 +141,34 @@ def reached(kind: type, names: frozenset[str]) -> tuple[list[Any], frozenset[str
         for member in (vars(base)[name] for base in bases if name in vars(base)):
             member = member.fget if isinstance(member, property) else member
             member = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
-            if isinstance(member, FunctionType) and isinstance(method := inspect.unwrap(member), FunctionType):
-                methods.append(method)
-                pending |= names_in(method.__code__)[0] - found
+            if isinstance(member, (FunctionType, CACHED)) and isinstance(method := inspect.unwrap(member), FunctionType):
+                methods.append(member)
+                pending |= names_in(method.__code__).used - found
                 found |= pending
     return methods, frozenset(found)
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """All names that the code uses, and the globals among them."""
+def names_in(code: CodeType) -> Names:
+    steps = list(dis.get_instructions(code))
+
+    def named_by(*kinds: str) -> frozenset[str]:
+        return frozenset(step.argval for step in steps if step.opname in kinds)
+
+    by_string = not {"getattr", "hasattr", "setattr"}.isdisjoint(code.co_names)
+    strings = frozenset(own for own in code.co_consts if by_string and isinstance(own, str) and own.isidentifier())
+    own = strings.union(code.co_names), named_by("LOAD_GLOBAL", "STORE_GLOBAL"), strings | named_by("STORE_ATTR", "STORE_GLOBAL")
     inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    loaded = frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    return frozenset(code.co_names).union(*(own[0] for own in inner)), loaded.union(*(own[1] for own in inner))
+    return Names(*(frozenset[str]().union(*parts) for parts in zip(own, *inner, strict=True)))
+
+
+def random_state(generator: Any) -> object:
+    """That of one of Python's or NumPy's generators, in a form that can be compared. None for any other object."""
+    if isinstance(generator, random.Random):
+        return object() if isinstance(generator, random.SystemRandom) else generator.getstate()
+    if (numpy := sys.modules.get("numpy.random")) and isinstance(generator, (numpy.Generator, numpy.RandomState)):
+        return pickle.dumps(generator)
+    return None
 
 
 def entries(container: Any) -> dict[Any, Any]:
@@ -137,6 +178,13 @@ def entries(container: Any) -> dict[Any, Any]:
 def refill(container: Any, old: dict[Any, Any]) -> None:
     container.clear()
     container.extend(old.values()) if isinstance(container, list) else container.update(old)
+
+
+def put_back(owner: Any, key: Any, old: object) -> None:
+    if old is not ABSENT:
+        owner[key] = old
+    elif owner.get(key, ABSENT) is not ABSENT:
+        del owner[key]
 
 
 def is_equal(old: object, new: object) -> bool:
@@ -156,6 +204,12 @@ class Watch:
         self._fields: list[tuple[str, Any, str, Any]] = []
         self._seen: dict[object, object] = {}
         self._followed: dict[int, set[str]] = {}
+        self._optional: set[str] = set()
+        # What only a trace is checked against, each with how it was before.
+        self._generators: list[tuple[str, object, object]] = []
+        self._long: list[tuple[str, list[Any], int]] = []
+        self._caches: list[tuple[Any, int]] = []
+        self._iterators: list[str] = []
         for kind in HOOKS:
             self._whole("the global hooks", getattr(nn.modules.module, f"_global_{kind}"))
         self._visit("loss_fn", function, frozenset())
@@ -186,7 +240,7 @@ class Watch:
     def changes(self) -> Iterator[Change]:
         for label, owner, key, old in self._fields:
             if not is_equal(old, new := owner.get(key, ABSENT)):
-                yield Change(label, old, new, functools.partial(owner.__setitem__, key, old))
+                yield Change(label, old, new, functools.partial(put_back, owner, key, old))
         for label, own, olds in self._wholes:
             news = entries(own)
             if isinstance(own, list) and len(news) != len(olds):
@@ -194,7 +248,23 @@ class Watch:
                 continue
             for key in olds | news:
                 if not is_equal(old := olds.get(key, ABSENT), new := news.get(key, ABSENT)):
-                    yield Change(f"{label}.{key}", old, new, functools.partial(refill, own, olds))
+                    yield Change(f"{label}.{key}", old, new, functools.partial(put_back, own, key, old))
+
+    def after_trace(self) -> Iterator[Problem]:
+        """What the trace has used up or added to, among the values that may change between steps."""
+        for function, misses in self._caches:
+            # It would give the trace's fake tensors to whoever calls next.
+            if function.cache_info().misses != misses:
+                function.cache_clear()
+        for label, own, length in self._long:
+            if len(own) != length:
+                del own[length:]
+                yield Problem(f"the loss function changes the length of {label}, which a replay would not")
+        for label, generator, state in self._generators:
+            if random_state(generator) != state:
+                yield Problem(f"the loss function draws from {label}")
+        for label in self._iterators:
+            yield Problem(f"the loss function takes from the iterator {label}, which a replay would not")
 
     def hooks(self) -> Iterator[Problem]:
         for kind in HOOKS:
@@ -226,6 +296,7 @@ class Watch:
         """Follows the methods and the class attributes that `names` lead to. Returns those names with the methods' own."""
         methods, names = reached(kind, names)
         for method in methods:
+            self._optional |= names_in(inspect.unwrap(method).__code__).optional
             self._visit(method.__name__, method, frozenset())
         for base in users_bases(kind):
             for name in sorted(vars(base).keys() & names):
@@ -262,7 +333,11 @@ class Watch:
         if not (is_new or names):
             return
         followed |= names
-        if isinstance(value, nn.Module):
+        if "next" in names and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self._iterators.append(label)
+        if (state := random_state(value)) is not None:
+            self._generators.append((label, value, state))
+        elif isinstance(value, nn.Module):
             if value not in self.paths:
                 self.add_module(label, value)
             # The entries of its own dictionaries are watched already.
@@ -276,17 +351,21 @@ class Watch:
                 items: Iterable[Any] = list(value.items()) if isinstance(value, dict) else enumerate(value)
                 for key, item in items:
                     self._visit(f"{label}.{key}", item, names)
+            elif is_new and isinstance(value, list):
+                self._long.append((label, value, len(value)))
         elif isinstance(value, (set, deque, getattr(sys.modules.get("numpy"), "ndarray", set))):
             if (len(value) if isinstance(value, (set, deque)) else getattr(value, "size", 0)) <= LONGEST:
                 self._field(label, Contents(value), "", frozenset())
         elif isinstance(value, functools.partial):
             code = getattr(inspect.unwrap(value.func), "__code__", None)
-            self._visit(label, (value.func, *value.args, value.keywords), names_in(code)[0] if code else names)
+            self._visit(label, (value.func, *value.args, value.keywords), names_in(code).used if code else names)
         elif isinstance(value, MethodType):
             code = getattr(inspect.unwrap(value.__func__), "__code__", None)
             self._visit(label, value.__func__, names)
-            self._visit("self", value.__self__, names_in(code)[0] if code else names)
-        elif isinstance(value, FunctionType):
+            self._visit("self", value.__self__, names_in(code).used if code else names)
+        elif isinstance(value, (FunctionType, CACHED)):
+            if is_new and isinstance(value, CACHED):
+                self._caches.append((value, value.cache_info().misses))
             self._function(inspect.unwrap(value), names)
         else:
             self._object(label, value, names)
@@ -294,10 +373,11 @@ class Watch:
     def _function(self, function: Any, names: frozenset[str]) -> None:
         if not is_users(function):
             return
-        own, globals_ = names_in(function.__code__)
+        own, globals_, optional = names_in(function.__code__)
+        self._optional |= optional
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._field(name, Cell(cell), name, names | own)
-        for name in sorted(globals_ & function.__globals__.keys()):
+        for name in sorted(globals_ & function.__globals__.keys() | globals_ & optional):
             self._field(name, function.__globals__, name, names | own)
         self._visit(function.__name__, (function.__defaults__, function.__kwdefaults__), names | own)
 
@@ -309,9 +389,11 @@ class Watch:
             return
         kind: type = type(value)
         own = getattr(value, "__dict__", None)
-        names = self._class(kind, names | {"__call__"}) if users_bases(kind) else names
+        # The standard library's objects, such as loggers and locks, change all the time and hold no settings.
+        names = names if is_standard(kind) else self._class(kind, names | {"__call__"})
         # What the class has may be set on the object later.
-        for name in sorted(names.intersection(chain(own if isinstance(own, dict) else (), *map(vars, users_bases(kind))))):
+        known = chain(own if isinstance(own, dict) else (), self._optional, *map(vars, users_bases(kind)))
+        for name in sorted(names.intersection(known)):
             if isinstance(getattr(kind, name, None), MemberDescriptorType):
                 self._field(f"{label}.{name}", self._adapter(value), name, names)
             elif isinstance(own, dict):

@@ -1,8 +1,11 @@
 """What Hotloop lacks is named, and nothing is changed."""
 
 import copy
+import functools
 import inspect
+import itertools
 import random
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
@@ -79,6 +82,10 @@ def hooking(model, x):
         (lambda model, x: model(x).sum() * x.max().item(), r"by item\(\)"),
         (lambda model, x: model(x).sum() * float(x.cpu().numpy().sum()), r"by numpy\(\)"),
         (lambda model, x: model(x).sum() * torch.tensor([x.max(), x.min()]).sum(), r"by torch.tensor\(\)"),
+        (lambda model, x: (model(x).sum(), f"{x.sum():.3f}"), "to format it"),
+        (lambda model, x: model(x)[x[:, 0].argmax()].sum(), "a tensor's value"),
+        (lambda model, x: model(x.to_sparse().to_dense()).sum(), "layout torch.sparse_coo"),
+        (lambda model, x: model(x).sum() * STATISTIC.unsqueeze_(0).sum(), r"by unsqueeze_\(\)"),
         (lambda model, x: max(model(x).sum(), x.sum()), "a branch"),
         (lambda model, x: torch.vmap(torch.sin)(model(x)).sum(), r"such as vmap \(.*test_refusals.py"),
         (lambda model, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (model(x),)).sum(), "the higher-order operator cond"),
@@ -96,6 +103,47 @@ def test_refused(loss, message):
     with pytest.raises(hotloop.UnsupportedError, match=message):
         hotloop.compile(lambda x: loss(model, x), optimizer)(torch.randn(3, 4))
     assert model.calls == 0 and not optimizer.state
+
+
+def test_no_fake_tensor_is_left_behind():
+    model, log, recent, history = nn.Linear(4, 4), SimpleNamespace(), deque([0.0]), [0.0] * 2000
+    table = functools.cache(lambda size: torch.arange(size))
+
+    def loss(x):
+        global LAST
+        LAST = log.last = (model(x) * table(4)).sum()
+        recent.append(LAST)
+        history.append(LAST)
+        return LAST
+
+    with pytest.raises(hotloop.UnsupportedError) as raised:
+        hotloop.compile(loss, optim.SGD(model.parameters()))(torch.randn(3, 4))
+    assert all(f"changes {name}," in str(raised.value) for name in ("LAST", "log.last", "recent", "the length of history"))
+    assert "LAST" not in globals() and not vars(log) and list(recent) == [0] and len(history) == 2000
+    assert table(4).tolist() == [0, 1, 2, 3]
+
+
+def test_generators_and_iterators_of_your_own_are_not_frozen():
+    numpy = pytest.importorskip("numpy")
+    model, counter = nn.Linear(4, 4), itertools.count()
+    plain, new, old, idle = random.Random(0), numpy.random.default_rng(0), numpy.random.RandomState(0), random.Random(0)
+
+    def loss(x):
+        return model(x).sum() * plain.random() * new.beta(1, 1) * old.rand() * next(counter) * (idle is not None)
+
+    with pytest.raises(hotloop.UnsupportedError) as raised:
+        hotloop.compile(loss, optim.SGD(model.parameters()))(torch.randn(3, 4))
+    assert all(what in str(raised.value) for what in ("from plain", "from new", "from old", "the iterator counter"))
+    assert len(raised.value.problems) == 4
+
+
+def test_lazy_module_needs_a_first_call():
+    model, x = nn.LazyLinear(4), torch.randn(3, 4)
+    step = hotloop.compile(lambda x: model(x).sum(), optim.SGD(model.parameters()))
+    with pytest.raises(hotloop.UnsupportedError, match="a lazy module"):
+        step(x)
+    expected = model(x).sum()
+    assert_close(step(x), expected)
 
 
 def test_an_address_is_not_made_up():
