@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ._capture import TRACING
 from ._memory import Meta
-from ._trace import Node, Site, copy_call
+from ._nodes import Node, Site, copy_call
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from ._decompose import Operand, decompose
 from ._errors import Lacking, Problem, require
 from ._memory import Meta, name_of
 from ._native import State, Tensor
+from ._nodes import Node, Site, is_getitem
 from ._origins import Origin, Origins
-from ._trace import Node, Site, is_getitem
 from .ops.residual import Residual
 
 # The most elements of a constant that is worked out on the host; a mask may have more.

@@ -10,9 +10,9 @@ from ._errors import Problem, require
 from ._lower import Lowering, leaves
 from ._memory import Meta, can_be_state, memory, name_of
 from ._native import Param, Stream, Tensor
+from ._nodes import Node
 from ._optimizer import Updater
 from ._shards import mark_of, whole_meta
-from ._trace import Node
 
 # Under autocast, these round all their operands.
 ROUNDING = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d", "conv3d", "convolution")

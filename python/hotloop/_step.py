@@ -19,10 +19,11 @@ from ._arguments import describe, replaced
 from ._errors import Problem, UnsupportedError, name_failed_check
 from ._memory import NAMES, Meta, current_stream, gpu_of, memory
 from ._native import Error, Memory, Param, Tensor
+from ._nodes import Node
 from ._optimizer import Updater, problems_of
 from ._shards import Splitter, mark_of, shards_states
 from ._sources import Sources, has_hooks, place_of
-from ._trace import Node, Trace, trace
+from ._trace import Trace, trace
 from ._watch import Watch
 
 # The traces that are kept for one signature, such as one for `train()` and one for `eval()`; and the signatures.

@@ -6,7 +6,6 @@ as they are made, with what was in force then.
 """
 
 import importlib
-import operator
 import os
 import random
 import sys
@@ -26,6 +25,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_on
 from ._capture import Stop, capture
 from ._errors import Problem, UnsupportedError
 from ._memory import Meta
+from ._nodes import Node, Site, copy_call
 from ._shards import whole_meta
 from ._substitutes import substitute
 from ._watch import PLAIN, Watch
@@ -53,39 +53,6 @@ def ones(shape: Sequence[int]) -> Any:
     return [ones(shape[1:]) for _ in range(shape[0])] if shape else 1
 
 
-@dataclass(frozen=True)
-class Site:
-    """Where a call was made, and what was in force there."""
-
-    module: str = ""
-    line: str = ""
-    grad: bool = True
-    autocast: torch.dtype | None = None
-    checkpoint: int | None = None
-
-    def problem(self, what: str) -> Problem:
-        return Problem(what, self.module, self.line)
-
-
-@dataclass(eq=False, repr=False)
-class Node:
-    """A call of an ATen operator or of `getitem`; or a source, which has no target."""
-
-    target: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    # A `Meta`, a list of them, or None if there is no result whose shape is known.
-    meta: Any
-    site: Site
-    # Whether the result shares the memory of the first argument.
-    is_view: bool = False
-    # The position of an input, one of the user's tensors, or a constant.
-    source: int | torch.Tensor | None = None
-    is_constant: bool = False
-    # For each result, the element of a list of operands whose memory it shares, as in `broadcast_tensors`.
-    bases: list["Node | None"] = field(default_factory=list)
-
-
 @dataclass
 class Trace:
     watch: Watch
@@ -96,32 +63,6 @@ class Trace:
     problems: list[Problem] = field(default_factory=list)
     # A plain value that the function has set, as on a first call. The next call may do otherwise, so it is traced too.
     side_effect: str | None = None
-
-
-def meta_of(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        is_known = all(isinstance(size, int) for size in (*value.shape, *value.stride(), value.storage_offset()))
-        return Meta.of(value) if is_known else None
-    if isinstance(value, (list, tuple)):
-        metas = [meta_of(part) for part in value]
-        return metas if all(meta is not None or part is None for meta, part in zip(metas, value, strict=True)) else None
-    return None
-
-
-def copy_call(call: fx.Node, known: dict[fx.Node, Node], site: Site) -> Node:
-    def storage(node: Any) -> object:
-        value = node.meta.get("val") if isinstance(node, fx.Node) else None
-        value = value[0] if isinstance(value, (list, tuple)) and value else value
-        return value.untyped_storage() if isinstance(value, torch.Tensor) else object()
-
-    args, kwargs = fx.node.map_arg((call.args, call.kwargs), known.__getitem__)
-    is_view = bool(call.args) and storage(call) is storage(call.args[0])
-    node = Node(call.target, args, dict(kwargs), meta_of(value := call.meta.get("val")), site, is_view)
-    if not is_view and (listed := [own for part in call.args if isinstance(part, (list, tuple)) for own in part]):
-        for part in value if isinstance(value, (list, tuple)) else [value]:
-            memory = part.untyped_storage() if isinstance(part, torch.Tensor) else None
-            node.bases.append(next((known[own] for own in listed if storage(own) is memory), None))
-    return node
 
 
 class Tracer(TorchFunctionMode):
@@ -397,7 +338,3 @@ def frames_of(error: BaseException) -> Iterator[FrameType]:
     while step:
         yield step.tb_frame
         step = step.tb_next
-
-
-def is_getitem(node: Node) -> bool:
-    return node.target is operator.getitem

@@ -4,35 +4,29 @@ They are found by walking from the loss function: its closure, the globals and a
 every attribute of every module on the way. The same walk finds the modules' names.
 """
 
-import dis
 import functools
-import glob
 import inspect
 import io
 import operator
-import os
 import pickle
 import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ._code import CACHED, INSTALLED, is_installed, is_standard, is_users, names_in, reached, users_bases
 from ._errors import Problem
 
 ABSENT = object()
 PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 # A longer list or dictionary holds data, not settings.
 LONGEST = 1024
-INSTALLED = (sysconfig.get_path("stdlib"), "<frozen")
-# The type of what `functools.cache` and `lru_cache` return.
-CACHED = functools._lru_cache_wrapper
 HOOKS = ["forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"]
 # transformers adds these by itself, to collect the layers' outputs and for checkpointing. All that they do is in the trace.
 TRACED_HOOKS = ("transformers.utils.output_capturing.", "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.")
@@ -91,75 +85,11 @@ class Contents:
             self.owner.update(value) if isinstance(self.owner, set) else self.owner.extend(value)
 
 
-class Names(NamedTuple):
-    """What some code names."""
-
-    used: frozenset[str]
-    globals: frozenset[str]
-    # The attributes and globals that need not exist: those that it sets, or asks for by a string.
-    optional: frozenset[str]
-
-
 class Change(NamedTuple):
     label: str
     old: Any
     new: Any
     undo: Callable[[], None]
-
-
-@functools.cache
-def installed_folders() -> tuple[str, ...]:
-    """With those that `pip install --target` has filled."""
-    folders = (os.path.abspath(folder) for folder in sys.path[1:])
-    return *INSTALLED, *(own + os.sep for own in folders if own != os.getcwd() and glob.glob("*.dist-info", root_dir=own))
-
-
-def is_installed(file: str) -> bool:
-    return file.startswith(installed_folders()) or "-packages" in file
-
-
-def is_users(function: object) -> bool:
-    return isinstance(function, FunctionType) and not is_installed(function.__code__.co_filename)
-
-
-@functools.lru_cache(maxsize=1024)
-def users_bases(kind: type) -> list[type]:
-    files = ((base, getattr(sys.modules.get(base.__module__), "__file__", None) or "") for base in kind.__mro__)
-    return [base for base, file in files if base.__module__ not in sys.builtin_module_names and not is_installed(file)]
-
-
-def is_standard(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in sys.stdlib_module_names and not users_bases(kind)
-
-
-@functools.lru_cache(maxsize=4096)
-def reached(kind: type, names: frozenset[str]) -> tuple[list[Any], frozenset[str]]:
-    """The methods and properties of a class that `names` lead to, also through one another; and all the names on the way."""
-    bases, methods, pending, found = [own for own in kind.__mro__ if own is not nn.Module], [], set(names), set(names)
-    while pending:
-        name = pending.pop()
-        for member in (vars(base)[name] for base in bases if name in vars(base)):
-            member = member.fget if isinstance(member, property) else member
-            member = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
-            if isinstance(member, (FunctionType, CACHED)) and isinstance(method := inspect.unwrap(member), FunctionType):
-                methods.append(member)
-                pending |= names_in(method.__code__).used - found
-                found |= pending
-    return methods, frozenset(found)
-
-
-@functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
-    steps = list(dis.get_instructions(code))
-
-    def named_by(*kinds: str) -> frozenset[str]:
-        return frozenset(step.argval for step in steps if step.opname in kinds)
-
-    by_string = not {"getattr", "hasattr", "setattr"}.isdisjoint(code.co_names)
-    strings = frozenset(own for own in code.co_consts if by_string and isinstance(own, str) and own.isidentifier())
-    own = strings.union(code.co_names), named_by("LOAD_GLOBAL", "STORE_GLOBAL"), strings | named_by("STORE_ATTR", "STORE_GLOBAL")
-    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return Names(*(frozenset[str]().union(*parts) for parts in zip(own, *inner, strict=True)))
 
 
 def random_state(generator: Any) -> object:

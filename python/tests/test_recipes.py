@@ -59,7 +59,8 @@ def test_tensor_that_is_assigned_to_its_own_name(traces):
 
 def test_distributions_check_their_arguments_in_each_step():
     def loss(model, x, scale, choices):
-        normal = distributions.Normal(model(x), scale)
+        # Any use of torch.compile turns the default off.
+        normal = distributions.Normal(model(x), scale, validate_args=True)
         divergence = distributions.kl_divergence(normal, distributions.Normal(0.0, 1.0))
         return divergence.mean() - distributions.Categorical(logits=normal.mean).log_prob(choices).mean()
 
