@@ -41,10 +41,10 @@ impl Message {
                 .collect::<Result<_>>()?,
             _ => return Err(error!(Data, "the content is missing, or is not text")),
         };
-        // Tables give every message all keys, with null where it has none. Templates ask only whether a key is there.
+        // Tables give every message all keys, with null or an empty list where it has none. Templates ask only whether a key is there.
         let given = fields
             .iter()
-            .filter(|(_, value)| !value.is_null())
+            .filter(|(_, value)| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()))
             .map(|(key, value)| (key.clone(), value.clone()));
         Ok(Message(given.collect()).with_content(content))
     }
@@ -56,10 +56,8 @@ impl Message {
 
     /// The same turn with none of its calls of tools, if it has any.
     pub(super) fn without_calls(&self) -> Option<Message> {
-        self.0.get("tool_calls")?.as_array()?.first()?;
         let mut fields = self.0.clone();
-        fields.shift_remove("tool_calls");
-        Some(Message(fields))
+        fields.shift_remove("tool_calls").map(|_| Message(fields))
     }
 
     pub(super) fn is_users(&self) -> bool {

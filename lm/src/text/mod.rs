@@ -2,6 +2,7 @@
 
 mod answers;
 mod message;
+mod stream;
 mod template;
 mod tojson;
 
@@ -11,10 +12,8 @@ use answers::Frame;
 use hotloop::Result;
 pub use message::Message;
 use serde_json::{Map, Value};
+pub use stream::TextStream;
 use template::Template;
-use tokenizers::{
-    DecodeStream, DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
-};
 
 use crate::Folder;
 use crate::json::{Settings, read_text};
@@ -89,7 +88,7 @@ impl Tokenizer {
 
     /// Decodes tokens as they come.
     pub fn stream(&self) -> TextStream<'_> {
-        TextStream { tokenizer: self, inner: self.inner.decode_stream(true), tokens: Vec::new(), given: 0 }
+        TextStream::new(self)
     }
 
     /// The token that ends a text, if there is one.
@@ -124,38 +123,5 @@ impl Tokenizer {
         let first = spans.iter().position(|span| !span.is_empty()).unwrap_or(spans.len());
         let end = spans.iter().rposition(|span| !span.is_empty()).map_or(first, |last| last + 1);
         Ok([tokens[..first].to_vec(), tokens[end..].to_vec()])
-    }
-}
-
-/// Turns tokens into text one at a time. The pieces add up to [`Tokenizer::decode`] of all.
-#[derive(derive_more::Debug)]
-#[debug("a stream of {} tokens", tokens.len())]
-pub struct TextStream<'a> {
-    tokenizer: &'a Tokenizer,
-    inner: DecodeStream<
-        'a,
-        ModelWrapper,
-        NormalizerWrapper,
-        PreTokenizerWrapper,
-        PostProcessorWrapper,
-        DecoderWrapper,
-    >,
-    tokens: Vec<u32>,
-    /// The bytes of text that have been returned.
-    given: usize,
-}
-
-impl TextStream<'_> {
-    /// The text that `token` adds. It is empty while a character is unfinished.
-    pub fn push(&mut self, token: u32) -> Result<String> {
-        self.tokens.push(token);
-        let piece =
-            self.inner.step(token).map_err(|cause| error!(Data, "cannot decode the tokens: {cause}"))?;
-        Ok(piece.inspect(|piece| self.given += piece.len()).unwrap_or_default())
-    }
-
-    /// What has been held back.
-    pub fn finish(self) -> Result<String> {
-        Ok(self.tokenizer.decode(&self.tokens)?.get(self.given..).unwrap_or_default().to_owned())
     }
 }

@@ -70,7 +70,7 @@ fn calls_of_tools_are_learned_or_refused_and_never_dropped() -> Outcome {
     let with_tools = "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}{% for own in messages %}\
         {% if own.role == 'user' %}{% if tools and own == last %}({{ tools | map(attribute='name') | join }}){% endif %}[{{ own.content }}]\
         {% elif own.role == 'tool' %}={{ own.content }}=\
-        {% elif own.tool_calls %}!{{ own.tool_calls[0].name }}<|im_end|>\
+        {% elif own.tool_calls is defined %}!{{ own.tool_calls[0].name }}<|im_end|>\
         {% else %} {{ own.content }}<|im_end|>{% endif %}{% endfor %}";
     let plain = "{% for own in messages %}{{ own.content }}<|im_end|>{% endfor %}";
     let turn = |role, content| json!({"role": role, "content": content});
@@ -79,7 +79,7 @@ fn calls_of_tools_are_learned_or_refused_and_never_dropped() -> Outcome {
         turn("user", "1"),
         call,
         turn("tool", "2"),
-        turn("assistant", "3"),
+        json!({"role": "assistant", "content": "3", "tool_calls": []}),
         turn("user", "4"),
         turn("assistant", "5"),
     ];
@@ -142,6 +142,28 @@ fn streamed_text_never_splits_a_character_and_adds_up_to_the_whole() -> Outcome 
         let text = tokens.iter().map(|&token| stream.push(token)).collect::<hotloop::Result<String>>()?;
         assert!(text.starts_with("the 三") && !text.contains('\u{FFFD}'), "{text}");
         assert_eq!((&*stream.finish()?, text + rest), (rest, tokenizer.decode(tokens)?));
+    }
+    Ok(())
+}
+
+#[test]
+fn streamed_bytes_add_up_to_the_whole_whether_or_not_they_are_valid() -> Outcome {
+    let names = ["<s>", "a", "<0x0A>", "<0xC3>", "<0xA9>"];
+    let vocab =
+        serde_json::Map::from_iter(names.iter().zip(0..).map(|(name, id)| (name.to_string(), json!(id))));
+    let start = json!({"id": 0, "content": "<s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    let keys = json!({
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
+        "added_tokens": [start],
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+    });
+    let (_copy, folder) = edited("model", "tokenizer.json", keys)?;
+    let tokenizer = Tokenizer::read(&folder)?;
+    assert_eq!(tokenizer.decode(&[1, 3, 4, 2, 1, 2, 4])?, "aé\na\u{FFFD}\u{FFFD}");
+    for code in 0..5u32.pow(5) {
+        let (tokens, mut stream) = ([1, 5, 25, 125, 625].map(|unit| code / unit % 5), tokenizer.stream());
+        let text = tokens.iter().map(|&token| stream.push(token)).collect::<hotloop::Result<String>>()?;
+        assert_eq!(text + &stream.finish()?, tokenizer.decode(&tokens)?, "{tokens:?}");
     }
     Ok(())
 }
