@@ -21,6 +21,10 @@ struct Served {
     is_down: bool,
     /// The files that were asked for.
     asked: Vec<String>,
+    /// Where a request for a file is sent on to, in place of `/owner`.
+    moved_to: Option<String>,
+    /// Whether each request had a token.
+    tokens: Vec<bool>,
 }
 
 impl Served {
@@ -58,8 +62,16 @@ fn serve() -> Outcome<(String, Arc<Mutex<Served>>)> {
             let head = Vec::from_iter(
                 BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()),
             );
-            let (status, len, body) = shared.lock().unwrap().answer(head[0].split(' ').nth(1).unwrap());
-            let head = format!("HTTP/1.1 {status} -\r\nContent-Length: {len}\r\nConnection: close\r\n\r\n");
+            let (path, mut served) = (head[0].split(' ').nth(1).unwrap(), shared.lock().unwrap());
+            served.tokens.push(head.iter().any(|line| line.ends_with("Bearer secret")));
+            let (status, len, body) = match served.moved_to.clone().zip(path.strip_prefix("/owner")) {
+                Some((to, rest)) => (format!("307 -\r\nLocation: {to}{rest}"), 0, Vec::new()),
+                None => {
+                    let (status, len, body) = served.answer(&path.replace("/moved", "/owner"));
+                    (format!("{status} -"), len, body)
+                }
+            };
+            let head = format!("HTTP/1.1 {status}\r\nContent-Length: {len}\r\nConnection: close\r\n\r\n");
             let _ = stream.write_all(&[head.as_bytes(), &body].concat());
         }
     });
@@ -100,5 +112,37 @@ fn a_model_that_is_missing_or_cannot_be_run_costs_no_download_of_weights() -> Ou
     served.lock().unwrap().files.insert("config.json".to_owned(), br#"{"model_type": "bert"}"#.into());
     assert_fails(hub.download("owner/tiny"), &["model_type is \"bert\""]);
     assert_eq!(served.lock().unwrap().asked, ["config.json"]);
+    Ok(())
+}
+
+#[test]
+fn a_page_in_the_place_of_a_file_is_not_kept() -> Outcome {
+    for name in ["config.json", "tokenizer.json", "model.safetensors"] {
+        let ((address, served), cache) = (serve()?, tempdir()?);
+        let hub = Hub::new(&address, cache.path());
+        let good = served.lock().unwrap().files.insert(name.to_owned(), b"<!DOCTYPE html><p>Log in".into());
+        assert_fails(hub.download("owner/tiny"), &[name]);
+        served.lock().unwrap().files.insert(name.to_owned(), good.unwrap());
+        assert_eq!(
+            fs::read(hub.download("owner/tiny")?.path().join(name))?,
+            fs::read(fixture("model").join(name))?
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn the_token_stays_with_the_hub_and_a_password_out_of_messages() -> Outcome {
+    let [(address, served), (other_address, other)] = [serve()?, serve()?];
+    for to in ["/moved".to_owned(), format!("{address}/moved"), format!("{other_address}/moved")] {
+        served.lock().unwrap().moved_to = Some(to);
+        Hub::new(&address, tempdir()?.path()).token("secret").download("owner/tiny")?;
+    }
+    assert!(served.lock().unwrap().tokens.iter().all(|&has_token| has_token));
+    assert_eq!(other.lock().unwrap().tokens, [false; 6]);
+
+    let hub = Hub::new(&address.replace("://", "://me:sesame@"), tempdir()?.path());
+    let text = format!("{hub:?} {}", hub.download("owner/other").unwrap_err());
+    assert!(text.contains(&format!("{address}/api")) && !text.contains("sesame"), "{text}");
     Ok(())
 }
