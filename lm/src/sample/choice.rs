@@ -3,6 +3,7 @@
 //! Nothing is sorted. Top-k and top-p each keep the logits above some threshold, which a few passes of counting find.
 
 use hotloop::{DType, Result, Tensor};
+use serde_json::{Value, json};
 
 use crate::Folder;
 use crate::error::listed;
@@ -13,6 +14,32 @@ const DEPTH: f64 = 32.0;
 /// Each pass tries this many thresholds, and the next looks between two of them. The last are 2e-6 apart.
 const WAYS: usize = 16;
 const PASSES: i32 = 6;
+
+/// The keys of `generation_config.json` that are applied, that the caller sets, or that change no token.
+const KNOWN: &[&str] = &[
+    "bos_token_id",
+    "cache_implementation",
+    "do_sample",
+    "eos_token_id",
+    "max_length",
+    "max_new_tokens",
+    "pad_token_id",
+    "temperature",
+    "top_k",
+    "top_p",
+    "transformers_version",
+    "use_cache",
+];
+/// Any other is off at 0.
+const NEUTRAL_AT_1: &[&str] = &[
+    "encoder_repetition_penalty",
+    "length_penalty",
+    "num_beam_groups",
+    "num_beams",
+    "num_return_sequences",
+    "repetition_penalty",
+    "typical_p",
+];
 
 /// How a [`Sampler`](crate::Sampler) chooses tokens, and when it stops. At first it is greedy, for 256 tokens.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,21 +73,15 @@ impl Sampling {
             sampling.temperature = settings.or("temperature", 1.0)?;
             (sampling.top_k, sampling.top_p) = (settings.or("top_k", 0)?, settings.or("top_p", 1.0)?);
         }
-        let neutral = [
-            ("repetition_penalty", 1.0),
-            ("num_beams", 1.0),
-            ("typical_p", 1.0),
-            ("no_repeat_ngram_size", 0.0),
-            ("min_p", 0.0),
-        ];
-        let is_given = |(key, value): &(&str, f64)| {
-            settings.is_set(key) && settings.values[*key].as_f64() != Some(*value)
+        let changes_text = |(key, value): &(&String, &Value)| {
+            let neutral = if NEUTRAL_AT_1.contains(&key.as_str()) { 1.0 } else { 0.0 };
+            let is_off = value.is_null()
+                || **value == false
+                || value.as_f64() == Some(neutral)
+                || **value == json!([]);
+            !(is_off || key.starts_with('_') || KNOWN.contains(&key.as_str()))
         };
-        let ignored = neutral.into_iter().filter(is_given).map(|(key, _)| key);
-        let ignored = Vec::from_iter(
-            ignored
-                .chain(["suppress_tokens", "bad_words_ids"].into_iter().filter(|key| settings.is_set(key))),
-        );
+        let ignored = Vec::from_iter(settings.values.iter().filter(changes_text).map(|(key, _)| key));
         if !ignored.is_empty() {
             log::warn!("{}: sampling does not apply {}", settings.place, listed(ignored));
         }
@@ -128,7 +149,7 @@ impl Sampling {
             logits = keep_best(&logits, &logits.full_like(1)?, self.top_k as f64)?;
         }
         if self.top_p < 1.0 {
-            logits = keep_best(&logits, &logits.softmax(-1)?, self.top_p)?;
+            logits = keep_best(&logits, &logits.softmax(-1)?, self.top_p.max(f32::MIN_POSITIVE.into()))?;
         }
         logits.sample_categorical(-1)
     }

@@ -79,6 +79,7 @@ fn draws_follow_the_distribution_that_sorting_gives() -> Outcome {
         (1.0, 1, 1.0),
         (1.5, 6, 0.7),
         (1.0, 0, 1e-6),
+        (1.0, 0, 1e-50),
         (4.0, 9, 0.999),
     ] {
         let mut order = Vec::from_iter(0..logits.len());
@@ -113,11 +114,11 @@ fn draws_follow_the_distribution_that_sorting_gives() -> Outcome {
 
 #[test]
 fn a_models_own_settings_are_taken_or_named() -> Outcome {
-    let keys = json!({"do_sample": true, "temperature": 0.6, "top_p": 0.9, "eos_token_id": [2, 7], "repetition_penalty": 1.1, "num_beams": 1});
+    let keys = json!({"do_sample": true, "temperature": 0.6, "top_p": 0.9, "eos_token_id": [2, 7], "repetition_penalty": 1.1, "num_beams": 1, "min_new_tokens": 5, "output_scores": false});
     let (_copy, folder) = edited("model", "generation_config.json", keys)?;
     let (sampling, warnings) = with_warnings(|| Sampling::of(&folder))?;
     assert_eq!(sampling, Sampling::default().temperature(0.6).top_p(0.9).stop_at([2, 7]));
-    assert!(warnings.ends_with("does not apply repetition_penalty\n"), "{warnings}");
+    assert!(warnings.ends_with("does not apply repetition_penalty, min_new_tokens\n"), "{warnings}");
     assert_eq!(Sampling::of(&tiny())?, Sampling::default().stop_at([2]));
     Ok(())
 }
