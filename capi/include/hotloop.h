@@ -524,7 +524,8 @@ hotloop_status hotloop_params_with_sharding(hotloop_params *params,
                                             const char *sharding,
                                             hotloop_params **sharded);
 
-// Another handle of the same set. What is added through it is a base: frozen for good, and left out of checkpoints. Its
+// Another handle of the same set. What is added through it is a base: frozen for good, and left out of checkpoints,
+// hotloop_params_save and hotloop_params_load. So give it its values with hotloop_params_starting_from. Its
 // matrices are stored once, and `storage` is "precision" for the layers' type, "bf16", "fp8" or "nf4".
 //
 // # Safety
@@ -532,6 +533,15 @@ hotloop_status hotloop_params_with_sharding(hotloop_params *params,
 hotloop_status hotloop_params_as_base(hotloop_params *params,
                                       const char *storage,
                                       hotloop_params **base);
+
+// Another handle of the same set. A parameter or a buffer that is added through it starts as the tensor of its name in `file`: a
+// safetensors file, an index of shards, or a folder with one. Only one tensor is read at a time, and others may remain.
+//
+// # Safety
+// `file` is a C string.
+hotloop_status hotloop_params_starting_from(hotloop_params *params,
+                                            const char *file,
+                                            hotloop_params **loading);
 
 // Adds a parameter that starts as a copy of `value`, on its device.
 //
@@ -552,7 +562,7 @@ hotloop_status hotloop_params_get(hotloop_params *params, const char *name, hotl
 // `name` is a C string.
 hotloop_status hotloop_params_set(hotloop_params *params, const char *name, hotloop_tensor *value);
 
-// Freezes or thaws the parameters whose names fit `pattern`, such as "encoder.*". It has a shell's wildcards, and must fit
+// Freezes or thaws the parameters whose names fit `pattern`, such as "encoder.*". It may have *, ?, [a] and [!a], and must fit
 // at least one. A frozen parameter gets no gradient and no update. Steps that use it are recorded again.
 //
 // # Safety

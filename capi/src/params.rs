@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use hotloop::{BaseStorage, DType, Param, Params, Precision, Result, StatePrecision, Weights};
+use hotloop::{BaseStorage, DType, Param, Params, Precision, Result, StatePrecision, WeightFiles, Weights};
 use hotloop_hl::{ensure, error};
 
 use crate::arguments::{path, text};
@@ -89,7 +89,8 @@ pub unsafe extern "C" fn hotloop_params_with_sharding(
     })
 }
 
-/// Another handle of the same set. What is added through it is a base: frozen for good, and left out of checkpoints. Its
+/// Another handle of the same set. What is added through it is a base: frozen for good, and left out of checkpoints,
+/// hotloop_params_save and hotloop_params_load. So give it its values with hotloop_params_starting_from. Its
 /// matrices are stored once, and `storage` is "precision" for the layers' type, "bf16", "fp8" or "nf4".
 ///
 /// # Safety
@@ -112,6 +113,24 @@ pub unsafe extern "C" fn hotloop_params_as_base(
             }
         };
         Ok(PARAMS.insert(PARAMS.get(params)?.as_base(storage)))
+    })
+}
+
+/// Another handle of the same set. A parameter or a buffer that is added through it starts as the tensor of its name in `file`: a
+/// safetensors file, an index of shards, or a folder with one. Only one tensor is read at a time, and others may remain.
+///
+/// # Safety
+/// `file` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hotloop_params_starting_from(
+    params: *mut ParamsHandle,
+    file: *const c_char,
+    loading: Option<&mut MaybeUninit<*mut ParamsHandle>>,
+) -> Status {
+    answer(loading, || {
+        // SAFETY: the caller's promise.
+        let files = WeightFiles::open(unsafe { path(file, "the path") }?)?;
+        Ok(PARAMS.insert(PARAMS.get(params)?.starting_from(move |name, _| files.read(name))))
     })
 }
 
@@ -161,7 +180,7 @@ pub unsafe extern "C" fn hotloop_params_set(
     call(|| PARAMS.get(params)?.get(unsafe { text(name, "the name") }?)?.assign(&*TENSORS.get(value)?))
 }
 
-/// Freezes or thaws the parameters whose names fit `pattern`, such as "encoder.*". It has a shell's wildcards, and must fit
+/// Freezes or thaws the parameters whose names fit `pattern`, such as "encoder.*". It may have *, ?, [a] and [!a], and must fit
 /// at least one. A frozen parameter gets no gradient and no update. Steps that use it are recorded again.
 ///
 /// # Safety

@@ -280,6 +280,18 @@ static void a_base_is_stored_as_asked(void) {
   OK(hotloop_params_add(base, "weight", floats(SHAPE(1, 2), WITH(448, 100))));
   HOLDS(value_of(params, "weight"), 448, 96);
   OK(hotloop_worker_set_mode("fp8", false));
+
+  hotloop_params *source, *loading;
+  hotloop_layer *layer;
+  OK(hotloop_params_create(HOTLOOP_F32, &source));
+  OK(hotloop_params_add(source, "a.weight", floats(SHAPE(1, 2), WITH(448, 100))));
+  OK(hotloop_params_add(source, "a.bias", floats(SHAPE(1), WITH(3))));
+  OK(hotloop_params_save(source, "base.safetensors"));
+  OK(hotloop_params_starting_from(base, "base.safetensors", &loading));
+  OK(hotloop_layer_create(loading, "a", "linear", SETTINGS({"inputs", 2}, {"outputs", 1}), &layer));
+  HOLDS(value_of(params, "a.weight"), 448, 96);
+  HOLDS(value_of(params, "a.bias"), 3);
+  remove("base.safetensors");
 }
 
 enum { MANY_INPUTS = 40 };

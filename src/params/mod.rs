@@ -176,7 +176,7 @@ impl Params {
         Params { path: self.full_name(&name.to_string()).into(), ..self.clone() }
     }
 
-    /// The same set. Parameters that are added through the result start as what `values` returns for their name
+    /// The same set. Parameters and buffers that are added through the result start as what `values` returns for their name
     /// below this path and their shape. With [`WeightFiles`](crate::WeightFiles), a model is thus loaded while it is built, a tensor at a time.
     #[must_use]
     pub fn starting_from(
@@ -228,7 +228,7 @@ impl Params {
         self.add_param(name, || self.given(name, shape).unwrap_or_else(|| init(shape)))
     }
 
-    /// What [`starting_from`](Self::starting_from) has for a parameter.
+    /// What [`starting_from`](Self::starting_from) has for a parameter or a buffer.
     fn given(&self, name: &str, shape: &[usize]) -> Option<Result<Tensor>> {
         let (values, name) = (self.values.as_ref()?, self.full_name(name));
         Some(values(&name, shape).and_then(|value| {
@@ -315,7 +315,11 @@ impl Params {
     /// Adds a state that belongs to the model but has no gradient, such as a running mean.
     #[track_caller]
     pub fn buffer(&self, name: &str, init: impl FnOnce() -> Result<Tensor>) -> Result<State> {
-        let state = State::init(|| of_first_rank(init()?))?;
+        let state = State::init(|| {
+            let own = init()?;
+            let given = self.given(name, own.shape()).map(|given| given?.cast(own.dtype()));
+            of_first_rank(given.unwrap_or(Ok(own))?)
+        })?;
         self.add(name, Entry::Buffer(state.clone()))?;
         Ok(state)
     }

@@ -105,3 +105,16 @@ fn a_checkpoint_names_the_base_by_a_hash_and_holds_what_was_frozen_later() {
         Ok(())
     });
 }
+
+#[test]
+fn a_base_starts_from_stored_running_statistics_too() {
+    crate::support::on_cpu(|_| {
+        let value = |name: &str| if name.ends_with("running_var") { 4.0 } else { 1.0 };
+        let stored = move |name: &str, shape: &[usize]| Tensor::full(shape, value(name), hotloop::DType::F32);
+        let base = Params::new(Precision::F32).starting_from(stored).as_base(BaseStorage::Precision);
+        let (norm, _evaluating) = (hotloop::BatchNorm1d::new(base.at("norm"), 1)?, hotloop::eval_mode());
+        let found = norm.forward(&Tensor::from_slice(&[7f32], [1, 1])?)?.item::<f32>()?;
+        assert!((found - ((7.0 - 1.0) / 2.0 + 1.0)).abs() < 1e-4, "{found}");
+        Ok(())
+    })
+}
