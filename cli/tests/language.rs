@@ -216,6 +216,10 @@ fn a_resume_warns_of_other_roundings_and_refuses_another_config() {
     expect(folder, &lora, 0, "precision was bf16, and is now f32");
     expect(folder, &format!("{lora} --micro-batch 1"), 0, "--micro-batch was 2, and is now 1");
 
+    let plain = format!("train --model TINY {train} --lora 2 --precision bf16 --out plain");
+    result(folder, &plain);
+    assert_eq!(result(folder, &format!("{plain} --base bf16"))["resumed_from"], 1);
+
     result(folder, &format!("train --model TINY {train} --out first"));
     let again = format!("train --model first {train} --out second");
     result(folder, &again);

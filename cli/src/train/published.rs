@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::ValueEnum;
 use hotloop::data::Loader;
 use hotloop::optim::Schedule;
-use hotloop::{AdamW, Error, ErrorKind, Result, Run, Worker, parallel};
+use hotloop::{AdamW, DType, Error, ErrorKind, Params, Result, Run, Worker, parallel};
 use hotloop_lm::{Config, Documents, Folder, LoraConfig, Model, Rows, Tokenizer, Trainer, mean_loss};
 
 use super::{Arguments, Plan, Score, fit};
@@ -104,11 +104,16 @@ pub fn run(name: &Path, data: &Path, arguments: &Arguments) -> Result<ExitCode> 
 }
 
 /// As asked for, or as in the run that is resumed, or else the default.
-fn base_name(folder: &Folder, arguments: &Arguments) -> Result<Option<BaseName>> {
-    match arguments.saving.resumed_settings()?.filter(|_| arguments.options.base.is_none()) {
-        Some(saved) => Ok(saved.get("--base").and_then(|name| BaseName::from_str(name, false).ok())),
-        None => Ok(arguments.options.base_name(Config::read(folder)?.width)),
-    }
+fn base_name(folder: &Folder, params: &Params, arguments: &Arguments) -> Result<Option<BaseName>> {
+    let Some(saved) = arguments.saving.resumed_settings()? else {
+        return Ok(arguments.options.base_name(Config::read(folder)?.width));
+    };
+    let saved = saved.get("--base").and_then(|name| BaseName::from_str(name, false).ok());
+    Ok(match (arguments.options.base, saved) {
+        // That is how the run has stored it anyway.
+        (Some(BaseName::Bf16), None) if params.precision().dtype() == DType::Bf16 => None,
+        (asked, saved) => asked.or(saved),
+    })
 }
 
 /// One worker's part.
@@ -122,7 +127,7 @@ fn train(
     model = adapter.iter().fold(model, |model, adapter| model.adapter(adapter));
     let mut base = None;
     if tuning.is_of_adapter() {
-        base = base_name(folder, arguments)?;
+        base = base_name(folder, &params, arguments)?;
         model = model.base(BaseName::storage(base));
     }
     let model = model.build(&params)?;
