@@ -187,6 +187,10 @@ fn the_label_column_is_given_by_its_heading_or_its_number() -> Outcome {
             &["line 1", "a sample, or pandas' header"],
         );
     }
+    assert_fails(
+        Reader::new().label("7").load(files.write("t.csv", "5,3,7\n1,2,3\n")),
+        &["there is no column 7"],
+    );
     let plain = Reader::new().label("2").load(files.write("t.csv", "0,1\n5,0\n"))?;
     assert_eq!(samples(&plain)?, [(vec![0.0], "1".into()), (vec![5.0], "0".into())]);
     let gap = files.write("t.csv", "a,kind\nn/a,x\n1,y\n2,x\n");

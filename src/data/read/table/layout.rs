@@ -57,6 +57,8 @@ struct Row {
     numbers: usize,
     /// Whether the cells are 0, 1, 2 and on, as pandas heads columns that have no names.
     is_count: bool,
+    /// Whether its whole numbers are several, and each is one more than the last, as years are.
+    is_run: bool,
     /// Whether all cells are digits alone.
     is_whole: bool,
     /// Whether a cell is the heading of the label or of a known input.
@@ -76,13 +78,15 @@ fn survey(text: &str, separator: u8, signs: &Signs) -> (Vec<Row>, Option<Excess>
         let beside = filled.clone().filter(|&(index, _)| Some(index) != signs.position);
         let numbers = beside.filter(|(_, cell)| Reading::of(cell).is_some()).count();
         let several = signs.is_narrow || filled.clone().nth(1).is_some();
+        let whole = Vec::from_iter(filled.clone().filter_map(|(_, cell)| cell.parse::<i64>().ok()));
         found.push(Row {
             line: rows.line,
             width: rows.width(),
             has_number: several && filled.clone().any(|(_, cell)| Reading::of(cell).is_some()),
             numbers: if several { numbers } else { 0 },
             is_count: filled.clone().enumerate().all(|(count, (_, cell))| cell.parse() == Ok(count)),
-            is_whole: filled.clone().all(|(_, cell)| cell.parse::<i64>().is_ok()),
+            is_run: whole.len() > 1 && whole.windows(2).all(|pair| pair[0].checked_add(1) == Some(pair[1])),
+            is_whole: whole.len() == filled.clone().count(),
             has_heading: several && filled.clone().any(|(_, cell)| is_heading(folded(heading(cell)))),
         });
     }
@@ -141,8 +145,10 @@ impl Layout {
             first_data.and_then(|first| rows[..first].iter().find(|row| row.width >= rows[first].width));
         let named = match number {
             Some(number) if !has_names => {
-                // A number past the last column can only be a heading, such as a year.
-                let is_headed = |row: &&Row| row.has_heading && number > row.width;
+                // A number past the last column is a heading, such as a year, if its row is unlike a sample.
+                let is_headed = |row: &&Row| {
+                    row.has_heading && number > row.width && (row.is_run || row.numbers < numbers)
+                };
                 let headed = first_data.and_then(|first| rows[..=first].iter().rfind(is_headed));
                 headed.or(counted.filter(|_| above.is_none()))
             }
