@@ -42,7 +42,8 @@ fn is_plain(name: &str) -> bool {
 
 /// The scheme with the authority, and the rest.
 fn split_origin(address: &str) -> (&str, &str) {
-    let start = address.find("://").map_or(0, |scheme| scheme + 3);
+    let scheme = address.find("://").filter(|&end| !address[..end].contains('/'));
+    let start = scheme.map_or(0, |end| end + 3);
     address.split_at(address[start..].find('/').map_or(address.len(), |slash| start + slash))
 }
 

@@ -67,7 +67,11 @@ fn serve() -> Outcome<(String, Arc<Mutex<Served>>)> {
             let (status, len, body) = match served.moved_to.clone().zip(path.strip_prefix("/owner")) {
                 Some((to, rest)) => (format!("307 -\r\nLocation: {to}{rest}"), 0, Vec::new()),
                 None => {
-                    let (status, len, body) = served.answer(&path.replace("/moved", "/owner"));
+                    let (status, len, body) = served.answer(
+                        &path
+                            .split_once("/moved")
+                            .map_or(path.to_owned(), |(_, rest)| format!("/owner{rest}")),
+                    );
                     (format!("{status} -"), len, body)
                 }
             };
@@ -134,7 +138,12 @@ fn a_page_in_the_place_of_a_file_is_not_kept() -> Outcome {
 #[test]
 fn the_token_stays_with_the_hub_and_a_password_out_of_messages() -> Outcome {
     let [(address, served), (other_address, other)] = [serve()?, serve()?];
-    for to in ["/moved".to_owned(), format!("{address}/moved"), format!("{other_address}/moved")] {
+    for to in [
+        "/moved".to_owned(),
+        "/from/http://hub/moved".to_owned(),
+        format!("{address}/moved"),
+        format!("{other_address}/moved"),
+    ] {
         served.lock().unwrap().moved_to = Some(to);
         Hub::new(&address, tempdir()?.path()).token("secret").download("owner/tiny")?;
     }
