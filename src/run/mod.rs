@@ -23,6 +23,7 @@ use std::time::{Duration, Instant};
 
 pub use builder::Builder;
 use checkpoint::Parts;
+use checkpoint_dir::CheckpointDir;
 use folder::Folder;
 use hotloop_hl::error;
 use metrics::MetricBuffer;
@@ -159,6 +160,11 @@ impl Run {
     /// no good one. All ranks of a job call this.
     pub fn saved_settings(folder: impl AsRef<Path>) -> Result<Option<BTreeMap<String, String>>> {
         ranks::broadcast_settings(alone(|| checkpoint::newest_settings(folder.as_ref()))?.flatten())
+    }
+
+    /// Whether `folder` holds a checkpoint, good or damaged. It reads only the files' names, and waits for no other rank.
+    pub fn has_checkpoint(folder: impl AsRef<Path>) -> Result<bool> {
+        Ok(!CheckpointDir::of(folder.as_ref()).checkpoints()?.is_empty())
     }
 
     /// Ends the step before, saves if that is due, and says whether to do another.

@@ -80,7 +80,7 @@ fn prepare(name: &Path, data: &Path, arguments: &Arguments) -> Result<Inputs> {
         // A run that has checkpoints there wrote the rest itself, unless the rest is what it starts from.
         let is_input = [&folder].into_iter().chain(&adapter).any(|own| own.is_at(out));
         if let Err(taken) = Folder::check_vacant(out)
-            && (is_input || Run::saved_settings(out)?.is_none())
+            && (is_input || !Run::has_checkpoint(out)?)
         {
             return Err(taken);
         }
