@@ -8,6 +8,9 @@ use hotloop::{Error, Result};
 
 use crate::{Hub, adapter};
 
+/// A model's weights in one file, and the list of their shards.
+pub const WHOLE: &str = "model.safetensors";
+pub const INDEX: &str = "model.safetensors.index.json";
 /// The files of a model beside its config and its weights.
 pub const COMPANIONS: [&str; 9] = [
     "generation_config.json",
@@ -64,13 +67,7 @@ impl Folder {
 
     /// Fails if `out` holds any file of a model, a tokenizer or an adapter, which saving there could replace.
     pub fn check_vacant(out: &Path) -> Result<()> {
-        let own = [
-            "model.safetensors",
-            "model.safetensors.index.json",
-            "config.json",
-            adapter::CONFIG,
-            adapter::WEIGHTS,
-        ];
+        let own = [WHOLE, INDEX, "config.json", adapter::CONFIG, adapter::WEIGHTS];
         match own.into_iter().chain(COMPANIONS).find(|name| out.join(name).exists()) {
             Some(name) => {
                 let advice = "choose another folder";

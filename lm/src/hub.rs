@@ -12,12 +12,10 @@ use serde_json::Value;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use crate::folder::{self, COMPANIONS, Folder};
+use crate::folder::{self, COMPANIONS, Folder, INDEX, WHOLE};
 use crate::json::Settings;
 use crate::{Config, adapter};
 
-const WHOLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
 /// How long the Hub may stay silent.
 const PATIENCE: Duration = Duration::from_secs(300);
 /// The same for the list of a model's files, which even a cached model waits for.

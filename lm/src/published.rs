@@ -142,7 +142,7 @@ pub fn write(
         _ => return Err(error!(Invalid, "a model's weights are floats, not {dtype}")),
     };
     folder::create(out, source)?;
-    WeightFiles::write(out.join("model.safetensors"), dtype, shapes, make)?;
+    WeightFiles::write(out.join(folder::WHOLE), dtype, shapes, make)?;
     for name in COMPANIONS {
         if let Some(path) = source.map(|source| source.path().join(name)).filter(|path| path.exists()) {
             let bytes = std::fs::read(&path).map_err(|cause| hotloop::Error::io(&path, &cause))?;

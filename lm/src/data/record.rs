@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::store::Token;
 use crate::error::listed;
-use crate::text::Spanned;
+use crate::text::{Chat, Spanned};
 use crate::{Message, Tokenizer};
 
 pub struct Record {
@@ -47,10 +47,9 @@ fn chat(messages: &Value, fields: &mut Map<String, Value>, tokenizer: &Tokenizer
     if !messages.iter().any(Message::is_answer) {
         return Err(error!(Data, "the chat has no turn of the assistant to learn from"));
     }
-    let tools = tools(fields)?;
-    let (tokens, counts) = tokenizer.encode_answers(&messages, tools.as_ref())?;
-    let given = tools.filter(|tools| tools.get(0).is_some());
-    if given.map_or(Ok(true), |tools| tokenizer.shows_tools(&messages, &tools))? {
+    let Chat { tokens, counts, drops_tools } =
+        tokenizer.encode_answers(&messages, tools(fields)?.as_ref())?;
+    if !drops_tools {
         fields.shift_remove("tools");
     }
     Ok(tokens.into_iter().zip(counts).map(|(id, counts)| Token::new(id, counts)).collect())

@@ -22,6 +22,15 @@ pub(super) struct Frame {
     pub end: Option<u32>,
 }
 
+/// A chat as it is learned.
+pub(crate) struct Chat {
+    pub tokens: Vec<u32>,
+    /// For each token, whether it belongs to an answer or ends one.
+    pub counts: Vec<bool>,
+    /// Whether there are tools that the template shows nowhere.
+    pub drops_tools: bool,
+}
+
 impl Tokenizer {
     pub(super) fn find_frame(&self) -> Option<Frame> {
         let (template, chat) =
@@ -77,13 +86,6 @@ impl Tokenizer {
         text.starts_with(before).then_some(before.len())
     }
 
-    /// Whether the template shows `tools` anywhere in the chat.
-    pub(crate) fn shows_tools(&self, messages: &[Message], tools: &Value) -> Result<bool> {
-        let template = self.template()?;
-        Ok(template.render(messages, None, false).ok()
-            != Some(template.render(messages, Some(tools), false)?))
-    }
-
     /// A call that `text` lacks would be learned as an empty answer.
     fn check_calls(
         &self,
@@ -105,12 +107,7 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// The tokens of a chat, and for each whether it belongs to an answer or ends one.
-    pub(crate) fn encode_answers(
-        &self,
-        messages: &[Message],
-        tools: Option<&Value>,
-    ) -> Result<(Vec<u32>, Vec<bool>)> {
+    pub(crate) fn encode_answers(&self, messages: &[Message], tools: Option<&Value>) -> Result<Chat> {
         let text = self.template()?.render(messages, tools, false)?;
         let Spanned { tokens, spans } = self.spanned(&text, false)?;
         let mut counts = vec![false; tokens.len()];
@@ -125,6 +122,8 @@ impl Tokenizer {
             let closing = self.frame.end.and_then(|_| tokens[after..].iter().position(is_end));
             counts[first..closing.map_or(after, |closing| after + closing + 1)].fill(true);
         }
-        Ok((tokens, counts))
+        let drops_tools = tools.is_some_and(|tools| tools.get(0).is_some())
+            && self.template()?.render(messages, None, false).is_ok_and(|bare| bare == text);
+        Ok(Chat { tokens, counts, drops_tools })
     }
 }

@@ -8,6 +8,7 @@ mod tojson;
 
 use std::ops::Range;
 
+pub(crate) use answers::Chat;
 use answers::Frame;
 use hotloop::Result;
 pub use message::Message;
