@@ -7,7 +7,6 @@ as they are made, with what was in force then.
 
 import importlib
 import os
-import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -179,13 +178,16 @@ class Tracer(TorchFunctionMode):
             self.stand_ins[id(tensor)] = self.source(tensor, whole_meta(tensor), tensor.device, tensor.requires_grad)
         return self.stand_ins[id(tensor)]
 
+    def is_stand_in(self, tensor: torch.Tensor) -> bool:
+        return any(tensor is own for own in self.stand_ins.values())
+
     def node_of(self, tensor: torch.Tensor) -> Node:
         torch.ops.aten.alias.default(self.stand_in(tensor))
         self.collect()
         return self.trace.nodes[-1]
 
     def check_requires_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> None:
-        if tensor.requires_grad != requires_grad and any(tensor is own for own in self.stand_ins.values()):
+        if tensor.requires_grad != requires_grad and self.is_stand_in(tensor):
             self.refuse("changing a parameter's requires_grad inside the loss function")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -203,7 +205,7 @@ class Tracer(TorchFunctionMode):
                 return self.refuse(f"{'reading' if name == '__get__' else 'assigning'} a tensor's .{attribute}")
             elif attribute == "requires_grad" and name == "__set__":
                 self.check_requires_grad(*args)
-        elif name in RESHAPING and any(args[0] is own for own in self.stand_ins.values()):
+        elif name in RESHAPING and self.is_stand_in(args[0]):
             self.refuse(f"changing the shape of a tensor that outlives the step, by {name}()")
         elif name == "requires_grad_":
             self.check_requires_grad(*args, **kwargs)
@@ -259,14 +261,6 @@ def is_remark(target: Any) -> bool:
     )
 
 
-def random_states() -> dict[str, object]:
-    states: dict[str, object] = {"Python's random": random.getstate()}
-    if numpy := sys.modules.get("numpy"):
-        _, key, *position = numpy.random.get_state()
-        states["NumPy's random"] = (key.tobytes(), position)
-    return states
-
-
 def undo_side_effects(trace: Trace, stand_ins: dict[int, torch.Tensor]) -> None:
     """A replay would repeat none of them. A flag or a plain value may stay, for one call."""
     for label, old, new, undo in list(trace.watch.changes()):
@@ -316,13 +310,10 @@ def trace(
     for module, path in watch.paths.items():
         if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
             raise UnsupportedError([Problem("a lazy module that has no shapes yet; call the model once before", path)])
-    before = random_states()
     try:
         capture(run)
     finally:
         undo_side_effects(result, given)
-    after = random_states()
-    result.problems += [Problem(f"the loss function draws from {name}") for name in before if before[name] != after[name]]
     # After a made-up answer, an error may only be its consequence.
     if raised and not result.problems:
         raise raised[0]

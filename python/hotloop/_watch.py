@@ -101,6 +101,13 @@ def random_state(generator: Any) -> object:
     return None
 
 
+def global_generators() -> Iterator[tuple[str, Any]]:
+    """Those behind the functions of `random` and `numpy.random`, which are their bound methods."""
+    yield "Python's random", random.getstate.__self__  # type: ignore[attr-defined]
+    if numpy := sys.modules.get("numpy"):
+        yield "NumPy's random", numpy.random.get_state.__self__
+
+
 def entries(container: Any) -> dict[Any, Any]:
     return dict(enumerate(container)) if isinstance(container, list) else dict(container)
 
@@ -136,7 +143,7 @@ class Watch:
         self._followed: dict[int, set[str]] = {}
         self._optional: set[str] = set()
         # What only a trace is checked against, each with how it was before.
-        self._generators: list[tuple[str, object, object]] = []
+        self._generators = [(label, own, random_state(own)) for label, own in global_generators()]
         self._long: list[tuple[str, list[Any], int]] = []
         self._caches: list[tuple[Any, int]] = []
         self._iterators: list[str] = []
