@@ -21,6 +21,8 @@ Call = dict[str, Any]
 LAUNCH = 2e-6
 # While a collective runs, the other kernels lack the multiprocessors that NCCL takes.
 MULTIPROCESSORS, TAKEN = 132, 24
+# The GPUs in one machine.
+MACHINE = 8
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,12 @@ class Links:
     def of(ranks: int) -> "Links":
         """Four fifths of NVLink's 450 GB/s in one machine, or of 8 x 400 Gb/s between machines. Each of our collectives is
         two of NCCL's, since a signature goes ahead of it."""
-        return Links(0.8 * 450e9, 40e-6) if ranks <= 8 else Links(0.8 * 400e9, 150e-6)
+        return Links(0.8 * 450e9, 40e-6) if ranks <= MACHINE else Links(0.8 * 400e9, 150e-6)
 
     def seconds(self, call: Call, ranks: int) -> float:
+        # Between machines, an all-to-all has only the rank's own network card, where a ring shares all eight.
+        if call["name"] == "all_to_all" and ranks > MACHINE:
+            return float(self.latency + call["message"] * (ranks - MACHINE) / ranks / (self.rate / MACHINE))
         trips = 2 if call["name"] == "all_reduce" else 1
         return float(self.latency + trips * call["message"] * (ranks - 1) / ranks / self.rate)
 

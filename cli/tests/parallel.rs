@@ -93,3 +93,16 @@ fn what_cannot_run_on_several_workers_says_why() {
         );
     }
 }
+
+#[test]
+fn the_memory_limit_that_an_error_names_leaves_room_for_the_collectives() {
+    for shard in ["none", "all"] {
+        let bench = format!("bench mlp --device cpu:0,cpu:1 --shard {shard} --memory");
+        let (.., log) = hotloop(&[], &format!("{bench} 0.025"));
+        let limit = log.split("memory limit of ").nth(1).and_then(|rest| rest.split(' ').next()).expect(&log);
+        assert!(
+            result(&format!("{bench} {limit}"))["peak_mib"].as_f64().unwrap()
+                <= limit.parse::<f64>().unwrap() * 1024.0
+        );
+    }
+}

@@ -5,6 +5,7 @@
 
 use hotloop_hl::Result;
 use hotloop_hl::collective::Communicator;
+use hotloop_math::collective::GradientSum;
 use hotloop_math::{DType, Phase, Tensor, collective};
 
 use super::tally::Total;
@@ -51,13 +52,14 @@ pub(super) fn scatter(
     factor: &Tensor,
     mut receive: impl FnMut(usize, Tensor) -> Result<()>,
 ) -> Result<()> {
+    if !any_sharded(params) {
+        return Ok(());
+    }
+    let sum = GradientSum::new(factor)?;
     for bucket in buckets(params, true) {
         let taken = Vec::from_iter(bucket.iter().map(|&position| gradients[position].take()));
         let layouts = bucket.iter().filter_map(|&position| params[position].layout());
-        let shards = collective::scatter_bucket(
-            factor,
-            &Vec::from_iter(layouts.zip(taken.iter().map(Option::as_ref))),
-        )?;
+        let shards = sum.scattered(&Vec::from_iter(layouts.zip(taken.iter().map(Option::as_ref))))?;
         let _phase = Phase::Collective.enter();
         bucket.into_iter().zip(shards).try_for_each(|(position, shard)| receive(position, shard))?;
     }
@@ -76,9 +78,10 @@ pub(super) fn over_ranks(
         own.clone().filter(|_| param.layout().is_some() && !param.is_frozen())
     };
     let mut gradients = Vec::from_iter(params.iter().zip(&own.gradients).map(shard));
+    let sum = GradientSum::new(factor)?;
     for bucket in buckets(params, false) {
         let part = |&position: &usize| (params[position].master_state(), own.gradients[position].as_ref());
-        let sums = collective::sum_bucket(factor, &Vec::from_iter(bucket.iter().map(part)))?;
+        let sums = sum.whole(&Vec::from_iter(bucket.iter().map(part)))?;
         bucket.into_iter().zip(sums).for_each(|(position, sum)| gradients[position] = Some(sum));
     }
     let (loss, used) = collective::sum_with_faults(ranks, &own.loss, &own.used.cast(DType::F32)?)?;

@@ -111,6 +111,12 @@ impl Communicator {
         self.0.nccl.is_some()
     }
 
+    /// The most device memory that collectives of `len` bytes allocate while they run.
+    #[doc(hidden)]
+    pub fn scratch(&self, len: usize) -> usize {
+        if self.can_be_captured() { 0 } else { exchange::copies(self.device()).saturating_mul(len) }
+    }
+
     /// Queues `collective` of all of `from` into all of `to`. In an all-reduce or a broadcast, that may be the same buffer.
     ///
     /// Without NCCL, the call waits until all ranks have made it, though not for their streams.

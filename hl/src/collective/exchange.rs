@@ -8,9 +8,15 @@ use half::{bf16, f16};
 use super::rendezvous::{Contribution, Member};
 use super::{Collective, Message, Number, Reduction};
 use crate::cuda::{Args, Grid};
-use crate::{Access, Buffer, Result, Stream};
+use crate::{Access, Buffer, Device, Result, Stream};
 
 pub(super) const SOURCE: &str = include_str!("combine.cu");
+
+/// How many copies of a message a rank holds at most: this one, the last one until the slowest rank has read it, and on a GPU
+/// one of another GPU's.
+pub(super) fn copies(device: Device) -> usize {
+    2 + usize::from(device.is_cuda())
+}
 
 /// # Safety
 /// The message's ranges are valid and aligned, and `access` names their buffers.

@@ -55,6 +55,11 @@ impl Tensor {
         if is_fit { Ok(self.detach()) } else { self.detach().laid_out_as(&packed) }
     }
 
+    /// The elements of a tensor that is one run, in the order in which they lie.
+    pub(crate) fn as_vector(&self) -> Result<Tensor> {
+        Ok(self.with_view(View::strided(self.dtype(), &[self.len()], &[1], self.view.offset())?))
+    }
+
     /// This gradient, laid out as `weights`.
     #[track_caller]
     pub(crate) fn as_gradient_of(&self, weights: &State) -> Result<Tensor> {

@@ -67,6 +67,27 @@ on_each_device! {
         check_same_bits(&threads(device, 3).bf16_gradients(true), MIXED)?;
     }
 
+    fn bf16_layers_lose_no_bit_when_their_gradients_travel_as_bf16(device) {
+        // Ranks weigh 3, 5, 0 and 9, and the last one skips a layer. The first two layers divide evenly, and are sent as they are.
+        let train = |sharding, sends_bf16| threads(device, 4).bf16_gradients(sends_bf16).run(|| {
+            let _worker = Worker::on(Device::best()).seed(1).poison(true).bind()?;
+            let params = Params::new(Precision::Bf16).with_sharding(sharding);
+            let layers = [1024, 1024, 99].into_iter().enumerate().map(|(at, width)| Linear::without_bias(params.at(at), 1024, width));
+            let (layers, sgd) = (layers.collect::<Result<Vec<_>>>()?, Sgd::new(&params));
+            let x = Tensor::normal([20, 1024], 0.0, 1.0)?.slice(0, rank()..rank() + [3, 5, 2, 9][rank()])?;
+            let labels = Tensor::full([x.size(0)?], if rank() == 2 { -1 } else { 7 }, DType::I64)?;
+            Step::new(|[x, labels]| {
+                let logits = layers[usize::from(rank() == 3)..].iter().try_fold(x.clone(), |x, layer| layer.forward(&x))?;
+                sgd.update(hotloop::CrossEntropy::new().ignore(-1).mean(&logits, labels)?.backward()?)
+            }).run([x, labels])?;
+            params.all().iter().map(|param| param.master()).collect::<Result<Vec<_>>>()
+        });
+        let expected = train(Sharding::None, false)?;
+        for sharding in [Sharding::None, Sharding::State] {
+            assert_same_bits(&train(sharding, true)?[3], &expected[0], &sharding.to_string());
+        }
+    }
+
     fn lora_keeps_every_bit_over_every_kind_of_base(device) {
         for base in [BaseStorage::Precision, BaseStorage::Fp8] {
             check_same_bits(&threads(device, 3), Recipe { base: Some(base), ..LORA })?;

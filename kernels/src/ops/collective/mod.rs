@@ -45,7 +45,7 @@ pub enum Payload {
         /// Whether a backward pass reads them too.
         is_read_again: bool,
     },
-    /// A bucket of the gradients of these sharded tensors.
+    /// A bucket of the gradients of these sharded tensors; or with none, the factors of the buckets that follow.
     ShardedGradients(Vec<u64>),
     /// A bucket of gradients that every rank gets whole.
     WholeGradients,

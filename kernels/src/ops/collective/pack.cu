@@ -4,7 +4,7 @@ struct Entry {
     Extent extent;
     const void *gradient;
     u64 given;
-    f32 *slot;
+    T *slot;
 };
 
 KERNEL(THREADS) pack(const __grid_constant__ Table<Entry> table, const f32 *factor_at) {

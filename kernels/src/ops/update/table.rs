@@ -10,7 +10,7 @@ use crate::DType;
 use crate::cpu::pieces;
 use crate::cuda::{Source, THREADS, float_code};
 
-pub(super) const CPU_PIECE: usize = 4096;
+pub(crate) const CPU_PIECE: usize = 4096;
 /// A table of this many entries fills half of the 32 KiB that a kernel's arguments may have.
 const LONGEST_TABLE: usize = 256;
 

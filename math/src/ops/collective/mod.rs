@@ -13,7 +13,7 @@ use hotloop_hl::collective::{Collective, Communicator};
 use hotloop_kernels::ops::collective::{Communicate, Payload};
 use hotloop_kernels::{DType, View};
 pub use shards::ShardLayout;
-pub use training::{checksum, scatter_bucket, sum_bucket, sum_with_faults};
+pub use training::{GradientSum, checksum, sum_with_faults};
 
 use crate::Tensor;
 use crate::autograd::{Backward, loss_weight};
@@ -183,20 +183,25 @@ pub fn ordered_sum_scatter(tensor: &Tensor) -> Result<Tensor> {
     let name = "ordered_sum_scatter";
     require!(tensor, name, tensor.rank() > 0, "a scalar has no axis to cut");
     require!(tensor, name, tensor.dtype().is_float(), "expected floats, not {}", tensor.dtype());
-    let (rows, sum) = (tensor.shape()[0], add_in_order(Payload::Other, tensor)?);
+    let (rows, sum) = (tensor.shape()[0], add_in_order(Payload::Other, tensor, None)?);
     Ok(with_gradient(sum, tensor, move |gradient, _| all_gather_shards(gradient, rows)))
 }
 
-/// [`ordered_sum_scatter`], with no gradient.
+/// [`ordered_sum_scatter`], with no gradient. With `factors`, each rank's part is multiplied by its own, and 0 gives zeros.
 #[track_caller]
-fn add_in_order(payload: Payload, tensor: &Tensor) -> Result<Tensor> {
+fn add_in_order(payload: Payload, tensor: &Tensor, factors: Option<&Tensor>) -> Result<Tensor> {
     let (rows, ranks) = (tensor.shape()[0], place().1);
     let parts =
         run_with(payload, Collective::AllToAll, &padded(&tensor.detach(), rows, ranks)?, tensor.dtype())?;
     let parts = parts.unflatten(0, [ranks, rows.div_ceil(ranks)])?;
-    let part = |rank| parts.index(0, rank)?.slice(0, ..shard(rows).len());
-    let add = |sum: Tensor, rank| map("add", [&sum, &part(rank)?], DType::F32, |[sum, part]| sum + part);
-    (1..ranks).try_fold(part(0)?.cast(DType::F32)?, add)
+    let part = |rank| {
+        let part = parts.index(0, rank)?.slice(0, ..shard(rows).len())?;
+        let Some(factors) = factors else { return part.cast(DType::F32) };
+        map("mul", [&part, &factors.index(0, rank)?], DType::F32, |[part, by]| {
+            by.ne(0.0).select(part * by, 0.0)
+        })
+    };
+    (1..ranks).try_fold(part(0)?, |sum, rank| sum.add(part(rank)?))
 }
 
 /// The f32 sum of all ranks' floats, added in f32 in the order of the ranks. So its bits depend on neither the

@@ -65,8 +65,7 @@ impl ShardLayout {
     pub(super) fn flatten(&self, whole: &Tensor) -> Result<Tensor> {
         let shape = self.whole.shape();
         require!(whole, "shard", whole.shape() == shape, "expected shape {shape:?}, not {:?}", whole.shape());
-        let run = whole.as_one_run(&self.whole)?;
-        Ok(run.with_view(View::strided(run.dtype(), &[run.len()], &[1], run.view.offset())?))
+        whole.as_one_run(&self.whole)?.as_vector()
     }
 
     /// This rank's shard of `whole`.

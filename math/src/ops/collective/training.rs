@@ -13,66 +13,107 @@ use crate::formula::Formula;
 use crate::region::Phase;
 use crate::{State, Tensor};
 
-fn sends_bf16() -> bool {
-    Communicator::current().is_some_and(|own| own.sends_bf16_gradients())
+/// Sums each rank's gradients times that rank's factor, in f32. A recorded step starts a bucket's collective as soon as its
+/// gradients exist. An absent gradient counts as zeros, and so does any whose factor is 0.
+pub struct GradientSum {
+    /// What the gradients are multiplied by before they travel.
+    before: Tensor,
+    /// All ranks' factors, if gradients travel as bf16. Multiplying on arrival spares a bf16 gradient a rounding and a copy.
+    after: Option<Tensor>,
 }
 
-/// The f32 sums over all ranks of `factor` times each gradient, through one sum that a recorded step starts
-/// as soon as the gradients exist. Each is laid out as the weights beside it, and an absent one counts as zeros.
-#[track_caller]
-pub fn sum_bucket(factor: &Tensor, parts: &[(&State, Option<&Tensor>)]) -> Result<Vec<Tensor>> {
-    let mut inputs = vec![factor.detach()];
-    for (weights, gradient) in parts {
-        inputs.extend(gradient.map(|gradient| gradient.as_gradient_of(weights)).transpose()?);
+impl GradientSum {
+    /// For this rank's f32 `factor`. All ranks call it together.
+    #[track_caller]
+    pub fn new(factor: &Tensor) -> Result<GradientSum> {
+        if !Communicator::current().is_some_and(|own| own.sends_bf16_gradients()) {
+            return Ok(GradientSum { before: factor.detach(), after: None });
+        }
+        let (before, _phase) = (factor.full_like(1)?, Phase::Collective.enter());
+        let after =
+            run_with(Payload::ShardedGradients(Vec::new()), Collective::AllGather, factor, DType::F32)?;
+        Ok(GradientSum { before, after: Some(after) })
     }
-    let op =
-        Pack { parts: parts.iter().map(|(weights, own)| (weights.view().len(), own.is_some())).collect() };
-    let (starts, _phase) = (op.starts(), Phase::Collective.enter());
-    let [bucket] = apply_n(op, &Vec::from_iter(&inputs))?;
-    let (payload, sum) = (Payload::WholeGradients, Collective::AllReduce(Number::F32, Reduction::Sum));
-    let bucket = match sends_bf16() {
-        true => all_gather_shards(&add_in_order(payload, &bucket.cast(DType::Bf16)?)?, bucket.len())?,
-        false => run_with(payload, sum, &bucket, DType::F32)?,
-    };
-    let view = |((weights, _), start): (&(&State, _), usize)| {
-        Ok(bucket.with_view(View::strided(DType::F32, weights.shape(), weights.view().strides(), start)?))
-    };
-    parts.iter().zip(starts).map(view).collect()
-}
 
-/// This rank's shards of what [`sum_bucket`] would give, through one reduce-scatter.
-#[track_caller]
-pub fn scatter_bucket(factor: &Tensor, parts: &[(&ShardLayout, Option<&Tensor>)]) -> Result<Vec<Tensor>> {
-    let flat = parts.iter().map(|(layout, own)| own.map(|own| layout.flatten(own)).transpose());
-    let flat = flat.collect::<Result<Vec<_>>>()?;
-    // Each rank's part of the bucket has its shard of each gradient, and then zeros up to the longest shard.
-    let (mut inputs, mut op) = (vec![factor.detach()], Pack { parts: Vec::new() });
-    for rank in 0..place().1 {
-        for ((layout, _), flat) in parts.iter().zip(&flat) {
-            let shard = flat.as_ref().map(|flat| flat.slice(0, layout.range_of(rank))).transpose()?;
-            let shard = shard.filter(|own| !own.is_empty());
-            let given = shard.as_ref().map_or(0, Tensor::len);
-            let zeros = layout.longest() - given.next_multiple_of(Pack::SLOT_UNIT);
-            op.parts.extend([(given, true), (zeros, false)].into_iter().filter(|part| part.0 > 0));
-            inputs.extend(shard);
-        }
+    /// The sums of a bucket of gradients. Each is laid out as the weights beside it.
+    #[track_caller]
+    pub fn whole(&self, parts: &[(&State, Option<&Tensor>)]) -> Result<Vec<Tensor>> {
+        let present = parts.iter().filter_map(|(weights, own)| own.map(|own| own.as_gradient_of(weights)));
+        let present = present.collect::<Result<Vec<_>>>()?;
+        let op =
+            self.pack(parts.iter().map(|(weights, own)| (weights.view().len(), own.is_some())).collect());
+        let (starts, _phase) = (op.starts(), Phase::Collective.enter());
+        let bucket = match &present[..] {
+            [only] if parts.len() == 1 && self.sends_as_it_is(only, Pack::SLOT_UNIT) => only.as_vector()?,
+            _ => self.bucket(op, &present)?,
+        };
+        let (payload, sum) = (Payload::WholeGradients, Collective::AllReduce(Number::F32, Reduction::Sum));
+        let bucket = match &self.after {
+            Some(factors) => {
+                all_gather_shards(&add_in_order(payload, &bucket, Some(factors))?, bucket.len())?
+            }
+            None => run_with(payload, sum, &bucket, DType::F32)?,
+        };
+        let view = |((weights, _), start): (&(&State, _), usize)| {
+            Ok(bucket.with_view(View::strided(DType::F32, weights.shape(), weights.view().strides(), start)?))
+        };
+        parts.iter().zip(starts).map(view).collect()
     }
-    let _phase = Phase::Collective.enter();
-    let [bucket] = apply_n(op, &Vec::from_iter(&inputs))?;
-    let payload = Payload::ShardedGradients(parts.iter().map(|(layout, _)| layout.id()).collect());
-    let sums = match sends_bf16() {
-        true => add_in_order(payload, &bucket.cast(DType::Bf16)?)?,
-        false => {
-            run_with(payload, Collective::ReduceScatter(Number::F32, Reduction::Sum), &bucket, DType::F32)?
+
+    /// This rank's shards of what [`whole`](Self::whole) would give.
+    #[track_caller]
+    pub fn scattered(&self, parts: &[(&ShardLayout, Option<&Tensor>)]) -> Result<Vec<Tensor>> {
+        let flat = parts.iter().map(|(layout, own)| own.map(|own| layout.flatten(own)).transpose());
+        let (flat, ranks) = (flat.collect::<Result<Vec<_>>>()?, place().1);
+        // Each rank's part of the bucket has its shard of each gradient, and then zeros up to the longest shard.
+        let (mut shards, mut slots) = (Vec::new(), Vec::new());
+        for rank in 0..ranks {
+            for ((layout, _), flat) in parts.iter().zip(&flat) {
+                let shard = flat.as_ref().map(|flat| flat.slice(0, layout.range_of(rank))).transpose()?;
+                let shard = shard.filter(|own| !own.is_empty());
+                let given = shard.as_ref().map_or(0, Tensor::len);
+                let zeros = layout.longest() - given.next_multiple_of(Pack::SLOT_UNIT);
+                slots.extend([(given, true), (zeros, false)].into_iter().filter(|part| part.0 > 0));
+                shards.extend(shard);
+            }
         }
-    };
-    let mut end = 0;
-    let own = |(layout, _): &(&ShardLayout, _)| {
-        let start = end;
-        end += layout.longest();
-        sums.slice(0, start..start + layout.range().len())
-    };
-    parts.iter().map(own).collect()
+        let _phase = Phase::Collective.enter();
+        let bucket = match &flat[..] {
+            [Some(only)] if self.sends_as_it_is(only, ranks * Pack::SLOT_UNIT) => only.clone(),
+            _ => self.bucket(self.pack(slots), &shards)?,
+        };
+        let payload = Payload::ShardedGradients(parts.iter().map(|(layout, _)| layout.id()).collect());
+        let sums = match &self.after {
+            Some(factors) => add_in_order(payload, &bucket, Some(factors))?,
+            None => run_with(
+                payload,
+                Collective::ReduceScatter(Number::F32, Reduction::Sum),
+                &bucket,
+                DType::F32,
+            )?,
+        };
+        let mut end = 0;
+        let own = |(layout, _): &(&ShardLayout, _)| {
+            let start = end;
+            end += layout.longest();
+            sums.slice(0, start..start + layout.range().len())
+        };
+        parts.iter().map(own).collect()
+    }
+
+    /// Whether `gradient` equals the bucket that holds it alone, whose length is a multiple of `unit`.
+    fn sends_as_it_is(&self, gradient: &Tensor, unit: usize) -> bool {
+        self.after.is_some() && gradient.dtype() == DType::Bf16 && gradient.len().is_multiple_of(unit)
+    }
+
+    fn pack(&self, parts: Vec<(usize, bool)>) -> Pack {
+        Pack { parts, dtype: if self.after.is_some() { DType::Bf16 } else { DType::F32 } }
+    }
+
+    #[track_caller]
+    fn bucket(&self, op: Pack, gradients: &[Tensor]) -> Result<Tensor> {
+        apply_n(op, &Vec::from_iter([&self.before].into_iter().chain(gradients))).map(|[bucket]| bucket)
+    }
 }
 
 /// The sums over all ranks of the f32 `loss` and of the f32 vector `others`. If any rank's stream holds an error,

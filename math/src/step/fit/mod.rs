@@ -8,6 +8,7 @@ mod report;
 
 use eviction::{Plan, Planner};
 use hotloop_hl::{Device, Result};
+use hotloop_kernels::ops::collective::Communicate;
 use hotloop_kernels::{Call, View};
 pub use report::StepMemory;
 use rustc_hash::FxHashMap;
@@ -29,9 +30,17 @@ pub(super) fn fits(list: &List, len: usize, room: usize) -> bool {
     len.saturating_add(spare(list, len)) <= room
 }
 
-/// What stays free beside an arena of `len` bytes: for the results of two runs, the caller's batches, and small tensors.
+/// What stays free beside an arena of `len` bytes: for the results of two runs, the caller's batches, collectives and small
+/// tensors.
 fn spare(list: &List, len: usize) -> usize {
-    2 * moved(list) + len / 128 + SMALL_TENSORS
+    2 * moved(list) + exchanged(list) + len / 128 + SMALL_TENSORS
+}
+
+/// The most bytes that the list's collectives take outside the arena.
+fn exchanged(list: &List) -> usize {
+    let taken =
+        |node: &Node| Some(node.call.op_as::<Communicate>()?.ranks.scratch(node.call.inputs()[0].byte_end()));
+    list.nodes.iter().filter_map(taken).max().unwrap_or(0)
 }
 
 /// The bytes of one run's inputs and results.
@@ -97,7 +106,8 @@ pub(super) fn fit(
     let unchanged = StepMemory::unfitted(whole.len);
     let (tightest, memory) = if found.0.len < whole.len { found } else { (whole, unchanged) };
     // With less than one run's results and the next batch beside it, the error would come in the middle of training.
-    if device.can_allocate(tightest.len + moved(list) + SMALL_TENSORS + device.stranded_memory()?)? {
+    let beside = moved(list) + exchanged(list) + SMALL_TENSORS + device.stranded_memory()?;
+    if device.can_allocate(tightest.len + beside)? {
         return Ok((tightest, memory));
     }
     Err(report::too_large(&tightest, spare(list, tightest.len), device)?)
