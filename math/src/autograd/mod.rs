@@ -74,7 +74,7 @@ struct Node {
     shows_weight: bool,
     /// The first node below it, itself included, that reads a tensor with no gradient: data. None if it depends on
     /// tracked tensors and plain numbers alone.
-    trunk: Option<u64>,
+    first_layer: Option<u64>,
     /// Whether an input comes from a result of `backward`.
     uses_gradient: bool,
     region: Region,
@@ -96,7 +96,7 @@ impl Node {
             form: Form::Other,
             base: None,
             shows_weight: false,
-            trunk: None,
+            first_layer: None,
             uses_gradient: false,
             region: Region::current(),
             label: Label::current(),
@@ -175,8 +175,10 @@ pub(crate) fn attach_as(
     node.outputs = outputs.iter().map(Tensor::bare).collect();
     node.rule = Some(Box::new(rule));
     node.set_form(form);
-    let trunk = |parent: &Option<Edge>| parent.as_ref().map_or(Some(node.id), |edge| edge.node.trunk);
-    (node.trunk, node.uses_gradient) = (node.parents.iter().filter_map(trunk).min(), gradient.is_some());
+    let first_layer =
+        |parent: &Option<Edge>| parent.as_ref().map_or(Some(node.id), |edge| edge.node.first_layer);
+    (node.first_layer, node.uses_gradient) =
+        (node.parents.iter().filter_map(first_layer).min(), gradient.is_some());
     let node = Arc::new(node);
     for (output, tensor) in outputs.iter_mut().enumerate().filter(|(_, tensor)| tensor.dtype().is_float()) {
         (tensor.edge, tensor.note) = (Some(Edge { node: node.clone(), output, len: tensor.len() }), None);

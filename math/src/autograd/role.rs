@@ -86,7 +86,7 @@ impl Tensor {
                 Role::Sum { .. } | Role::Mean(_) | Role::MeanLoss { .. } => true,
             };
             if node.is_of_weights() {
-                node.trunk = None;
+                node.first_layer = None;
             }
         }
         self
@@ -104,7 +104,7 @@ impl Tensor {
     /// For a result whose rule holds data that is not among its inputs, such as indices or labels.
     pub(crate) fn reading_data(mut self) -> Tensor {
         if let Some(node) = self.fresh_node().filter(|node| !node.is_of_weights()) {
-            node.trunk.get_or_insert(node.id);
+            node.first_layer.get_or_insert(node.id);
         }
         self
     }
@@ -153,7 +153,7 @@ impl Node {
         matches!(self.role, Role::Linear | Role::Product)
             && shape.first().is_some_and(|&size| size > 1)
             && tracked.all(|(parent, input)| {
-                parent.as_ref().is_none_or(|edge| edge.node.trunk.is_none() && input.shape() == shape)
+                parent.as_ref().is_none_or(|edge| edge.node.first_layer.is_none() && input.shape() == shape)
             })
     }
 

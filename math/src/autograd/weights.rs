@@ -74,7 +74,7 @@ struct Term {
     elements: f64,
     visits: Vec<usize>,
     caller: Caller,
-    trunk: Option<u64>,
+    first_layer: Option<u64>,
     /// Whether its elements are the losses of samples of different sizes.
     is_ragged: bool,
 }
@@ -145,7 +145,7 @@ impl Node {
     /// The input in which this product or quotient is linear, if the other depends on no data through a gradient.
     fn scaled_input(&self) -> Option<usize> {
         let parent = |input: usize| self.parents.get(input).and_then(Option::as_ref).map(|edge| &edge.node);
-        let scales = |input: usize| parent(input).is_none_or(|node| node.trunk.is_none());
+        let scales = |input: usize| parent(input).is_none_or(|node| node.first_layer.is_none());
         let candidates = if matches!(self.role, Role::Product) { 0..2 } else { 0..1 };
         let mut linear = candidates.filter(|&input| parent(input).is_some() && scales(1 - input));
         linear.clone().find(|&input| parent(input).is_some_and(|node| node.shows_weight)).or(linear.next())
@@ -193,7 +193,7 @@ impl Term {
             elements,
             visits: vec![visit],
             caller: node.caller,
-            trunk: node.trunk,
+            first_layer: node.first_layer,
             is_ragged: node.is_ragged(),
         }
     }
@@ -205,7 +205,7 @@ impl Term {
 
     fn is_like(&self, other: &Term) -> bool {
         let traits =
-            |term: &Term| (term.caller, term.elements, term.path.share.to_bits(), term.trunk.is_some());
+            |term: &Term| (term.caller, term.elements, term.path.share.to_bits(), term.first_layer.is_some());
         traits(self) == traits(other) && self.has_divisors_of(other)
     }
 
@@ -247,7 +247,7 @@ impl Term {
     }
 }
 
-/// Makes one term of those that a loop has made. Two with trunks of their own stay apart: they are more likely
+/// Makes one term of those that a loop has made. Two with first layers of their own stay apart: they are more likely
 /// two tasks, whose sizes may be equal by chance.
 fn merged(ends: Vec<Term>) -> Vec<Term> {
     let mut kinds: Vec<Vec<Term>> = Vec::new();
@@ -258,7 +258,8 @@ fn merged(ends: Vec<Term>) -> Vec<Term> {
         }
     }
     for kind in &mut kinds {
-        if !matches!(&kind[..], [first, second] if first.trunk != second.trunk && !first.path.is_joined) {
+        if !matches!(&kind[..], [first, second] if first.first_layer != second.first_layer && !first.path.is_joined)
+        {
             let visits = Vec::from_iter(kind.drain(1..).flat_map(|term| term.visits));
             kind[0].visits.extend(visits);
         }
@@ -304,18 +305,19 @@ impl Weights {
     pub fn of(loss: &Edge) -> Weights {
         let (mut visits, terms, factors) = walk(loss);
         // A penalty on the parameters is the same in all parts, so any weight is right for it.
-        let has_data = terms.iter().any(|term| term.trunk.is_some());
+        let has_data = terms.iter().any(|term| term.first_layer.is_some());
         let (penalties, mut terms): (Vec<Term>, Vec<Term>) =
-            terms.into_iter().partition(|term| has_data && term.trunk.is_none() && !term.is_counted());
+            terms.into_iter().partition(|term| has_data && term.first_layer.is_none() && !term.is_counted());
         terms.sort_by_key(|term| !term.is_shown());
 
         let (mut leads, mut marks, mut is_clear) = (Vec::<&Term>::new(), [0.0; MARKS], true);
         let mut mark = |place: usize, value: f64| marks[place] += value as f32;
         for (index, term) in terms.iter().enumerate() {
-            // Means of one trunk are taken to grow together, which spares a backward pass for each.
+            // Means with one first layer are taken to grow together, which spares a backward pass for each.
             let is_full = leads.len() == MOST_WEIGHTS;
             let fits = |lead: &&Term| {
-                term.has_divisors_of(lead) && (term.is_counted() || lead.trunk == term.trunk || is_full)
+                term.has_divisors_of(lead)
+                    && (term.is_counted() || lead.first_layer == term.first_layer || is_full)
             };
             let group = leads.iter().position(fits).unwrap_or_else(|| {
                 is_clear &= !is_full;
