@@ -1,10 +1,31 @@
-//! Matrices that are stored as fp8, and whether a device can multiply in it.
+//! Matrices that are stored as fp8, and which devices and matmuls use it.
 
 use hotloop_hl::{Device, Result, ensure};
 use hotloop_kernels::ops::fp8::{Fp8, Recode, check_architecture};
 
 use crate::dispatch::apply_n;
+use crate::step::recorder::is_recording;
 use crate::{DType, Tensor, View};
+
+/// The casts cost in line with the matrices' areas, and the gain is in line with the product of the three sizes. On an H100
+/// they meet where the sizes' reciprocals add up to that of this.
+const BREAK_EVEN: f64 = 800.0;
+/// Below this product, the casts' launches cost more than is gained.
+const SMALLEST: f64 = (1u64 << 34) as f64;
+
+/// Whether a matmul of so many rows, inputs and outputs is faster in fp8. One whose input `is_cast` already has less to pay for.
+pub(crate) fn gains(sizes: [usize; 3], is_cast: bool) -> bool {
+    let (sizes, casts) = (sizes.map(|size| size as f64), if is_cast { 2 } else { 3 });
+    sizes[..casts].iter().map(|size| BREAK_EVEN / size).sum::<f64>() <= 1.0
+        && sizes.iter().product::<f64>() >= if is_cast { SMALLEST / 2.0 } else { SMALLEST }
+}
+
+/// Whether a step is being recorded, and by their sizes would run `input` through a weight of this `shape` in fp8.
+pub fn takes(input: &Tensor, shape: &[usize]) -> bool {
+    let &[outputs, inputs] = shape else { return false };
+    let sizes = [input.len() / inputs.max(1), inputs, outputs];
+    is_recording() && gains(sizes, false) && sizes.iter().all(|size| size.is_multiple_of(16))
+}
 
 /// Fails for a GPU that has no fp8 matmul. A CPU emulates one.
 pub fn check_device(device: Device) -> Result<()> {

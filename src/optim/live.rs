@@ -199,17 +199,19 @@ impl Live {
                 .enumerate()
                 .filter(|(position, _)| self.groups[*position] == group.map(|_| index));
             let members = members.filter_map(|(position, gradient)| Some((position, gradient.as_ref()?)));
-            // A kernel takes weights of one type: f32, or bf16.
-            let (fused, mut targets) = (rule.fused()?, [Vec::new(), Vec::new()]);
+            // A kernel takes one kind of weights: f32 alone, f32 with a bf16 copy, or bf16.
+            let (fused, mut targets) = (rule.fused()?, [Vec::new(), Vec::new(), Vec::new()]);
             for (position, gradient) in members {
                 let (param, states) = (&self.params[position], &self.states[position]);
                 if let Some((_, names)) = fused {
                     let dtype = param.master_state().dtype();
                     let own = names.iter().map(|name| states.moment(param, name, dtype));
-                    targets[usize::from(dtype != DType::F32)].push((
+                    let copy = param.rounded_copy();
+                    let kind = if dtype == DType::F32 { usize::from(copy.is_some()) } else { 2 };
+                    targets[kind].push((
                         position,
                         gradient,
-                        own.collect::<Result<Vec<_>>>()?,
+                        own.chain(copy.map(Ok)).collect::<Result<Vec<_>>>()?,
                     ));
                 } else {
                     let (shared, staged) =
@@ -229,10 +231,9 @@ impl Live {
 
         let mut passes = Vec::new();
         for (index, rule, decay, targets) in &moments {
-            let targets = targets.iter().map(|(position, gradient, moments)| {
+            let targets = targets.iter().map(|(position, gradient, others)| {
                 let param = &self.params[*position];
-                let states =
-                    [param.master_state()].into_iter().chain(moments).chain(param.stored_forms()).collect();
+                let states = [param.master_state()].into_iter().chain(others).collect();
                 Target {
                     position: *position,
                     start: param.start(),

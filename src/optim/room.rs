@@ -15,7 +15,7 @@ pub(super) fn check(params: &[Param], missing: &[(&Param, usize)]) -> Result<()>
     }
     let stored = |param: &Param| {
         let whole = param.layout().and(param.replica());
-        param.states().chain(whole).map(|own| own.view().byte_end()).sum::<usize>()
+        param.states().chain(whole.cloned()).map(|own| own.view().byte_end()).sum::<usize>()
     };
     let weights: usize = params.iter().map(stored).sum();
     let gradients: usize = missing.iter().map(|(param, _)| param.dtype().size() * len(param)).sum();

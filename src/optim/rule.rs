@@ -263,7 +263,7 @@ impl Slot<'_> {
             let when = [&self.shared.counts.index(0, position)?, self.shared.rate];
             weights = update::round(&weights, Rounding::Weights.of(self.param, position, when))?;
         }
-        self.param.states().try_for_each(|state| self.stage(state, &weights))?;
+        self.param.states().try_for_each(|state| self.stage(&state, &weights))?;
         let (writes, mut verdicts) =
             (self.staged.into_inner(), vec![self.shared.counts.index(0, position)?.full_like(0)?]);
         let mut judge = |refusal: Refusal, is_fine: Tensor| -> Result<()> {

@@ -1,11 +1,11 @@
-//! The forms that a parameter derives from its master weights, such as a bf16 copy or a 2:4 sparse matrix.
+//! The forms that a parameter derives from its weights in each pass, such as a 2:4 sparse matrix.
 
 use std::sync::OnceLock;
 
 use hotloop_hl::Result;
 use hotloop_math::{State, Tensor};
 
-/// One derived form. Its source is the form before it, or else the master weights.
+/// One derived form. Its source is the form before it, or else the stored weights.
 pub(crate) trait Form: Send + Sync {
     /// What tells this kind of form from the others.
     fn name(&self) -> &'static str;
@@ -13,11 +13,6 @@ pub(crate) trait Form: Send + Sync {
     /// Whether passes use the form now.
     fn is_on(&self) -> bool {
         true
-    }
-
-    /// The state that holds the form, unless each pass derives it. All that writes the master weights writes this too.
-    fn stored(&self) -> Option<&State> {
-        None
     }
 
     /// The form of `source`.
@@ -38,23 +33,6 @@ pub(crate) trait Form: Send + Sync {
     /// A state that describes the old weights, and that loading new ones sets to zero.
     fn reset_by_load(&self) -> Option<&State> {
         None
-    }
-}
-
-/// A copy in the precision that layers compute in.
-pub(super) struct Rounded(pub State);
-
-impl Form for Rounded {
-    fn name(&self) -> &'static str {
-        "rounded"
-    }
-
-    fn stored(&self) -> Option<&State> {
-        Some(&self.0)
-    }
-
-    fn derive(&self, source: &Tensor) -> Result<Tensor> {
-        source.cast(self.0.dtype())
     }
 }
 

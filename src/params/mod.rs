@@ -1,6 +1,7 @@
 //! A model's parameters and buffers, by name.
 
 mod base;
+mod copy;
 pub(crate) mod form;
 mod nf4;
 mod param;

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use hotloop_hl::{Result, ensure};
-use hotloop_math::{DType, Gradients, Leaf, Modes, State, Switch, Tensor};
+use hotloop_math::{DType, Gradients, Leaf, Modes, State, Switch, Tensor, fp8};
 
-use super::form::{Form, Forms, Rounded};
+use super::copy::RoundedCopy;
+use super::form::{Form, Forms};
 use super::shards::{Shards, Whole};
 use super::{BaseStorage, Precision};
 use crate::parallel::{Sharded, Sharding};
@@ -22,6 +23,7 @@ struct Inner {
     precision: Precision,
     /// For a base's matrix, this is whatever is stored. With shards, it is this rank's.
     master: State,
+    copy: RoundedCopy,
     shards: Option<Shards>,
     is_base: bool,
     leaf: Leaf,
@@ -39,6 +41,7 @@ impl Inner {
             shape: whole.shape().to_vec(),
             precision,
             master,
+            copy: RoundedCopy::new(None),
             shards,
             is_base: false,
             leaf: Leaf::new(),
@@ -46,6 +49,17 @@ impl Inner {
             forms: Forms::default(),
             form_count: Switch::new(0u8),
         }
+    }
+
+    #[track_caller]
+    fn with_rounded_copy(self) -> Result<Inner> {
+        let dtype = self.precision.dtype();
+        if dtype == DType::F32 || self.master.dtype() != DType::F32 {
+            return Ok(self);
+        }
+        let copy = State::init(|| self.master.get()?.cast(dtype))?;
+        let copy = self.shards.iter().fold(copy, |copy, own| own.sharded.with(copy));
+        Ok(Inner { copy: RoundedCopy::new(Some(copy)), ..self })
     }
 }
 
@@ -58,7 +72,7 @@ impl Param {
         sharding: Sharding,
     ) -> Result<Param> {
         let stored = Shards::split(master, sharding, precision.dtype())?;
-        Param(Arc::new(Inner::new(name, stored, precision))).with_rounded_copy()
+        Ok(Param(Arc::new(Inner::new(name, stored, precision).with_rounded_copy()?)))
     }
 
     /// With no rounded copy, which would miss other code's writes to `master`. That stays whole.
@@ -89,27 +103,19 @@ impl Param {
         sharding: Sharding,
     ) -> Result<Param> {
         let (value, shape) = (value.detach(), value.shape().to_vec());
-        let with =
-            |stored| Param(Arc::new(Inner { shape, is_base: true, ..Inner::new(name, stored, precision) }));
+        let with = |stored| Inner { shape, is_base: true, ..Inner::new(name, stored, precision) };
         // Vectors take no room to speak of, and norms use theirs in f32.
         if value.rank() < 2 {
-            return with((State::new(&value.cast(DType::F32)?)?, None)).with_rounded_copy();
+            return Ok(Param(Arc::new(
+                with((State::new(&value.cast(DType::F32)?)?, None)).with_rounded_copy()?,
+            )));
         }
         // A base has nothing but the weights that layers compute with.
         let sharding = if sharding == Sharding::All { sharding } else { Sharding::None };
         let (stored, form) = storage.store(&value, precision.dtype(), sharding)?;
-        let param = with(Shards::split(stored, sharding, precision.dtype())?);
+        let param = Param(Arc::new(with(Shards::split(stored, sharding, precision.dtype())?)));
         form.into_iter().for_each(|form| param.add_form(form));
         Ok(param)
-    }
-
-    #[track_caller]
-    fn with_rounded_copy(self) -> Result<Param> {
-        if self.dtype() != DType::F32 && self.master_state().dtype() == DType::F32 {
-            let copy = State::init(|| self.master_state().get()?.cast(self.dtype()))?;
-            self.add_form(Rounded(self.shards().into_iter().fold(copy, |copy, own| own.sharded.with(copy))));
-        }
-        Ok(self)
     }
 
     /// The same for clones, and for no other parameter that is alive.
@@ -157,9 +163,18 @@ impl Param {
     /// One pass of a linear layer with this weight.
     #[track_caller]
     pub(crate) fn linear(&self, input: &Tensor, bias: Option<&Param>) -> Result<Tensor> {
+        let is_fp8 = self.0.precision == Precision::Fp8;
+        // An fp8 matmul makes its codes from the master weights.
+        if is_fp8
+            && self.shards().is_none()
+            && self.0.forms.iter().next().is_none()
+            && fp8::takes(input, self.shape())
+        {
+            self.0.copy.drop_unread();
+        }
         let ((source, form), bias) = (self.last_form(true)?, bias.map(Param::value).transpose()?);
         let input = input.cast(self.dtype())?;
-        let _modes = (self.0.precision == Precision::Fp8).then(|| Modes::current().with_fp8(true).enter());
+        let _modes = is_fp8.then(|| Modes::current().with_fp8(true).enter());
         match form {
             Some(form) => form.linear(&input, &source, bias.as_ref()),
             None => input.linear(&source, bias.as_ref()),
@@ -182,8 +197,8 @@ impl Param {
     fn last_stored(&self, is_read_again: bool) -> Result<Tensor> {
         let stored = self.last_state();
         let dtype = if self.is_base() { stored.dtype() } else { self.dtype() };
-        // An adopted parameter is rounded here, before it is tracked, so that its gradient is not widened.
-        Ok(self.tracked(self.read(stored, dtype, is_read_again)?))
+        // A parameter with no copy is rounded here, before it is tracked, so that its gradient is not widened.
+        Ok(self.tracked(self.read(&stored, dtype, is_read_again)?))
     }
 
     /// The f32 value. It is tracked unless the parameter is frozen.
@@ -238,7 +253,6 @@ impl Param {
         self.0.forms.iter().any(|form| form.name() == name)
     }
 
-    /// Forms that are stored come before those that are not.
     pub(crate) fn add_form(&self, form: impl Form + 'static) {
         self.0.forms.push(Box::new(form));
         self.0.form_count.set(self.0.forms.iter().count() as u64);
@@ -247,7 +261,7 @@ impl Param {
     /// The forms that each pass derives, in order.
     pub(crate) fn derived_forms(&self) -> impl Iterator<Item = &dyn Form> {
         let forms = self.0.forms.iter().take(self.0.form_count.get() as usize);
-        forms.filter(|form| form.stored().is_none() && form.is_on())
+        forms.filter(|form| form.is_on())
     }
 
     /// What a file of weights holds for the f32 value `master`, as the next pass would use it.
@@ -275,17 +289,17 @@ impl Param {
     }
 
     /// The one that passes read.
-    pub(super) fn last_state(&self) -> &State {
-        self.stored_forms().last().unwrap_or(self.master_state())
+    pub(super) fn last_state(&self) -> State {
+        self.0.copy.read().unwrap_or_else(|| self.master_state().clone())
     }
 
-    pub(crate) fn stored_forms(&self) -> impl Iterator<Item = &State> {
-        self.0.forms.iter().filter_map(Form::stored)
+    pub(crate) fn rounded_copy(&self) -> Option<State> {
+        self.0.copy.state()
     }
 
     /// All that a new value is written to.
-    pub(crate) fn states(&self) -> impl Iterator<Item = &State> {
-        std::iter::once(self.master_state()).chain(self.stored_forms())
+    pub(crate) fn states(&self) -> impl Iterator<Item = State> {
+        std::iter::once(self.master_state().clone()).chain(self.rounded_copy())
     }
 }
 

@@ -1,4 +1,4 @@
-//! A parameter of which each rank holds a shard. Its master weights and their stored forms are then that shard.
+//! A parameter of which each rank holds a shard. Its master weights and their bf16 copy are then that shard.
 
 use std::ops::Range;
 

@@ -116,11 +116,11 @@ impl LoadPlan {
                 Target::Param(param) | Target::Own(param) => {
                     writes.extend(param.states().map(|state| (state, tensor)))
                 }
-                Target::State(state) => writes.push((state, tensor)),
+                Target::State(state) => writes.push((state.clone(), tensor)),
             }
         }
         let is_upload = writes.iter().any(|(state, tensor)| state.device() != tensor.device());
-        match State::assign_all(&writes) {
+        match State::assign_all(&Vec::from_iter(writes.iter().map(|(state, tensor)| (state, *tensor)))) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && is_upload => self.apply(),
             result => result,
         }

@@ -82,6 +82,21 @@ fn gated<'a>([multiprocessors, width, parts]: [usize; 3]) -> Step<'a, 8, [Tensor
     with_all_passes(step).force_fp8().force_gemm(multiprocessors, Some([width, parts]))
 }
 
+/// A gated pair, perhaps a norm, and a layer. Gives that layer's input and its weight's gradient, the first input's, and the result.
+fn gated_backward<'a>(has_norm: bool) -> Step<'a, 4, [Tensor; 4]> {
+    let step = Step::new(move |[x, gate, up, down]| {
+        let (x, down, _modes) = (x.tracked()?, down.tracked()?, Modes::current().with_fp8(true).enter());
+        let hidden = x.linear(gate, None)?.gelu()?.mul(x.linear(up, None)?)?;
+        let vectors = [up.index(1, 0)?, gate.index(1, 0)?];
+        let hidden =
+            if has_norm { hidden.layer_norm(Some(&vectors[0]), Some(&vectors[1]), 1e-5)? } else { hidden };
+        let y = hidden.linear(&down, None)?;
+        let gradients = y.mul(x.detach())?.sum()?.backward()?;
+        Ok([hidden, gradients.of(&down)?.clone(), gradients.of(&x)?.clone(), y])
+    });
+    with_all_passes(step).force_fp8().force_gemm(3, None)
+}
+
 /// The inputs of [`gated`], whose two slopes have these sizes.
 fn gated_operands([m, n, k]: [usize; 3], slopes: [f64; 2]) -> Result<[Tensor; 8]> {
     let numbers = &mut Numbers(n as u64);
@@ -190,6 +205,17 @@ on_each_device! {
         assert!([gradient, y].iter().all(|own| own.to_vec::<f32>().unwrap().iter().all(|own| own.is_nan())));
     }
 
+    fn an_activations_codes_are_made_again_for_the_weights_gradient(_) {
+        let [x, gate, up, down, ..] = gated_operands([272, 400, 208], [1.0; 2])?;
+        for mut step in [false, true].map(gated_backward) {
+            let [hidden, found, ..] = step.run([&x, &gate, &up, &down])?;
+            let error = error(&found, &rounded(&x, E5M2)?.t()?.matmul(&rounded(&hidden, E4M3)?)?)?;
+            let listing = step.listing([&x, &gate, &up, &down])?;
+            let is_late = |line: &str| line.contains("u8[400, 272] = to_fp8(") && line.contains("Backward");
+            assert!(error < 0.004 && listing.lines().any(is_late), "{error} in {listing}");
+        }
+    }
+
     fn zeros_stay_zeros_and_what_is_not_finite_is_not_hidden(_) {
         let mut inputs = operands([32, 32, 32], 1.0)?;
         inputs[4] = inputs[4].full_like(0)?;
@@ -215,6 +241,34 @@ on_each_device! {
         let (own, usual) = (mean(&narrow, 50..60)?, mean(&wide, 50..60)?);
         assert!(own != usual && own < mean(&wide, 0..1)? / 3.0 && (own / usual - 1.0).abs() < 0.1, "{own} and {usual}");
         assert_same_bits(&[train(Precision::Fp8, 4)?], &[narrow.index(0, 0)?], "again");
+    }
+
+    fn codes_from_the_master_weights_are_those_of_their_bf16_copy(device) {
+        let train = |reads_first: bool| -> Result<(String, Vec<Tensor>)> {
+            let (_worker, params) = (Worker::on(device).seed(1).bind()?, Params::new(Precision::Fp8));
+            let (layer, adamw) = (Linear::new(params.clone(), 2048, 2048)?, AdamW::new(&params).lr(1e-2));
+            let halve = || layer.weight().assign(&layer.weight().master()?.detach().mul(0.5)?);
+            let mut halve = Step::new(|[]: [&Tensor; 0]| halve());
+            let mut step = Step::new(|[x]| {
+                let (x, y) = x.tracked().and_then(|x| Ok((x.clone(), layer.forward(&x)?)))?;
+                let gradients = y.square()?.mean()?.backward()?;
+                let slope = gradients.of(&x)?.clone();
+                adamw.update(gradients).map(|()| [y, slope])
+            })
+            .force_fp8();
+            if reads_first {
+                layer.weight().value()?;
+            }
+            let (listing, mut all) = (step.listing([Tensor::zeros([4096, 2048], DType::Bf16)?])?, Vec::new());
+            for _ in 0..2 {
+                all.extend(step.run([Tensor::normal([16, 2048], 0.0, 1.0)?.cast(DType::Bf16)?])?);
+                halve.run([] as [&Tensor; 0])?;
+            }
+            Ok((listing, [all, vec![layer.weight().value()?]].concat()))
+        };
+        let ((kept, expected), (dropped, found)) = (train(true)?, train(false)?);
+        assert_eq!([kept, dropped].map(|own| own.contains("to a state of bf16[2048, 2048]")), [true, false]);
+        assert_same_bits(&found, &expected, "with no copy");
     }
 
     fn an_fp8_base_is_read_as_it_is_stored(_) {
@@ -275,6 +329,20 @@ fn shapes_choose_the_matmuls_and_each_maximum_is_found_where_its_tensor_is_made(
 }
 
 #[test]
+fn a_narrow_layer_runs_in_fp8_only_beside_a_wide_one() -> Outcome {
+    let (_worker, params) = (Worker::on(fresh_cpu()).bind()?, Params::new(Precision::Fp8));
+    let [wide, narrow, thin] =
+        [2048, 512, 64].map(|outputs| Linear::without_bias(params.at(outputs), 2048, outputs));
+    let (layers, x) = ([wide?, narrow?, thin?], Tensor::zeros([8192, 2048], DType::Bf16)?);
+    for (first, expected) in [(0, 2), (1, 0)] {
+        let mut step =
+            Step::new(|[x]| layers[first..].iter().map(|own| own.forward(x)).collect::<Result<Vec<_>>>());
+        assert_eq!(step.listing([&x])?.matches("= matmul_fp8(").count(), expected);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_card_without_fp8_is_refused() -> Outcome {
     let _worker = Worker::on(fresh_cpu()).bind()?;
     assert_fails(
@@ -293,6 +361,12 @@ fn nvrtc() -> Outcome {
         x.tracked().and_then(|x| Ok(base.forward(&x)?.square()?.sum()?.backward()?.of(&x)?.clone()))
     });
     step.force_fp8().compile_for([Tensor::zeros([32, 32], DType::Bf16)?], 89)?;
+    let [x, gate, up, down, ..] = gated_operands([272, 400, 208], [1.0; 2])?;
+    for mut step in [false, true].map(gated_backward) {
+        step.compile_for([&x, &gate, &up, &down], 90)?;
+    }
+    let wide = Linear::without_bias(params.at("wide"), 2048, 2048)?;
+    Step::new(|[x]| wide.forward(x)).compile_for([Tensor::zeros([4096, 2048], DType::Bf16)?], 90)?;
     for tiling in [[2, 256, 1], [5, 192, 2]] {
         gated(tiling).compile_for(gated_operands([272, 400, 208], [1.0; 2])?, 90)?;
     }

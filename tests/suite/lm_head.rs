@@ -72,10 +72,10 @@ impl Head {
 }
 
 fn chunks(listing: &str) -> usize {
-    // Each gives the logits' gradient last. The labels' check and the mean have the same name.
+    // Each gives the logits' gradient and the losses. The labels' check and the mean have the same name, and give no matrix.
     let results =
-        listing.lines().filter_map(|line| Some(line.split_once("] = cross_entropy(")?.0.rsplit_once('[')?.1));
-    results.filter(|shape| shape.contains(',')).count()
+        listing.lines().filter_map(|line| line.split_once(" = cross_entropy(")?.0.split_once("], v"));
+    results.filter(|(first, second)| first.contains(',') || second.contains(',')).count()
 }
 
 on_each_device! {

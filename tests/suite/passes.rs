@@ -264,8 +264,14 @@ fn an_explanation_shows_the_list_after_each_pass_that_is_on() {
     on_cpu(|_| {
         let text = with_step(mlp, |step, batch| step.pass("fuse".parse()?, false).explain(batch.each_ref()))?;
         let titles = text.lines().filter_map(|line| line.strip_prefix("## ")?.split(':').next());
-        let expected =
-            ["recorded", "after loss", "after epilogue", "after decompose", "after fuse-reductions"];
+        let expected = [
+            "recorded",
+            "after loss",
+            "after epilogue",
+            "after decompose",
+            "after fuse-reductions",
+            "after in-place",
+        ];
         assert_eq!(Vec::from_iter(titles), expected);
         assert_fails("fuze".parse::<Pass>(), &["no pass called \"fuze\"", "fuse, copies"]);
         Ok(())
@@ -288,8 +294,23 @@ on_each_device! {
             });
             let mut step = with_all_passes(step);
             let (listing, replayed) = (step.listing([&table, &ids])?, step.run([&table, &ids])?);
-            assert_eq!(names(&listing).last(), Some(&"scatter_add"), "{listing}");
+            assert!(names(&listing).contains(&"scatter_add") && !names(&listing).contains(&"add"), "{listing}");
             assert_near(&replayed, &step.execution(Execution::Eager).run([&table, &ids])?, tolerance)?;
+        }
+    }
+
+    fn a_cross_entropys_gradient_takes_the_place_of_its_logits(_) {
+        // Several rows in a block, a row in a block, and one in a cluster.
+        for (rows, classes, dtype) in [(37, 10, DType::F32), (300, 8200, DType::Bf16), (40, 140_000, DType::Bf16)] {
+            let (x, ids) = (Tensor::normal([rows, classes], 0.0, 2.0)?.cast(dtype)?, labels(&[rows], classes)?);
+            let step = |is_on| Step::new(|[x, ids]| {
+                let logits = x.mul(2)?.tracked()?;
+                let loss = CrossEntropy::new().smoothing(0.1).mean(&logits, ids)?;
+                Ok(vec![loss.backward()?.of(&logits)?.clone(), loss])
+            }).pass(Pass::InPlace, is_on);
+            let [mut apart, mut over] = [false, true].map(step);
+            assert_same_bits(&over.run([&x, &ids])?, &apart.run([&x, &ids])?, "in place");
+            assert!(over.listing([&x, &ids])? != apart.listing([&x, &ids])?);
         }
     }
 

@@ -82,7 +82,7 @@ struct Statistics {
     INLINE f32 shifted(f32 x) const { return x == shift ? 0.0f : x - shift; }
 };
 
-// `shares` and `gradient` are null where only the losses are wanted.
+// `shares` and `gradient` are null where only the losses are wanted. `gradient` may be `logits`.
 extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, BLOCKS > 1 ? 4 : THREADS < 1024 ? 1 : 2)
 cross_entropy(const T *logits, const i64 *targets, const f32 *shares, f32 *losses, T *gradient, u64 rows, u64 classes, u64 share_stride,
               f32 smoothing) {
@@ -93,6 +93,10 @@ cross_entropy(const T *logits, const i64 *targets, const f32 *shares, f32 *losse
     logits += row.index * classes + start;
     const bool counts = targets[row.index] != IGNORED;
     const u64 target = targets[row.index] - start, width = counts ? len : 0;
+    // The label's logit is read before the barriers, after which another thread may write over it.
+    __shared__ f32 chosen[THREADS / LANES];
+    if (row.lane == 0 && start == 0 && target < classes) chosen[threadIdx.x / LANES] = logits[target];
+    __syncwarp();
     const Statistics statistics(logits, width, row.lane);
     const f32 other = smoothing / classes;
     f32 spread = 0;
@@ -105,7 +109,7 @@ cross_entropy(const T *logits, const i64 *targets, const f32 *shares, f32 *losse
     if (!row.is_real) return;
     if (row.lane == 0 && start == 0) {
         // A share of 0 counts for nothing, even against an infinite distance.
-        const f32 own = target >= classes ? NOT_A_NUMBER : smoothing == 1.0f ? 0.0f : statistics.shifted(logits[target]);
+        const f32 own = target >= classes ? NOT_A_NUMBER : smoothing == 1.0f ? 0.0f : statistics.shifted(chosen[threadIdx.x / LANES]);
         losses[row.index] = counts ? logf(statistics.total) - ((1.0f - smoothing) * own + spread) : 0.0f;
     }
     if (gradient == nullptr) return;

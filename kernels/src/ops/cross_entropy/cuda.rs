@@ -3,10 +3,10 @@
 use hotloop_hl::Result;
 use hotloop_hl::cuda::{Args, Grid};
 
-use super::CrossEntropy;
+use super::{Addresses, CrossEntropy};
 use crate::cuda::{Compiler, LARGEST_CLUSTER, Rows, Source, row_vector};
 use crate::ops::indices::IGNORED;
-use crate::{CudaPlan, View};
+use crate::{CudaPlan, Frame, View};
 
 /// How a Hopper keeps a row in shared memory: the blocks that share it, the threads of each, the bytes that each keeps, and the
 /// longest row in bytes for which that is fastest. A cluster's blocks wait for each other, so several fit on a multiprocessor.
@@ -17,7 +17,12 @@ const KEEPING: [[usize; 4]; 4] = [
     [LARGEST_CLUSTER, 256, 64 << 10, usize::MAX],
 ];
 
-pub(super) fn plan(op: CrossEntropy, inputs: &[View], compiler: &Compiler) -> Result<CudaPlan> {
+pub(super) fn plan(
+    op: CrossEntropy,
+    inputs: &[View],
+    find: fn(&Frame) -> Addresses,
+    compiler: &Compiler,
+) -> Result<CudaPlan> {
     let [rows, classes] = inputs[0].dims()?;
     let (vector, size) = (row_vector(classes, &[&inputs[0]]), inputs[0].dtype().size());
     let shape = Rows::new(classes / vector);
@@ -41,9 +46,8 @@ pub(super) fn plan(op: CrossEntropy, inputs: &[View], compiler: &Compiler) -> Re
     }
     let share_stride = inputs.get(2).map_or(0, |shares| shares.strides()[0]);
     Ok(CudaPlan::new(0, move |stream, frame| {
-        let (shares, gradient) = if op.gradient { (frame.inputs[2], frame.outputs[1]) } else { (0, 0) };
-        let mut args = Args::new();
-        args.address(frame.inputs[0]).address(frame.inputs[1]).address(shares).address(frame.outputs[0]);
+        let (Addresses { logits, labels, shares, losses, gradient }, mut args) = (find(frame), Args::new());
+        args.address(logits).address(labels).address(shares).address(losses);
         args.address(gradient).size(rows).size(classes).size(share_stride).float(op.smoothing);
         // SAFETY: the arguments match the kernel, and describe the frame's views.
         unsafe { stream.launch(kernel, grid, &args) }

@@ -8,8 +8,8 @@ mod cuda;
 use hotloop_hl::{Result, ensure};
 
 use crate::cuda::Compiler;
-use crate::op::expect_dense;
-use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
+use crate::op::{exactly, expect_dense};
+use crate::{Call, CpuPlan, CudaPlan, DType, Frame, Op, View, Views};
 
 /// From dense `[rows, classes]` logits and their [checked](crate::ops::indices::CheckIndices) labels, each row's f32 loss: NaN for a bad label.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,6 +18,36 @@ pub struct CrossEntropy {
     pub smoothing: f32,
     /// Whether a third input holds each loss's f32 gradient, and a second output gets the logits'.
     pub gradient: bool,
+}
+
+/// A [`CrossEntropy`] that writes its gradient over the logits, which are its last input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct InPlace(pub CrossEntropy);
+
+/// Those of the gradient and its shares are 0 if there is none.
+struct Addresses {
+    logits: usize,
+    labels: usize,
+    shares: usize,
+    losses: usize,
+    gradient: usize,
+}
+
+impl Addresses {
+    fn apart(&Frame { inputs, outputs, .. }: &Frame) -> Addresses {
+        let [shares, gradient] = [inputs.get(2), outputs.get(1)].map(|own| own.copied().unwrap_or(0));
+        Addresses { logits: inputs[0], labels: inputs[1], shares, losses: outputs[0], gradient }
+    }
+
+    fn in_place(&Frame { inputs, outputs, .. }: &Frame) -> Addresses {
+        Addresses {
+            logits: inputs[2],
+            labels: inputs[0],
+            shares: inputs[1],
+            losses: outputs[0],
+            gradient: inputs[2],
+        }
+    }
 }
 
 // SAFETY: the plans check each target before they read its logit, and write whole rows.
@@ -47,10 +77,37 @@ unsafe impl Op for CrossEntropy {
     }
 
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
-        cpu::plan(*self, call.inputs())
+        cpu::plan(*self, call.inputs(), Addresses::apart)
     }
 
     fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
-        cuda::plan(*self, call.inputs(), compiler)
+        cuda::plan(*self, call.inputs(), Addresses::apart, compiler)
+    }
+}
+
+fn logits_first(inputs: &[View]) -> Result<[View; 3]> {
+    exactly(inputs).map(|[labels, shares, logits]| [logits, labels, shares].map(View::clone))
+}
+
+// SAFETY: as above. A plan has read all that it needs of a row's other logits before it writes over one.
+unsafe impl Op for InPlace {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn outputs(&self, inputs: &[View]) -> Result<Views> {
+        Ok(self.0.outputs(&logits_first(inputs)?)?.into_iter().take(1).collect())
+    }
+
+    fn updates(&self) -> usize {
+        1
+    }
+
+    fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
+        cpu::plan(self.0, &logits_first(call.inputs())?, Addresses::in_place)
+    }
+
+    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        cuda::plan(self.0, &logits_first(call.inputs())?, Addresses::in_place, compiler)
     }
 }

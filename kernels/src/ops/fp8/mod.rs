@@ -2,8 +2,10 @@
 //!
 //! A matrix has one scale, which is a power of two. So scaling rounds nothing, and bf16 holds each scaled value exactly.
 
+mod expression;
 mod quantize;
 
+pub use expression::QuantizeExpression;
 use hotloop_hl::{Result, ensure, error};
 pub use quantize::Quantize;
 

@@ -1,10 +1,10 @@
 //! The casts before an fp8 matmul, whose operands must both lie along the inner axis.
 
-use hotloop_hl::cuda::Grid;
+use hotloop_hl::cuda::{Args, Grid};
 use hotloop_hl::{Result, ensure, error};
 
 use super::{Fp8, check_architecture};
-use crate::cpu::convert::Floats;
+use crate::cpu::convert::{Floats, round_bf16};
 use crate::cpu::{slice, slice_mut};
 use crate::cuda::{Compiler, Source, launch};
 use crate::{Call, CpuPlan, CudaPlan, DType, Op, View, Views};
@@ -14,8 +14,9 @@ const TILE: usize = 128;
 
 /// A matrix as codes, in one or both layouts.
 ///
-/// The inputs are a bf16 matrix and some f32 whose largest is its largest magnitude; the outputs are the codes, and last
-/// their f32 scale. Or the one input is codes already, and there is no scale.
+/// The inputs are a bf16 or f32 matrix and a tensor of f32 whose largest is its largest magnitude. Both are rounded to bf16
+/// first. The outputs are the codes, and last their f32 scale. If the second input is a scalar, it is that scale, and no output.
+/// Or the one input is codes already.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quantize {
     /// The codes' format.
@@ -31,6 +32,11 @@ impl Quantize {
         !matrix.is_empty()
             && (rows | columns).is_multiple_of(16)
             && (leading | matrix.offset()).is_multiple_of(8)
+    }
+
+    /// Of a call's `inputs`, the maxima from which it finds a scale.
+    pub fn maxima(inputs: &[View]) -> Option<&View> {
+        inputs.get(1).filter(|own| own.rank() > 0)
     }
 
     /// The addresses of the codes in each layout, or 0.
@@ -51,15 +57,13 @@ unsafe impl Op for Quantize {
         let (matrix, scale) = match inputs {
             [codes] if codes.dtype() == DType::U8 => (codes, None),
             [matrix, maxima]
-                if (matrix.dtype(), maxima.dtype()) == (DType::Bf16, DType::F32) && maxima.is_dense() =>
+                if matches!((matrix.dtype(), maxima.dtype()), (DType::Bf16 | DType::F32, DType::F32))
+                    && maxima.is_dense() =>
             {
-                (matrix, Some(View::dense(DType::F32, &[])))
+                (matrix, Self::maxima(inputs).map(|_| View::dense(DType::F32, &[])))
             }
             _ => {
-                return Err(error!(
-                    Invalid,
-                    "expected codes, or a bf16 matrix and its maxima, found {inputs:?}"
-                ));
+                return Err(error!(Invalid, "expected codes, or a matrix and its maxima, found {inputs:?}"));
             }
         };
         ensure!(Self::accepts(matrix), "{matrix:?} is not aligned to 16 rows and columns");
@@ -69,16 +73,27 @@ unsafe impl Op for Quantize {
     }
 
     fn prepare_cpu(&self, call: &Call) -> Result<CpuPlan> {
-        let (op, matrix, count) = (*self, &call.inputs()[0], call.inputs().get(1).map(View::len));
-        let ([rows, columns], leading) = (matrix.dims()?, matrix.strides()[0]);
+        self.cpu_plan(call.inputs())
+    }
+
+    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+        self.cuda_plan(Source::new(), call.inputs(), 1, Vec::new(), compiler)
+    }
+}
+
+impl Quantize {
+    pub(super) fn cpu_plan(&self, inputs: &[View]) -> Result<CpuPlan> {
+        let (op, matrix, count) = (*self, &inputs[0], Self::maxima(inputs).map(View::len));
+        let ([rows, columns], leading, dtype) = (matrix.dims()?, matrix.strides()[0], matrix.dtype());
         // SAFETY: the shape rule has checked each type and size, and no other task has these rows.
         Ok(CpuPlan::new(0, move |frame| unsafe {
             let scale = count.map(|count| {
                 let bits = slice::<f32>(frame.inputs[1], count).iter().map(|own| own.abs().to_bits());
-                let scale = op.format.scale_for(f32::from_bits(bits.max().unwrap_or(0)));
+                let scale = op.format.scale_for(round_bf16(f32::from_bits(bits.max().unwrap_or(0))));
                 slice_mut::<f32>(frame.outputs[frame.outputs.len() - 1], 1)[0] = scale;
                 scale
             });
+            let scale = scale.or_else(|| frame.inputs.get(1).map(|&given| slice::<f32>(given, 1)[0]));
             let [plain, transposed] = op.targets(frame.outputs);
             frame.for_ranges(rows, TILE, |range| {
                 let (mut spare, mut codes) = (vec![0.0; columns], Vec::with_capacity(range.len() * columns));
@@ -87,8 +102,8 @@ unsafe impl Op for Quantize {
                         codes.extend_from_slice(slice::<u8>(frame.inputs[0] + start, columns));
                         continue;
                     };
-                    let values = Floats::new(DType::Bf16, frame.inputs[0]).read(start, &mut spare);
-                    codes.extend(values.iter().map(|value| op.format.encode(value / scale)));
+                    let values = Floats::new(dtype, frame.inputs[0]).read(start, &mut spare);
+                    codes.extend(values.iter().map(|&value| op.format.encode(round_bf16(value) / scale)));
                 }
                 if op.layouts[0] {
                     slice_mut(plain + range.start * columns, codes.len()).copy_from_slice(&codes);
@@ -104,12 +119,22 @@ unsafe impl Op for Quantize {
         }))
     }
 
-    fn prepare_cuda(&self, call: &Call, compiler: &Compiler) -> Result<CudaPlan> {
+    /// If `source` defines an `EXPRESSION` with these `constants`, the frame has so many `matrices` in place of the first input.
+    pub(super) fn cuda_plan(
+        &self,
+        source: Source,
+        inputs: &[View],
+        matrices: usize,
+        constants: Vec<u64>,
+        compiler: &Compiler,
+    ) -> Result<CudaPlan> {
         check_architecture(compiler.target().architecture)?;
-        let (op, matrix, count) = (*self, &call.inputs()[0], call.inputs().get(1).map(View::len));
+        let (op, matrix, count) = (*self, &inputs[0], Self::maxima(inputs).map(View::len));
         let ([rows, columns], leading) = (matrix.dims()?, matrix.strides()[0]);
-        let source = Source::new()
+        let source = source
             .element("T", matrix.dtype())
+            .constant("MATRICES", matrices)
+            .constant("CONSTANTS", constants.len())
             .constant("TOP", self.format.top())
             .constant("PLAIN", self.layouts[0])
             .constant("TRANSPOSED", self.layouts[1])
@@ -120,16 +145,16 @@ unsafe impl Op for Quantize {
             [Grid::linear(1, 1024)?, Grid::linear(rows.div_ceil(TILE) * columns.div_ceil(TILE), 256)?];
         // SAFETY: the arguments match the kernels, and describe the frame's views.
         Ok(CudaPlan::new(0, move |stream, frame| unsafe {
-            let scale = count.map_or(0, |_| frame.outputs[frame.outputs.len() - 1]);
+            let mut scale = frame.inputs.get(matrices).copied().unwrap_or(0);
             if let Some(count) = count {
-                launch(stream, find, grids[0], &[&[frame.inputs[1], scale, count]])?;
+                let maxima = std::mem::replace(&mut scale, frame.outputs[frame.outputs.len() - 1]);
+                launch(stream, find, grids[0], &[&[maxima, scale, count]])?;
             }
-            launch(
-                stream,
-                cast,
-                grids[1],
-                &[&[frame.inputs[0], scale], &op.targets(frame.outputs), &[rows, columns, leading]],
-            )
+            let ([plain, transposed], mut args) = (op.targets(frame.outputs), Args::new());
+            let from = frame.inputs[..matrices].iter().map(|&address| address as u64);
+            args.words(Vec::from_iter(from.chain(constants.iter().copied()).chain([leading as u64])));
+            args.address(scale).address(plain).address(transposed).size(rows).size(columns);
+            stream.launch(cast, grids[1], &args)
         }))
     }
 }

@@ -5,7 +5,7 @@ use hotloop_hl::{Result, error};
 use super::{BAD_INDEX, position_bits};
 use crate::cpu::convert::Floats;
 use crate::cpu::{TASK, simd, slice, slice_mut};
-use crate::{Call, CpuPlan, DType, View};
+use crate::{Call, CpuPlan, View};
 
 /// Runs the `plan` of each table, which has `count` of the call's inputs. All run, and the first error is returned.
 pub(super) fn each_table(call: &Call, count: usize, plan: impl Fn(usize, &[View]) -> CpuPlan) -> CpuPlan {
@@ -83,11 +83,7 @@ pub(super) fn scatter_add(rows: usize, onto: bool, input: &View) -> CpuPlan {
         let keys = unsafe { slice::<usize>(frame.inputs[1], count) };
         let (values, out) = (
             Floats::new(dtype, frame.inputs[0]),
-            if onto {
-                Floats::new(DType::F32, frame.inputs[2])
-            } else {
-                Floats::new(dtype, frame.outputs[0])
-            },
+            Floats::new(dtype, if onto { frame.inputs[2] } else { frame.outputs[0] }),
         );
         frame.for_ranges(rows, TASK / width, |range| {
             let [first, end] =

@@ -39,7 +39,7 @@ pub struct SortIndices {
 pub struct ScatterAddRows {
     /// The rows of each output.
     pub rows: Vec<usize>,
-    /// For one table: whether the sums are added to a third input in place, an f32 matrix, and there is no output.
+    /// For one table: whether the sums are added to a third input of their type in place, and there is no output.
     pub onto: bool,
 }
 
@@ -157,7 +157,7 @@ unsafe impl Op for ScatterAddRows {
             );
             ensure!(u32::try_from(count).is_ok(), "{count} rows are too many to add");
             expect_dense(keys, DType::I64, &[count])?;
-            base.iter().try_for_each(|base| expect_dense(base, DType::F32, &[rows, width]))?;
+            base.iter().try_for_each(|base| expect_dense(base, dtype, &[rows, width]))?;
             outputs.extend((!self.onto).then_some(View::dense(dtype, &[rows, width])?));
         }
         Ok(outputs)
@@ -170,7 +170,7 @@ unsafe impl Op for ScatterAddRows {
     fn bytes(&self, call: &Call) -> u64 {
         let views = call.inputs()[..call.first_updated()].iter().chain(call.outputs());
         views.map(|view| view.distinct_bytes() as u64).sum::<u64>()
-            + if self.onto { 8 * self.flops(call) } else { 0 }
+            + if self.onto { 2 * call.inputs()[0].distinct_bytes() as u64 } else { 0 }
     }
 
     fn flops(&self, call: &Call) -> u64 {

@@ -1,7 +1,7 @@
 // Adds rows up by index. A key holds an index above a position, so sorted keys list each output row's terms together and in
 // order. They are cut into runs of RUN, and the rows that lie inside a run are stored. A run's first and last rows may go on in
 // its neighbours, so their two sums are terms of the next level, which is the same problem again. However often an index repeats,
-// no thread adds more than RUN terms. With ONTO, the output is f32 and is added to.
+// no thread adds more than RUN terms. With ONTO, the output is added to.
 
 // The rows whose loads are in flight at once.
 constexpr int BATCH = 8;
@@ -25,13 +25,11 @@ struct Job {
     INLINE void finish(u64 row, u64 column, f32 (&total)[V]) const {
         if (row >= rows) return;
         if constexpr (ONTO) {
-            f32 *to = (f32 *)out + row * width + column, old[V];
-            load(to, old);
+            f32 old[V];
+            load(out + row * width + column, old);
             UNROLL for (int i = 0; i < V; i++) total[i] += old[i];
-            store(to, total);
-        } else {
-            store(out + row * width + column, total);
         }
+        store(out + row * width + column, total);
     }
 };
 

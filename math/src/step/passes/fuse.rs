@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use hotloop_hl::Result;
 use hotloop_kernels::ops::elementwise::{Builder, Elementwise, Term, place};
+use hotloop_kernels::ops::fp8::Quantize;
 use hotloop_kernels::{Call, View, Views};
 
 use crate::step::list::{List, Node, ValueId, ValueIds};
@@ -25,7 +26,10 @@ pub(super) fn run(list: List, on_gpu: bool) -> Result<List> {
         !on_gpu || call.op_as::<Elementwise>().is_some_and(|op| op.keeps_order_on_gpu(call))
     };
     rewrite(list, |graph, mut node| {
-        if node.call.op_as::<Elementwise>().is_none() || is_widened_by_readers(graph, &node) {
+        if node.call.op_as::<Elementwise>().is_none()
+            || is_widened_by_readers(graph, &node)
+            || finds_maxima(graph, &node)
+        {
             return graph.keep(node);
         }
         // Earlier nodes have taken in their own operands already, so only this one's are looked at.
@@ -57,6 +61,12 @@ fn is_widened_by_readers(graph: &Rewriter, node: &Node) -> bool {
         && from.dtype().size() < to.dtype().size()
         && readers.len() > 1
         && readers.iter().all(is_expression)
+}
+
+/// Whether `node` finds the maxima for a cast to fp8, which has the matrix stored anyway.
+fn finds_maxima(graph: &Rewriter, node: &Node) -> bool {
+    let is_cast = |cast: &Node| cast.call.op_as::<Quantize>().is_some() && cast.inputs[0] != node.results[0];
+    graph.pending_uses(node.results[0]).any(|(_, reader)| is_cast(reader))
 }
 
 fn is_worth_it(writer: &Node, reader: &Node, readers: usize, on_gpu: bool) -> bool {

@@ -90,7 +90,7 @@ fn summaries_for(node: &Node) -> Vec<(Summary, usize, usize)> {
         // The first input is a factor.
         return (1..node.inputs.len()).map(|position| (Summary::Norms, position, position)).collect();
     }
-    let is_cast = node.call.op_as::<Quantize>().is_some() && node.inputs.len() == 2;
+    let is_cast = node.call.op_as::<Quantize>().is_some() && Quantize::maxima(node.call.inputs()).is_some();
     Vec::from_iter(is_cast.then_some((Summary::Maxima, 1, 0)))
 }
 

@@ -13,6 +13,7 @@ mod fp8;
 mod fuse;
 mod fuse_reductions;
 mod gemm;
+mod in_place;
 mod lm_head;
 mod loss;
 mod low_rank;
@@ -96,6 +97,8 @@ passes! {
     BatchLookups "batch-lookups",
     /// Makes [`checkpoint`](crate::checkpoint) save memory.
     Recompute "recompute",
+    /// Writes a cross-entropy's gradient over its logits.
+    InPlace "in-place",
     /// Adds each gradient to its bf16 sum as soon as it exists.
     Accumulate "accumulate",
     /// Starts each collective as soon as its gradients exist, and gathers sharded weights ahead of their use.
@@ -199,6 +202,7 @@ impl Passes<'_> {
                 Pass::BatchLookups => batch_lookups::run(list)?,
                 // After all that changes roundings, so that both ways through a checkpoint give the same bits.
                 Pass::Recompute if has_any(|own| own.checkpoint.is_some()) => recompute::run(list)?,
+                Pass::InPlace => in_place::run(list)?,
                 Pass::Accumulate => accumulate::run(list),
                 // Last, since the others move work to its readers.
                 Pass::Overlap if has_any(|own| own.phase == Phase::Collective) => overlap::run(list),

@@ -1,15 +1,19 @@
 //! Adds an embedding's gradient onto the other gradient of its table, as a tied LM head gives one. Only the rows that were
-//! looked up are then touched, and the head's matmul can store the f32 matrix that they are added to.
+//! looked up are then touched. The sum is rounded to the two gradients' type, as any other weight's gradient is.
 
 use hotloop_hl::Result;
-use hotloop_kernels::DType;
+use hotloop_kernels::ops::collective::Pack;
 use hotloop_kernels::ops::elementwise::Elementwise;
 use hotloop_kernels::ops::gather::ScatterAddRows;
 use hotloop_kernels::ops::matmul::Matmul;
+use hotloop_kernels::ops::update::{Accumulate, CheckUpdate, Clip, Update};
+use hotloop_kernels::{DType, View};
+use rustc_hash::FxHashMap;
 
 use super::matmul_sums::is_addition;
 use crate::step::list::{List, Node, Operand};
 use crate::step::regroup::{Regrouping, regroup};
+use crate::step::rewrite::rewrite;
 
 pub(super) fn run(list: List) -> Result<List> {
     let is_sparse = |node: &Node| {
@@ -17,24 +21,44 @@ pub(super) fn run(list: List) -> Result<List> {
             .op_as::<ScatterAddRows>()
             .is_some_and(|op| op.rows[0] >= 2 * node.call.inputs()[0].shape()[0])
     };
-    regroup(list, is_sparse, |graph, scatter| {
+    // For each f32 sum, the value that it widens.
+    let mut narrow = FxHashMap::default();
+    let list = regroup(list, is_sparse, |graph, scatter| {
         let Some([matmul, addition]) = find(graph, scatter) else { return Ok(()) };
-        let ([first, second], sum) =
-            ([matmul, scatter].map(|own| graph.node(own).clone()), graph.node(addition).results[0]);
-        let (mut base, table) = (None, &second.call.outputs()[0]);
-        graph.join(&[matmul], |to| {
-            to.list.nodes.push(first.clone());
-            let narrow = Operand { value: first.results[0], view: table.clone() };
-            base = to
-                .push(Elementwise::cast("cast", table.shape(), table.dtype(), DType::F32), vec![narrow])?
-                .pop();
-            Ok(())
-        })?;
-        let op = ScatterAddRows { rows: vec![table.shape()[0]], onto: true };
+        let (node, sum) = (graph.node(scatter).clone(), graph.node(addition).results[0]);
+        let base = Operand { value: graph.node(matmul).results[0], view: node.call.outputs()[0].clone() };
         graph.join(&[scatter, addition], |to| {
-            to.push_into(op, second.operands().into_iter().chain(base).collect(), &[sum])
+            let (op, own) =
+                (ScatterAddRows { rows: vec![base.view.shape()[0]], onto: true }, to.fresh(&base.view));
+            to.push_into(op, node.operands().into_iter().chain([base]).collect(), &[own.value])?;
+            narrow.insert(sum, (own.value, own.view.dtype()));
+            let widen = Elementwise::cast("cast", own.view.shape(), own.view.dtype(), DType::F32);
+            to.push_into(widen, vec![own], &[sum])
         })
+    })?;
+    if narrow.is_empty() {
+        return Ok(list);
+    }
+    rewrite(list, |graph, node| {
+        if !reads_gradients(&node) || !node.inputs.iter().any(|value| narrow.contains_key(value)) {
+            return graph.keep(node);
+        }
+        let narrowed = |Operand { value, view }| {
+            let Some(&(value, dtype)) = narrow.get(&value) else { return Ok(Operand { value, view }) };
+            Ok(Operand { value, view: View::strided(dtype, view.shape(), view.strides(), view.offset())? })
+        };
+        let operands = node.operands().into_iter().map(narrowed).collect::<Result<_>>()?;
+        graph.emit(&node).repeat_into(operands, &node.results)
     })
+}
+
+/// Whether it is one of the optimizer's operations, which take gradients of any float type.
+fn reads_gradients(Node { call, .. }: &Node) -> bool {
+    call.op_as::<Clip>().is_some()
+        || call.op_as::<CheckUpdate>().is_some()
+        || call.op_as::<Update>().is_some()
+        || call.op_as::<Accumulate>().is_some()
+        || call.op_as::<Pack>().is_some()
 }
 
 /// The matmul whose result is added to the scatter's in f32, and that addition, if nothing else reads the two.

@@ -134,7 +134,7 @@ pub(super) fn plan(
     let generated = String::from_iter(generated.map(|(number, own)| generate(own, number, &mut params)));
     let source = definitions(segments, layout, tiling, is_direct).constant("WORDS", params.len);
     let source = source
-        .text(include_str!("functions.cuh"))
+        .text(super::SHORT_FUNCTIONS)
         .text(include_str!("schedule.cuh"))
         .text(include_str!("scales.cuh"))
         .text(include_str!("epilogue.cuh"))

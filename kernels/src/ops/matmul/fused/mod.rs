@@ -21,6 +21,9 @@ use crate::ops::elementwise::fused::SumParts;
 use crate::ops::elementwise::place;
 use crate::{Call, CpuPlan, CudaPlan, Op, View, Views};
 
+/// CUDA source that makes an expression's functions those of an epilogue.
+pub(crate) const SHORT_FUNCTIONS: &str = include_str!("functions.cuh");
+
 /// How an output stands for a segment's result.
 pub enum Output {
     /// It is the result, as `[1, rows, columns]`.
