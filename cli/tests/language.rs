@@ -257,7 +257,7 @@ fn a_run_ends_within_the_memory_limit_that_its_error_names() {
         ("train --device cpu --model cnn --steps 30".to_owned(), "of activations"),
     ] {
         let (mut limit, mut logs) =
-            (if train.contains("cnn") { "0.002" } else { "0.00027" }.to_owned(), String::new());
+            (if train.contains("cnn") { "0.002" } else { "0.00024" }.to_owned(), String::new());
         // An error can count only the step that is being recorded.
         let has_ended = (0..3).any(|_| {
             let output = command(folder.path(), &format!("{train} --memory {limit}")).output().unwrap();

@@ -12,6 +12,8 @@ use crate::{DType, Tensor, View};
 const BREAK_EVEN: f64 = 800.0;
 /// Below this product, the casts' launches cost more than is gained.
 const SMALLEST: f64 = (1u64 << 34) as f64;
+/// A layer with so many outputs is taken for an LM head, which stays in bf16.
+const VOCABULARY: usize = 30_000;
 
 /// Whether a matmul of so many rows, inputs and outputs is faster in fp8. One whose input `is_cast` already has less to pay for.
 pub(crate) fn gains(sizes: [usize; 3], is_cast: bool) -> bool {
@@ -24,7 +26,10 @@ pub(crate) fn gains(sizes: [usize; 3], is_cast: bool) -> bool {
 pub fn takes(input: &Tensor, shape: &[usize]) -> bool {
     let &[outputs, inputs] = shape else { return false };
     let sizes = [input.len() / inputs.max(1), inputs, outputs];
-    is_recording() && gains(sizes, false) && sizes.iter().all(|size| size.is_multiple_of(16))
+    is_recording()
+        && outputs < VOCABULARY
+        && gains(sizes, false)
+        && sizes.iter().all(|size| size.is_multiple_of(16))
 }
 
 /// Fails for a GPU that has no fp8 matmul. A CPU emulates one.

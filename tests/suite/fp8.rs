@@ -82,14 +82,21 @@ fn gated<'a>([multiprocessors, width, parts]: [usize; 3]) -> Step<'a, 8, [Tensor
     with_all_passes(step).force_fp8().force_gemm(multiprocessors, Some([width, parts]))
 }
 
-/// A gated pair, perhaps a norm, and a layer. Gives that layer's input and its weight's gradient, the first input's, and the result.
+/// A gated pair, perhaps a residual and a norm, and a layer. Gives that layer's input and its weight's gradient, the first input's, and the result.
 fn gated_backward<'a>(has_norm: bool) -> Step<'a, 4, [Tensor; 4]> {
     let step = Step::new(move |[x, gate, up, down]| {
         let (x, down, _modes) = (x.tracked()?, down.tracked()?, Modes::current().with_fp8(true).enter());
         let hidden = x.linear(gate, None)?.gelu()?.mul(x.linear(up, None)?)?;
         let vectors = [up.index(1, 0)?, gate.index(1, 0)?];
-        let hidden =
-            if has_norm { hidden.layer_norm(Some(&vectors[0]), Some(&vectors[1]), 1e-5)? } else { hidden };
+        let hidden = if has_norm {
+            hidden.add(x.linear(gate, None)?.tanh()?.detach())?.layer_norm(
+                Some(&vectors[0]),
+                Some(&vectors[1]),
+                1e-5,
+            )?
+        } else {
+            hidden
+        };
         let y = hidden.linear(&down, None)?;
         let gradients = y.mul(x.detach())?.sum()?.backward()?;
         Ok([hidden, gradients.of(&down)?.clone(), gradients.of(&x)?.clone(), y])

@@ -45,10 +45,12 @@ pub enum Payload {
         /// Whether a backward pass reads them too.
         is_read_again: bool,
     },
-    /// A bucket of the gradients of these sharded tensors; or with none, the factors of the buckets that follow.
+    /// A bucket of the gradients of these sharded tensors.
     ShardedGradients(Vec<u64>),
     /// A bucket of gradients that every rank gets whole.
     WholeGradients,
+    /// What the ranks' gradients in the buckets that follow are multiplied by.
+    Factors,
 }
 
 impl Payload {
@@ -57,7 +59,7 @@ impl Payload {
         let tensors = match self {
             Payload::Weights { tensor, .. } => std::slice::from_ref(tensor),
             Payload::ShardedGradients(tensors) => tensors,
-            Payload::Other | Payload::WholeGradients => return 0,
+            Payload::Other | Payload::WholeGradients | Payload::Factors => return 0,
         };
         BuildHasherDefault::<DefaultHasher>::new().hash_one(tensors)
     }

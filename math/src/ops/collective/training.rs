@@ -30,8 +30,7 @@ impl GradientSum {
             return Ok(GradientSum { before: factor.detach(), after: None });
         }
         let (before, _phase) = (factor.full_like(1)?, Phase::Collective.enter());
-        let after =
-            run_with(Payload::ShardedGradients(Vec::new()), Collective::AllGather, factor, DType::F32)?;
+        let after = run_with(Payload::Factors, Collective::AllGather, factor, DType::F32)?;
         Ok(GradientSum { before, after: Some(after) })
     }
 

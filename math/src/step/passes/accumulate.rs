@@ -20,6 +20,7 @@ pub(super) fn run(list: List) -> List {
     for (index, node) in list.nodes.iter().enumerate().rev() {
         // A part is admitted only after all checks for bad data, so those of the backward pass go as early as they can.
         let is_check = node.call.op().can_fault() && !node.call.op().has_effects();
+        leads[index] |= node.payload() == Some(&Payload::Factors);
         leads[index] |= is_check && is_awaited && node.region.phase == Phase::Backward;
         let is_leading = leads[index];
         is_awaited |= is_leading && is_check;

@@ -6,6 +6,9 @@ use hotloop_kernels::ops::cross_entropy::{CrossEntropy, InPlace};
 use crate::step::list::{List, Node};
 use crate::step::rewrite::rewrite;
 
+/// A gradient that waits for more nodes than this stays a plain result, which `fit` can drop and compute again.
+const LONGEST_WAIT: usize = 8;
+
 fn with_gradient(node: &Node) -> Option<CrossEntropy> {
     node.call.op_as::<CrossEntropy>().copied().filter(|op| op.gradient)
 }
@@ -18,7 +21,8 @@ pub(super) fn run(list: List) -> Result<List> {
         let Some(op) = with_gradient(&node) else { return graph.keep(node) };
         let (logits, view) = (node.inputs[0], &node.call.inputs()[0]);
         let is_whole = view.offset() == 0 && graph.list().values[logits].len == view.byte_end();
-        if !is_whole || graph.uses(logits).len() > 1 || graph.writer(logits).is_none() {
+        let is_soon = matches!((graph.uses(logits), graph.uses(node.results[1])), ([own], [next, ..]) if next - own <= LONGEST_WAIT);
+        if !is_whole || !is_soon || graph.writer(logits).is_none() {
             return graph.keep(node);
         }
         let mut operands = node.operands();

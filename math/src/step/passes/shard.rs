@@ -65,7 +65,9 @@ impl Asked {
                 members.min().map_or(usize::MAX, |earliest| earliest.saturating_sub(AHEAD))
             }
             // The backward pass itself may need these.
-            Some(Payload::Other) if matches!(node.region.phase, Phase::Backward | Phase::Collective) => {
+            Some(Payload::Other | Payload::Factors)
+                if matches!(node.region.phase, Phase::Backward | Phase::Collective) =>
+            {
                 usize::MAX
             }
             _ => 0,

@@ -130,7 +130,7 @@ fn activation(
     saved: &FxHashSet<ValueId>,
 ) -> Option<(Vec<Operand>, Option<Elementwise>)> {
     let (builder, shape) = (Builder::new(), matrix.view.shape());
-    let mut chain = Chain { graph, builder: &builder, shape, inputs: Vec::new() };
+    let mut chain = Chain { graph, builder: &builder, shape, saved, inputs: Vec::new() };
     let result = chain.term(matrix, LONGEST_CHAIN)?;
     let matrices = Vec::from_iter(chain.inputs.iter().filter(|(_, view)| view.is_dense()));
     let lasts = |(value, view): &&Stored| view.dtype() == DType::Bf16 && saved.contains(value);
@@ -144,13 +144,19 @@ struct Chain<'a> {
     graph: &'a Rewriter,
     builder: &'a Builder,
     shape: &'a [usize],
+    saved: &'a FxHashSet<ValueId>,
     inputs: Vec<Stored>,
 }
 
 impl<'a> Chain<'a> {
     fn term(&mut self, operand: &Operand, depth: usize) -> Option<Term<'a>> {
         let view = self.as_matrix(&operand.view)?;
-        let Some(node) = self.map(operand.value).filter(|_| view.is_dense() && depth > 0) else {
+        // A gate's activation is saved only until the pass `activations`, so that is passed through too.
+        let is_gate = |node: &Node| matches!(node.inputs[..], [input] if self.saved.contains(&input));
+        let goes_on = |node: &Node| {
+            view.is_dense() && depth > 0 && (!self.saved.contains(&operand.value) || is_gate(node))
+        };
+        let Some(node) = self.map(operand.value).filter(goes_on) else {
             return Some(
                 self.builder.input(place(&mut self.inputs, (operand.value, view)), operand.view.dtype()),
             );
