@@ -6,7 +6,7 @@
 #   check.sh racecheck  those that use Hotloop's own kernels, under its race detector
 #   check.sh runtime    the C and C++ tests and the checks of `doctor`; needs cmake and nvcc
 #   check.sh saving     a run that is killed 50 times, and what a checkpoint of gpt2 costs
-#   check.sh endurance  200,000 steps of mlp, a tuning run, and 1,000 rounds of making and dropping workers; needs the GPU to itself
+#   check.sh endurance  200,000 steps of mlp, a tuning run, and 6,000 rounds of making and dropping workers; needs the GPU to itself
 #   check.sh profile    the profiler on gpt2, against events and ncu
 #   check.sh parallel   two ranks on one GPU, as threads and as processes; needs torchrun and mpirun
 #   check.sh sparse [T] 2:4 sparse matmuls beside PyTorch and the bare library; with a text, gpt-mini --sparse too
@@ -50,7 +50,7 @@ memcheck)
 racecheck)
     # This tool reports races in cuBLASLt's kernels, and a filter on kernel names makes those fault. So it checks them
     # all, and its report is filtered.
-    gpu_tests | grep '::a_16_bit_layer_repeats\|^ops::\|^optim::\|^gemm::\(each\|random\)\|^fp8::\(our\|a_layer\)\|^passes::\(training\|many\)\|^programs::first' |
+    gpu_tests | grep '::a_16_bit_layer_repeats\|^ops::\|^optim::\|^gemm::\(each\|random\)\|^fp8::\(our\|a_layer\|an_act\)\|^passes::\(training\|many\|a_cross\|a_tied\)\|^programs::first' |
         awk '!/^ops::attention/ || /::everything/' | grep -v '_alone$\|billion\|many_rows\|^ops::\(conv\|matmul\|recurrent\)' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool racecheck --print-limit 0 | tee races.log
     grep -q 'RACECHECK SUMMARY' races.log

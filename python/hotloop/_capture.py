@@ -24,6 +24,8 @@ TRACING = threading.RLock()
 MOST_CACHED = 20_000
 # Without these, PyTorch's own kernels give a result's strides, on any machine.
 BACKENDS = torch.backends.mkldnn, torch.backends.nnpack, torch.backends.cudnn
+# Made once, since PyTorch keeps a context variable of each patch for good.
+WITHOUT_ADDRESSES = config.patch(fake_tensor_allow_unsafe_data_ptr_access=False)
 
 
 class Stop(BaseException):
@@ -44,7 +46,7 @@ def capture(run: Callable[[], None]) -> None:
             stack.callback(backend.set_flags, *backend.set_flags(False))
         # A size that depends on data becomes a symbol, so that the trace can go on and find more. Code that takes an address,
         # for a kernel that the graph would miss, gets an error.
-        with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        with WITHOUT_ADDRESSES:
             fake = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, export=True)
         # The loss function may leave gradients turned off.
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())

@@ -101,7 +101,7 @@ fn steps_leave_memory_flat_on_a_gpu() -> Outcome {
 #[test]
 #[ignore = "needs an NVIDIA GPU to itself"]
 fn workers_that_come_and_go_leave_memory_flat_on_a_gpu() -> Outcome {
-    rounds(Device::Cuda(0), false, [100, 1000])
+    rounds(Device::Cuda(0), false, [100, 6000])
 }
 
 #[test]
