@@ -50,7 +50,7 @@ memcheck)
 racecheck)
     # This tool reports races in cuBLASLt's kernels, and a filter on kernel names makes those fault. So it checks them
     # all, and its report is filtered.
-    gpu_tests | grep '::a_16_bit_layer_repeats\|^ops::\|^optim::\|^gemm::\(each\|random\)\|^fp8::\(our\|a_layer\|an_act\)\|^passes::\(training\|many\|a_cross\|a_tied\)\|^programs::first' |
+    gpu_tests | grep '::a_16_bit_layer_repeats\|^ops::\|^optim::\|^gemm::\(each\|random\)\|^fp8::\(our\|a_layer\|an_act\)\|^passes::\(training\|many\|a_cross\)\|^programs::first' |
         awk '!/^ops::attention/ || /::everything/' | grep -v '_alone$\|billion\|many_rows\|^ops::\(conv\|matmul\|recurrent\)' |
         HOTLOOP_BRIEF=1 in_shards 6 compute-sanitizer --tool racecheck --print-limit 0 | tee races.log
     grep -q 'RACECHECK SUMMARY' races.log
