@@ -157,6 +157,6 @@ def test_operator(name, dtype):
             # A mean over no labels.
             results = [own.nan_to_num(0) for own in results]
         # A step's results are all on its device.
-        assert_close(ours, results, check_device=False, **options)
+        assert_close(ours, [own.to(device) for own in results], **options)
         # The first velocity is the gradient.
         assert_close([state[param].get("momentum_buffer", torch.zeros_like(param)) for param in own.params], gradients, **options)
