@@ -4,10 +4,9 @@ It goes round more shapes than a step keeps, so that each call traces, compiles 
 """
 
 import argparse
+import ctypes
 import gc
-import itertools
 import resource
-import statistics
 from pathlib import Path
 
 import torch
@@ -17,13 +16,15 @@ from torch.nn import functional
 import hotloop
 
 SHAPES = 270
-# The MiB by which the resident size may grow in the median round. A thread that starts late raises it once.
-SLACK = 0.5
+# The MiB by which the host's and the GPU's memory may grow after the warm-up.
+SLACK = 8, 0
 
 
 def used(device: str) -> tuple[float, float]:
     """The resident size and the GPU's memory in use, in MiB."""
     gc.collect()
+    # On a CPU, the free space that `malloc` keeps varies by 20 MiB.
+    ctypes.CDLL(None).malloc_trim(0)
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     free, total = torch.cuda.mem_get_info() if device == "cuda" else (0, 0)
     return pages * resource.getpagesize() / 2**20, (total - free) / 2**20
@@ -43,9 +44,7 @@ def main() -> None:
         step.synchronize()
         levels.append(used(device))
         print(f"round {number + 1}: {levels[-1][0]:.1f} MiB resident, {levels[-1][1]:.0f} MiB on the GPU", flush=True)
-    resident, on_gpu = zip(*levels[1:], strict=True)
-    growth = statistics.median(after - before for before, after in itertools.pairwise(resident))
-    raise SystemExit(growth > SLACK or on_gpu[-1] > on_gpu[0])
+    raise SystemExit(any(last - first > slack for first, last, slack in zip(levels[1], levels[-1], SLACK, strict=True)))
 
 
 if __name__ == "__main__":
