@@ -6,7 +6,7 @@ use std::path::Path;
 use hotloop::{DType, Result};
 
 use crate::adapter::{Adapter, MATRICES};
-use crate::decoder::paths;
+use crate::decoder::{self, paths};
 use crate::published::{self, Published, is_transposed};
 use crate::{Config, Folder};
 
@@ -18,6 +18,9 @@ pub fn merge(model: &Folder, adapter: &Folder, out: impl AsRef<Path>, dtype: DTy
     let (out, config, adapter) = (out.as_ref(), Config::read(model)?, Adapter::open(adapter)?);
     Folder::check_vacant(out)?;
     let stored = Published::open(model, &config)?;
+    let parameters = decoder::shapes(&config)?;
+    parameters.iter().try_for_each(|(name, shape)| stored.find(name, shape).map(drop))?;
+    stored.check_all_used(parameters.iter().map(|(name, _)| name.as_str()))?;
     // The adapted layers, by the stored names of their weights.
     let mut layers = HashMap::new();
     for path in adapter.paths().filter(|path| path.starts_with(paths(config.family)[1])) {

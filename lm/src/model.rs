@@ -118,14 +118,8 @@ impl ModelBuilder {
             Some(stored) => params.starting_from(move |name, shape| stored.read(name, shape)),
             None => params.clone(),
         };
-        let mut parts = Parts {
-            config: &config,
-            matrices,
-            rest,
-            adapter: adapter.as_ref().map(|adapter| (adapter, for_adapter)),
-            weights: Vec::new(),
-            adapted: Vec::new(),
-        };
+        let mut parts = Parts::new(&config, matrices, rest);
+        parts.adapter = adapter.as_ref().map(|adapter| (adapter, for_adapter));
         let decoder = Decoder::new(&mut parts, self.recompute)?;
         let Parts { weights, adapted, .. } = parts;
         stored

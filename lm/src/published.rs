@@ -50,9 +50,12 @@ impl Published {
         [Some(name), short, twin].into_iter().flatten().find(|name| self.files.shape(name).is_some())
     }
 
-    /// The values of the tensor that is `stored` under this name, times any scales that it has.
+    /// The floats that are `stored` under this name, times any scales that they have.
     pub fn values(&self, stored: &str) -> Result<Tensor> {
         let tensor = self.files.read(stored)?;
+        if !tensor.dtype().is_float() {
+            return Err(self.misfit(format!("{stored} holds {}, not floats", tensor.dtype())));
+        }
         let (Some(layout), source) = (self.scales, self.files.source()) else { return Ok(tensor) };
         let names = fp8::SUFFIXES.map(|suffix| format!("{stored}{suffix}"));
         let name = match &Vec::from_iter(names.iter().filter(|name| self.files.shape(name).is_some()))[..] {
@@ -67,25 +70,29 @@ impl Published {
             }
         };
         let scales = self.files.read(name)?;
-        let are_floats = tensor.dtype().is_float() && scales.dtype().is_float();
-        let weights = are_floats.then(|| layout.apply(&tensor, &scales)).transpose()?.flatten();
+        let weights =
+            scales.dtype().is_float().then(|| layout.apply(&tensor, &scales)).transpose()?.flatten();
         weights.ok_or_else(|| error!(Data, "{source}: {name}, {scales:?}, does not fit {stored}, {tensor:?}"))
+    }
+
+    /// The stored name of the parameter `name`, if that tensor has the parameter's `shape`.
+    pub fn find<'a>(&'a self, name: &'a str, shape: &[usize]) -> Result<&'a str> {
+        let stored = self.stored_name(name).ok_or_else(|| self.misfit(format!("{name} is missing")))?;
+        let wanted = if is_transposed(self.family, name, shape) { &[shape[1], shape[0]] } else { shape };
+        match self.files.shape(stored).filter(|found| *found != wanted) {
+            Some(found) => Err(self.misfit(format!("{stored} has shape {found:?}, not {wanted:?}"))),
+            None => Ok(stored),
+        }
+    }
+
+    fn misfit(&self, problem: String) -> hotloop::Error {
+        error!(Data, "{}: the weights do not fit config.json: {problem}", self.files.source())
     }
 
     /// The value of the parameter `name`, which has `shape`.
     pub fn read(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let (source, is_transposed) = (self.files.source(), is_transposed(self.family, name, shape));
-        let misfit = |problem| error!(Data, "{source}: the weights do not fit config.json: {problem}");
-        let stored = self.stored_name(name).ok_or_else(|| misfit(format!("{name} is missing")))?;
-        let wanted = if is_transposed { vec![shape[1], shape[0]] } else { shape.to_vec() };
-        let tensor = self.values(stored)?;
-        if tensor.shape() != wanted || !tensor.dtype().is_float() {
-            let (dtype, shape) = (tensor.dtype(), tensor.shape());
-            return Err(misfit(format!(
-                "{stored} is {dtype} of shape {shape:?}, not floats of shape {wanted:?}"
-            )));
-        }
-        if is_transposed { tensor.t()?.contiguous() } else { Ok(tensor) }
+        let tensor = self.values(self.find(name, shape)?)?;
+        if is_transposed(self.family, name, shape) { tensor.t()?.contiguous() } else { Ok(tensor) }
     }
 
     /// Fails if a stored tensor is not among the `parameters`.
@@ -108,11 +115,7 @@ impl Published {
         }
         let extra = Vec::from_iter(self.tensors().map(|(name, _)| name).filter(|name| !used.contains(*name)));
         if !extra.is_empty() {
-            return Err(error!(
-                Data,
-                "{source}: the weights do not fit config.json: it has no place for {}",
-                listed(extra)
-            ));
+            return Err(self.misfit(format!("it has no place for {}", listed(extra))));
         }
         Ok(())
     }

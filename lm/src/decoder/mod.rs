@@ -5,13 +5,17 @@ mod block;
 mod cache;
 mod parts;
 
+use std::collections::HashMap;
+
 use block::Block;
 pub use cache::LayerCache;
-use hotloop::{DType, Dropout, Embedding, Linear, Result, Rotary, Tensor, bf16, checkpoint};
+use hotloop::{
+    DType, Dropout, Embedding, Linear, Param, Params, Precision, Result, Rotary, Tensor, bf16, checkpoint,
+};
 use parts::Norm;
 pub use parts::Parts;
 
-use crate::config::Family;
+use crate::config::{Config, Family};
 
 pub const HEAD: &str = "lm_head";
 
@@ -43,6 +47,21 @@ pub fn paths(family: Family) -> [&'static str; 3] {
         Family::Gpt2 => ["transformer.wte", "transformer.h", "transformer.ln_f"],
         _ => ["model.embed_tokens", "model.layers", "model.norm"],
     }
+}
+
+/// The names and shapes of the parameters that `config` gives a model, a tied one once. It takes no memory for them.
+pub fn shapes(config: &Config) -> Result<Vec<(String, Vec<usize>)>> {
+    let params = Params::new(Precision::F32).starting_from(|_, shape| Tensor::zeros(shape, DType::F32));
+    let mut parts = Parts { outline: Some(HashMap::new()), ..Parts::new(config, params.clone(), params) };
+    Decoder::new(&mut parts, false)?;
+    let outline = parts.outline.unwrap_or_default();
+    let shaped = |(name, param): (String, Param)| {
+        let (path, _) = name.rsplit_once('.').expect("a layer's path and a parameter's name");
+        // A bias is as long as its weight's first axis.
+        let shape = outline[path][..param.shape().len()].to_vec();
+        (name, shape)
+    };
+    Ok(parts.weights.into_iter().map(shaped).collect())
 }
 
 pub struct Decoder {

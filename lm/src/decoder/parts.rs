@@ -1,5 +1,7 @@
 //! The layers that a decoder is put together from, each as its architecture has it.
 
+use std::collections::HashMap;
+
 use hotloop::{DType, Dropout, Embedding, LayerNorm, Linear, Lora, Param, Params, Result, RmsNorm, Tensor};
 
 use crate::adapter::Adapter;
@@ -56,16 +58,39 @@ pub struct Parts<'a> {
     pub weights: Vec<(String, Param)>,
     /// The adapter's.
     pub adapted: Vec<(String, Param)>,
+    /// If there is one, each layer is made with sizes of 1, and this gets its weight's real shape by its path.
+    pub outline: Option<HashMap<String, Vec<usize>>>,
 }
 
-impl Parts<'_> {
+impl<'a> Parts<'a> {
+    /// With no adapter.
+    pub fn new(config: &'a Config, matrices: Params, rest: Params) -> Self {
+        Parts {
+            config,
+            matrices,
+            rest,
+            adapter: None,
+            weights: Vec::new(),
+            adapted: Vec::new(),
+            outline: None,
+        }
+    }
+
+    /// The sizes to make the layer at `path` with, whose weight has `shape`.
+    fn sizes<const N: usize>(&mut self, path: &str, shape: [usize; N]) -> [usize; N] {
+        let Some(outline) = &mut self.outline else { return shape };
+        outline.insert(path.to_owned(), shape.to_vec());
+        [1; N]
+    }
+
     fn note(&mut self, path: &str, weight: &Param, bias: Option<&Param>) {
         self.weights.push((format!("{path}.weight"), weight.clone()));
         self.weights.extend(bias.map(|bias| (format!("{path}.bias"), bias.clone())));
     }
 
     pub fn embedding(&mut self, path: &str, count: usize) -> Result<Embedding> {
-        let layer = Embedding::new(self.rest.at(path), count, self.config.width)?;
+        let [count, width] = self.sizes(path, [count, self.config.width]);
+        let layer = Embedding::new(self.rest.at(path), count, width)?;
         self.note(path, layer.weight(), None);
         Ok(layer)
     }
@@ -74,7 +99,8 @@ impl Parts<'_> {
         if self.config.is_tied {
             return Linear::tied(self.rest.at(path), tokens.weight());
         }
-        let layer = Linear::without_bias(self.rest.at(path), self.config.width, self.config.vocabulary)?;
+        let [outputs, inputs] = self.sizes(path, [self.config.vocabulary, self.config.width]);
+        let layer = Linear::without_bias(self.rest.at(path), inputs, outputs)?;
         self.note(path, layer.weight(), None);
         Ok(layer)
     }
@@ -86,6 +112,7 @@ impl Parts<'_> {
         outputs: usize,
         has_bias: bool,
     ) -> Result<Projection> {
+        let [outputs, inputs] = self.sizes(path, [outputs, inputs]);
         let new = if has_bias { Linear::new } else { Linear::without_bias };
         let layer = new(self.matrices.at(path), inputs, outputs)?;
         self.note(path, layer.weight(), layer.bias());
@@ -102,7 +129,7 @@ impl Parts<'_> {
     }
 
     pub fn norm(&mut self, path: &str, width: usize) -> Result<Norm> {
-        let (params, epsilon) = (self.rest.at(path), self.config.epsilon);
+        let (params, epsilon, [width]) = (self.rest.at(path), self.config.epsilon, self.sizes(path, [width]));
         if self.config.family == Family::Gpt2 {
             let norm = LayerNorm::new(params, width)?.epsilon(epsilon);
             self.note(path, norm.weight(), Some(norm.bias()));

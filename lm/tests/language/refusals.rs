@@ -11,6 +11,7 @@ use crate::support::{Outcome, assert_fails, built, edited, fixture, tiny, with_w
 
 #[test]
 fn a_config_that_is_not_implemented_or_does_not_fit_is_refused_by_name() -> Outcome {
+    let (out, adapter) = (tempdir()?, Folder::find(fixture("adapter"))?);
     for (keys, reason) in [
         (json!({"model_type": "mixtral"}), "model_type is \"mixtral\", which Hotloop does not implement"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
@@ -27,11 +28,16 @@ fn a_config_that_is_not_implemented_or_does_not_fit_is_refused_by_name() -> Outc
         (json!({"hidden_size": "32"}), "hidden_size: invalid type"),
         (json!({"num_hidden_layers": 3}), "model.layers.2.input_layernorm.weight is missing"),
         (json!({"num_hidden_layers": 1}), "no place for model.layers.1.input_layernorm.weight"),
-        (json!({"intermediate_size": 1u64 << 40}), "gate_proj.weight is bf16 of shape [48, 32]"),
+        (
+            json!({"intermediate_size": 1u64 << 40}),
+            "gate_proj.weight has shape [48, 32], not [1099511627776, 32]",
+        ),
         (json!({"tie_word_embeddings": false}), "lm_head.weight is missing"),
     ] {
         let (_copy, folder) = edited("model", "config.json", keys)?;
         assert_fails(built(Model::open(&folder)), &[reason]);
+        assert_fails(merge(&folder, &adapter, out.path(), DType::F32), &[reason]);
+        assert_eq!(out.path().read_dir()?.count(), 0);
     }
     let (_copy, folder) = edited("model", "config.json", json!({"logit_scale": 2}))?;
     assert!(with_warnings(|| built(Model::open(&folder)))?.1.contains("has no use for logit_scale"));
