@@ -215,6 +215,12 @@ impl View {
         Self::ordered(dtype, &self.shape, self.order().into_iter())
     }
 
+    /// The same positions, in a buffer whose elements are of another type.
+    #[doc(hidden)]
+    pub fn with_dtype(&self, dtype: DType) -> Result<View> {
+        View::strided(dtype, &self.shape, &self.strides, self.offset)
+    }
+
     /// The same elements in row-major order under a new shape, if that needs no copy.
     pub fn reshape(&self, shape: &[usize]) -> Result<Option<View>> {
         let mut view = View::dense(self.dtype, shape)?;

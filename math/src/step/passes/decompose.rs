@@ -10,7 +10,7 @@ use hotloop_kernels::ops::pool::Pool;
 use hotloop_kernels::{DType, Dims, View};
 use rustc_hash::FxHashMap;
 
-use crate::step::list::{Emitter, List, Node, Operand};
+use crate::step::list::{Emitter, List, Node, Operand, ValueId};
 use crate::step::rewrite::rewrite;
 
 /// An expression reads all its choices at each position, so it stands for no more parts or taps than this.
@@ -41,11 +41,15 @@ pub(super) fn run(list: List) -> Result<List> {
     })
 }
 
+/// From the ids that `op` gives its inputs and stored results to their values in the list. `node` is its call.
+pub(super) fn outer_values(node: &Node, op: &FusedReduction) -> FxHashMap<usize, ValueId> {
+    let known = op.inputs().map(|(value, _)| value).zip(&node.inputs).chain(op.stored().zip(&node.results));
+    known.map(|(inner, &outer)| (inner, outer)).collect()
+}
+
 /// A fused reduction that was recorded as one, such as a norm.
 fn stages(to: &mut Emitter, op: &FusedReduction) -> Result<bool> {
-    let known =
-        op.inputs().map(|(value, _)| value).zip(&to.like.inputs).chain(op.stored().zip(&to.like.results));
-    let mut values = FxHashMap::from_iter(known.map(|(inner, &outer)| (inner, outer)));
+    let mut values = outer_values(to.like, op);
     for (call, inputs, results) in op.stages() {
         let inputs = inputs.map(|inner| values[&inner]).collect();
         let outer = |(inner, view)| *values.entry(inner).or_insert_with(|| to.fresh(view).value);

@@ -21,7 +21,8 @@ pub(super) fn run(list: List) -> Result<List> {
         let Some(op) = with_gradient(&node) else { return graph.keep(node) };
         let (logits, view) = (node.inputs[0], &node.call.inputs()[0]);
         let is_whole = view.offset() == 0 && graph.list().values[logits].len == view.byte_end();
-        let is_soon = matches!((graph.uses(logits), graph.uses(node.results[1])), ([own], [next, ..]) if next - own <= LONGEST_WAIT);
+        let uses = (graph.uses(logits), graph.uses(node.results[1]));
+        let is_soon = matches!(uses, ([own], [next, ..]) if next - own <= LONGEST_WAIT);
         if !is_whole || !is_soon || graph.writer(logits).is_none() {
             return graph.keep(node);
         }

@@ -2,12 +2,12 @@
 //! looked up are then touched. The sum is rounded to the two gradients' type, as any other weight's gradient is.
 
 use hotloop_hl::Result;
+use hotloop_kernels::DType;
 use hotloop_kernels::ops::collective::Pack;
 use hotloop_kernels::ops::elementwise::Elementwise;
 use hotloop_kernels::ops::gather::ScatterAddRows;
 use hotloop_kernels::ops::matmul::Matmul;
 use hotloop_kernels::ops::update::{Accumulate, CheckUpdate, Clip, Update};
-use hotloop_kernels::{DType, View};
 use rustc_hash::FxHashMap;
 
 use super::matmul_sums::is_addition;
@@ -45,7 +45,7 @@ pub(super) fn run(list: List) -> Result<List> {
         }
         let narrowed = |Operand { value, view }| {
             let Some(&(value, dtype)) = narrow.get(&value) else { return Ok(Operand { value, view }) };
-            Ok(Operand { value, view: View::strided(dtype, view.shape(), view.strides(), view.offset())? })
+            Ok(Operand { value, view: view.with_dtype(dtype)? })
         };
         let operands = node.operands().into_iter().map(narrowed).collect::<Result<_>>()?;
         graph.emit(&node).repeat_into(operands, &node.results)

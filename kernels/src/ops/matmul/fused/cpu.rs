@@ -75,7 +75,7 @@ struct Plan {
 /// The epilogue on f32 products, which it rounds itself, with the terms of its sums stored as f32.
 fn epilogue(segment: &Segment) -> Result<CpuPlan> {
     let widened = |(source, view): &(Source, View)| match source {
-        Source::Product(_) => View::strided(DType::F32, view.shape(), view.strides(), view.offset()),
+        Source::Product(_) => view.with_dtype(DType::F32),
         Source::Value(_) => Ok(view.clone()),
     };
     let views = segment.reads.iter().map(widened).collect::<Result<Vec<_>>>()?;

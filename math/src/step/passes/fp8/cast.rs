@@ -8,11 +8,12 @@ use hotloop_kernels::ops::elementwise::fused::FusedReduction;
 use hotloop_kernels::ops::elementwise::{Builder, Combine, Elementwise, Term, place};
 use hotloop_kernels::ops::fp8::{Fp8, Quantize, QuantizeExpression, Recode};
 use hotloop_kernels::{DType, View};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::Stored;
 use crate::region::Phase;
 use crate::step::list::{Node, Operand, Origin, ValueId};
+use crate::step::passes::decompose::outer_values;
 use crate::step::rewrite::Rewriter;
 
 /// A fused kernel holds a row in registers, so longer rows are cut for their maxima.
@@ -119,7 +120,7 @@ fn master(graph: &mut Rewriter, (value, view): &Stored) -> Option<Operand> {
     let (value, from) = (writer.inputs[0], &writer.call.inputs()[0]);
     let fits =
         from.dtype() == DType::F32 && from.offset() == 0 && from.has_layout_of(&writer.call.outputs()[0]);
-    let view = View::strided(DType::F32, view.shape(), view.strides(), view.offset()).ok()?;
+    let view = view.with_dtype(DType::F32).ok()?;
     (fits && is_state(graph, value)).then_some(Operand { value, view })
 }
 
@@ -185,9 +186,8 @@ impl<'a> Chain<'a> {
 
 /// As a node, if all that it reads exists outside `op`, which is that of `node`.
 fn last_stage(node: &Node, op: &FusedReduction) -> Option<Node> {
-    let known = op.inputs().map(|(value, _)| value).zip(&node.inputs).chain(op.stored().zip(&node.results));
-    let known = FxHashMap::from_iter(known);
-    let outer = |inner| known.get(&inner).map(|outer| **outer);
+    let known = outer_values(node, op);
+    let outer = |inner| known.get(&inner).copied();
     let (call, inputs, results) = op.stages().last()?;
     let (inputs, results) =
         (inputs.map(outer).collect::<Option<_>>()?, results.map(outer).collect::<Option<_>>()?);
