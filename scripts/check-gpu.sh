@@ -12,7 +12,7 @@
 #   check.sh sparse [T] 2:4 sparse matmuls beside PyTorch and the bare library; with a text, gpt-mini --sparse too
 #   check.sh embedding  the C trainer, PyTorch through DLPack, cust, and latency beside training; needs cmake and PyTorch
 #   check.sh attention  attention's times and errors, beside PyTorch's
-#   check.sh gemm       our GEMM beside cuBLASLt, the memory-bound kernels beside a copy, and convolutions
+#   check.sh gemm       our GEMM beside cuBLASLt, the memory-bound kernels beside a copy, and convolutions beside cuDNN
 #   check.sh lookups    embedding tables with their gradients
 #   check.sh bench W..  those workloads, beside PyTorch
 set -euo pipefail
@@ -80,6 +80,7 @@ parallel)
     ;;
 gemm)
     ./gemm-cost
+    python3 bench/convolutions.py
     ;;
 lookups)
     ./embedding-cost

@@ -23,6 +23,6 @@ pack build --release --workspace --lib --bin hotloop --example eager-cost --exam
     --example pipeline --example latency --example attention-cost --example gemm-cost --example embedding-cost --example vit --example autoencoder
 strip "${CARGO_TARGET_DIR:-target}/release/libhotloop.so" -o "$out/libhotloop.so"
 scripts/build-cust.sh "$out/cust-example"
-cp -r --parents Cargo.toml capi cmake examples/*.{c,cpp,py} src/data/digits lm/tests/fixtures scripts/check-{soak.py,runtime.sh,embedding.sh,versions.py,profile.py,parallel.sh,sparse.sh,overlap.py,precision.py} bench/{peer,sparse,attention,finetune,images,models}.py "$out"
+cp -r --parents Cargo.toml capi cmake examples/*.{c,cpp,py} src/data/digits lm/tests/fixtures scripts/check-{soak.py,runtime.sh,embedding.sh,versions.py,profile.py,parallel.sh,sparse.sh,overlap.py,precision.py} bench/{peer,sparse,attention,convolutions,finetune,images,models}.py "$out"
 cp scripts/check-gpu.sh "$out/check.sh"
 echo "packed $(du -sh "$out" | cut -f1) into $out"
