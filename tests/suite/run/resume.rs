@@ -303,7 +303,8 @@ fn a_checkpoint_of_format_1_resumes() {
         let (loaded, resumed) = (Trainer::new(RECIPE)?, Trainer::new(RECIPE)?);
         loaded.params.load(&Weights::read(folder.path().join("model.safetensors"))?)?;
         loaded.params.save(folder.path().join("again"))?;
-        resumed.run_in(folder.path())?.resume(true).start()?.finish()?;
+        let (_, warnings) = with_warnings(|| resumed.run_in(folder.path())?.resume(true).start()?.finish())?;
+        assert!(warnings.contains("version was 0.1.0, and is now"), "{warnings}");
         assert_eq!(
             fs::read(folder.path().join("again"))?,
             include_bytes!("../../fixtures/run-1/model.safetensors")
