@@ -45,6 +45,54 @@ fn stub_in_the_active_python_environment_is_found() -> Outcome {
     })
 }
 
+/// As in a process that has imported PyTorch, on a machine that has a cuDNN of its own.
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_that_the_process_has_open_comes_first() -> Outcome {
+    let prepare = |child: &mut Child| {
+        let theirs = child.folder().join("theirs/libcudnn.so.9");
+        child.command.env_remove("HOTLOOP_CUDA_PATH").env("LD_PRELOAD", theirs);
+        child.driver(&[])?;
+        // `driver` is on `LD_LIBRARY_PATH`.
+        for (folder, minor) in [("theirs", 19), ("driver", 14)] {
+            child.versioned(&format!("{folder}/libcudnn.so.9"), "cudnn", [9, minor, 0])?;
+            child.library(&format!("{folder}/libcudnn_ops.so.9"), "")?;
+        }
+        Ok(())
+    };
+    in_child(prepare, |_| {
+        assert_eq!(Library::Cudnn.load()?.version()?, Version::new(9, 19, 0));
+        let maps = std::fs::read_to_string("/proc/self/maps")?;
+        assert!(maps.contains("theirs/libcudnn_ops") && !maps.contains("driver/libcudnn"), "{maps}");
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a C compiler"]
+fn stub_that_cudnn_opens_is_the_one_that_we_chose() -> Outcome {
+    let prepare = |child: &mut Child| {
+        let toolkit = child.folder().join("toolkit");
+        child.command.env_remove("HOTLOOP_CUDA_PATH").env("CUDA_HOME", toolkit);
+        child.driver(&[])?;
+        child.versioned("toolkit/lib/libcublasLt.so.13", "cublasLt", [13, 1, 0])?;
+        child.versioned("wheel/libcublasLt.so.13", "cublasLt", [13, 0, 0])?;
+        let own = child.folder().join("wheel/libcublasLt.so.13");
+        // As the loader does for a library with a run path.
+        let start = format!(
+            r#"if (!dlopen("libcublasLt.so.13", RTLD_LAZY | RTLD_NOLOAD)) dlopen({own:?}, RTLD_LAZY);"#
+        );
+        let source =
+            format!("#include <dlfcn.h>\n__attribute__((constructor)) void start(void) {{ {start} }}");
+        child.library("toolkit/lib/libcudnn.so.9", &source)
+    };
+    in_child(prepare, |_| {
+        Library::Cudnn.load()?;
+        assert_eq!(Library::CublasLt.load()?.version()?, Version::new(13, 1, 0));
+        Ok(())
+    })
+}
+
 #[test]
 #[ignore = "needs a C compiler"]
 fn stub_that_is_too_old_is_passed_over_or_named() -> Outcome {

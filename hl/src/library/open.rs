@@ -21,6 +21,10 @@ impl Library {
         if self == Library::Driver {
             return open_driver(self.entry().files[0].0);
         }
+        if matches!(self, Library::Cudnn | Library::CusparseLt) {
+            // They would open copies of their own choosing, and a race between threads would decide which we use.
+            let _ = [Library::Nvrtc, Library::CublasLt].map(Library::load);
+        }
         let machine = Machine::this();
         match self.open_for(&machine) {
             Err(refusal) if machine.cards.len() > 1 && refusal.error.kind() != ErrorKind::OutOfMemory => {
@@ -34,7 +38,7 @@ impl Library {
         let entry = self.entry();
         let names = Vec::from_iter(entry.files.iter().map(|file| file.0));
         let partner = self.partner();
-        let mut folders = search::folders();
+        let mut folders = search::folders(&names);
         folders.sort_by_key(|folder| partner.is_none_or(|partner| partner.path.parent() != Some(folder)));
 
         let (mut reasons, mut found) = (Vec::new(), None);

@@ -1,17 +1,24 @@
 //! The folders in which NVIDIA's libraries are looked for.
 
 use std::env;
+use std::ffi::{CStr, CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
 
 /// A list of folders. When it is set, no other folder is searched.
 const ONLY: &str = "HOTLOOP_CUDA_PATH";
 
-/// The folders that exist, in the order of searching.
-pub(super) fn folders() -> Vec<PathBuf> {
+/// The folders that exist, in the order of searching, for a library whose files have these `names`.
+///
+/// A copy that the process has open comes first. The loader finds a library's parts by name alone, so those of a second
+/// copy would serve the first one too, and break the code that opened it.
+pub(super) fn folders(names: &[&str]) -> Vec<PathBuf> {
     if env::var_os(ONLY).is_some() {
         return listed(ONLY);
     }
-    let mut folders = listed("LD_LIBRARY_PATH");
+    let mut folders = Vec::from_iter(names.iter().filter_map(|name| folder_of_open(name)));
+    folders.extend(listed("LD_LIBRARY_PATH"));
     for toolkit in [listed("CUDA_HOME"), listed("CUDA_PATH")].concat() {
         folders.extend(toolkit_folders(&toolkit));
     }
@@ -37,6 +44,20 @@ pub(super) fn siblings(library: &Path, patterns: &[&str]) -> Vec<PathBuf> {
     let version = library.extension().unwrap_or_default().to_string_lossy();
     let folder = library.parent().unwrap_or(Path::new(""));
     patterns.iter().filter_map(|pattern| matching(folder, &pattern.replace("{}", &version)).pop()).collect()
+}
+
+/// Where the library called `name` lies, if the process has it open.
+fn folder_of_open(name: &str) -> Option<PathBuf> {
+    let (name, mut origin) = (CString::new(name).ok()?, [0u8; libc::PATH_MAX as usize]);
+    // SAFETY: nothing is loaded, the handle is closed once, and `origin` has room for any path.
+    let is_known = unsafe {
+        let handle = NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?.as_ptr();
+        let status = libc::dlinfo(handle, libc::RTLD_DI_ORIGIN, origin.as_mut_ptr().cast());
+        libc::dlclose(handle);
+        status == 0
+    };
+    let origin = CStr::from_bytes_until_nul(&origin).ok().filter(|_| is_known)?;
+    Path::new(OsStr::from_bytes(origin.to_bytes())).canonicalize().ok()
 }
 
 fn listed(variable: &str) -> Vec<PathBuf> {
