@@ -36,6 +36,7 @@ class Body(NamedTuple):
     key: int
     tf32: bool
     fp8: bool
+    accumulates: bool
     record: Callable[[list[Tensor]], list[Tensor]]
 
 
@@ -202,8 +203,8 @@ class Step:
                 variant.recordings[accumulates] = Recording(next(self._keys))
             recording = variant.recordings[accumulates]
             tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-            body = Body(recording.key, tf32, self._fp8, functools.partial(self._record, variant, recording, accumulates))
-            yield variant, recording, body, inputs
+            record = functools.partial(self._record, variant, recording, accumulates)
+            yield variant, recording, Body(recording.key, tf32, self._fp8, accumulates, record), inputs
 
     def _split(self, variant: Variant, inputs: list[Memory]) -> bool:
         """Shards the large parameters that the trace reads, if that is asked for and it compiles. Returns whether to trace again."""
@@ -220,7 +221,7 @@ class Step:
 
         self._drop_updater()
         shards = self._shards_of(variant)
-        self._recorded.listing(Body(next(self._keys), False, False, trial), inputs, self._their_stream())
+        self._recorded.listing(Body(next(self._keys), False, False, False, trial), inputs, self._their_stream())
         self._variants.clear()
         # Recording will refuse a change to what the optimizer holds.
         if not any(own.dtype == torch.float32 for own in self._written & self._optimized()):

@@ -28,6 +28,11 @@ pub fn set_memory_limit(gpu: Option<u32>, bytes: Option<usize>) -> Result<()> {
 pub struct Stream(pub hotloop::Stream, Option<Rank>);
 
 impl Stream {
+    /// Whether there are no other ranks.
+    pub fn is_alone(&self) -> bool {
+        self.1.is_none()
+    }
+
     /// Makes the calling thread work on this stream, and wait for nothing.
     pub fn enter(&self) -> hotloop::Result<(StreamGuard, CommunicatorGuard)> {
         let guard = Worker::use_stream(&self.0);

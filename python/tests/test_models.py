@@ -69,9 +69,9 @@ def masked(kind):
     return by_keyword(model, input_ids=ids.where(mask > 0, model.config.pad_token_id), attention_mask=mask, labels=ids)
 
 
-@case()
-def t5():
-    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4}
+@case("relu", "gated-gelu")
+def t5(mlp):
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4, "feed_forward_proj": mlp}
     model = pretrained_kind("T5", "ForConditionalGeneration", vocab_size=50, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
     (ids, mask), (labels, counted) = tokens(), tokens(5)
     return by_keyword(model, input_ids=ids, attention_mask=mask, labels=labels.where(counted > 0, -100))
@@ -208,7 +208,8 @@ def test_dropout_comes_between_recurrent_layers(kind):
     ).train(torch.randn(5, 2, 3))
 
 
-IN_BF16 = "causal-Llama-lora causal-GPT2-all masked-Bert t5 vision-ResNet timm-swin_tiny_patch4_window7_224"
+# In so small a T5, one ReLU that bf16 turns on or off can move the gradient by a fifth, in PyTorch too.
+IN_BF16 = "causal-Llama-lora causal-GPT2-all masked-Bert t5-gated-gelu vision-ResNet timm-swin_tiny_patch4_window7_224"
 IN_BF16 += " unet recurrent-LSTM-1 recurrent-GRU-1"
 
 

@@ -4,8 +4,7 @@ import copy
 import os
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import hotloop
-from hotloop._native import Rank
+from hotloop._capture import TRACING
 
 SHARES = [slice(0, 7), slice(7, 9)]
 
@@ -54,7 +53,9 @@ def train(rank, model, first):
         theirs.zero_grad()
         F.cross_entropy(torch.cat([logits(whole, x[own], other == 1) for other, own in enumerate(SHARES)]), y).backward()
         nn.utils.clip_grad_norm_(whole.parameters(), 0.5)
-        theirs.step()
+        # While the other rank traces, PyTorch's optimizer would take itself to be compiled.
+        with TRACING:
+            theirs.step()
     step.synchronize()
     assert_close(model.state_dict(), whole.state_dict(), rtol=1e-4, atol=2e-5)
     found, expected = ours.state_dict()["state"], theirs.state_dict()["state"]
@@ -62,21 +63,34 @@ def train(rank, model, first):
     assert all(found[key]["step"] == 0 for key in found.keys() - expected.keys())
 
 
-def test_threads_with_uneven_shares(monkeypatch):
-    device, local = torch.get_default_device(), threading.local()
-    ranks, models, first = Rank.of_threads(device.index, 2), [make(0), make(1)], make(0)
-    monkeypatch.setattr(hotloop._ranks, "own", lambda _: local.rank)
-
-    def run(rank):
-        local.rank = ranks[rank]
+def catch_bad_data(rank, model):
+    """Rank 1 runs ahead of its GPU and rank 0 lags behind, so they would find an error at different times."""
+    (x, y), is_gpu = batch(), torch.get_default_device().type == "cuda"
+    step = hotloop.compile(lambda x, y: F.cross_entropy(logits(model, x, True), y), optim.AdamW(model.parameters()))
+    # A CPU raises at once, so there a bad part would be the error of one rank alone.
+    bad_update, bad_part, failed = 1, 4 if is_gpu else None, []
+    for turn in range(7):
         try:
-            with device:
-                train(rank, models[rank], first)
-        finally:
-            local.rank.close()
+            for call, bad in (step.accumulate, bad_part), (step, bad_update):
+                if rank == 1 and is_gpu:
+                    torch.cuda._sleep(10_000_000)
+                time.sleep(0.03 * (rank == 0 or bad_part == turn))
+                call(x, y.abs() if turn == bad and rank == 1 else y)
+        except hotloop.DataError:
+            failed.append(turn)
+    step.synchronize()
+    assert failed == ([bad_update + 1, bad_part + 1] if is_gpu else [bad_update])
 
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(run, range(2)))
+
+def test_threads_with_uneven_shares(on_two_ranks):
+    models, first = [make(0), make(1)], make(0)
+    on_two_ranks(lambda rank: train(rank, models[rank], first))
+    assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
+
+
+def test_ranks_raise_for_bad_data_in_the_same_call(on_two_ranks):
+    models = [make(0), make(1)]
+    on_two_ranks(lambda rank: catch_bad_data(rank, models[rank]))
     assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
 
 
@@ -100,6 +114,7 @@ if __name__ == "__main__":
     os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
     torch.set_default_device("cuda")
     train(rank, make(rank), make(0))
+    catch_bad_data(rank, make(rank))
     # PyTorch's own groups still work beside Hotloop's.
     torch.distributed.init_process_group("nccl")
     torch.distributed.all_reduce(total := torch.ones(1))

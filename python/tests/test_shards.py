@@ -6,7 +6,6 @@ import pickle
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import hotloop
-from hotloop._native import Rank
+from hotloop._capture import TRACING
 
 # Their product is just large enough to be sharded, and divides among no number of ranks.
 TOKENS, WIDTH = 257, 259
@@ -81,30 +80,6 @@ def check_same_bits(rank, precision="f32", **options):
             assert (layer.weight.numel() < WIDTH * WIDTH * 0.51) == (shard == "all")
 
 
-@pytest.fixture
-def on_two_ranks(monkeypatch):
-    device, local = torch.get_default_device(), threading.local()
-    ranks = Rank.of_threads(device.index, 2)
-    monkeypatch.setattr(hotloop._ranks, "own", lambda _: local.rank)
-
-    def run(body, rank):
-        local.rank = ranks[rank]
-        try:
-            with device:
-                body(rank)
-        finally:
-            local.rank.close()
-
-    def on_both(body):
-        with ThreadPoolExecutor(2) as threads:
-            errors = [own.exception() for own in [threads.submit(run, body, rank) for rank in range(2)]]
-        # The first cause, and not its echo.
-        for error in sorted(filter(None, errors), key=lambda own: isinstance(own, hotloop.Error)):
-            raise error
-
-    return on_both
-
-
 @pytest.mark.parametrize(("precision", "options"), [("f32", {}), ("bf16", {}), ("f32", {"amsgrad": True})])
 def test_every_bit_is_kept(on_two_ranks, precision, options):
     on_two_ranks(lambda rank: check_same_bits(rank, precision, **options))
@@ -141,7 +116,9 @@ def test_parts_give_the_whole_batchs_update(on_two_ranks):
         step.accumulate(share(rank, 1))
         step(share(rank, 2))
         whole(torch.cat([share(other, turn) for other in range(2) for turn in (1, 2)])).backward()
-        theirs.step()
+        # While the other rank traces, PyTorch's optimizer would take itself to be compiled.
+        with TRACING:
+            theirs.step()
         assert_close(model.state_dict(), whole.state_dict(), rtol=0, atol=2e-4, check_device=False)
 
     on_two_ranks(body)
