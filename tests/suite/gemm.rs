@@ -8,7 +8,7 @@ use hotloop::{
 
 use crate::support::check::{assert_close, assert_near, assert_same_bits, with_all_passes};
 use crate::support::reference::{Array, Numbers};
-use crate::support::{Outcome, has_our_gemm, on_cpu};
+use crate::support::{Outcome, has_our_gemm, is_brief, on_cpu};
 
 type Program<'a> = Step<'a, 0, Vec<Tensor>>;
 const NO_INPUTS: [Tensor; 0] = [];
@@ -116,7 +116,7 @@ fn random_case(seed: u64) -> Result<(Tiling, impl Fn() -> Result<Vec<Tensor>> + 
 
 fn check_random_cases(quarter: u64) -> Outcome {
     // Under a sanitizer only the replays run, since cuBLASLt's kernels take it minutes.
-    let is_brief = std::env::var_os("HOTLOOP_BRIEF").is_some();
+    let is_brief = is_brief();
     let count = if is_brief { 5 } else { 14 };
     let mut fused = 0;
     for seed in (0..count).map(|case| 4 * case + quarter) {

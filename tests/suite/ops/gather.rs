@@ -2,9 +2,9 @@
 
 use hotloop::{DType, Execution, Result, Step, Tensor};
 
-use crate::support::assert_fails;
 use crate::support::check::{assert_same_bits, assert_values, both_ways, with_all_passes, with_slope};
 use crate::support::reference::{Array, Numbers};
+use crate::support::{assert_fails, is_brief};
 
 impl Array {
     pub fn gather_rows(&self, indices: &Array) -> Result<Array> {
@@ -86,8 +86,7 @@ fn many_tables([ids, slopes]: [&Tensor; 2]) -> Result<Vec<Tensor>> {
 on_each_device! {
     fn many_tables_and_much_repeated_indices_have_exact_gradients(_) {
         // One run; more tables than a launch takes; the most keys of one block; and several blocks and levels.
-        let brief = std::env::var_os("HOTLOOP_BRIEF").is_some();
-        for (count, tables) in [(31, 5), (100, 35), (8192, 5), (if brief { 8200 } else { 70_001 }, 5)] {
+        for (count, tables) in [(31, 5), (100, 35), (8192, 5), (if is_brief() { 8200 } else { 70_001 }, 5)] {
             let (mut numbers, sizes) = (Numbers(count as u64), || TABLES.iter().cycle().take(tables));
             // Half of the ids are among a table's last three.
             let mut draw = |rows: usize| rows - 1 - [numbers.below(rows), numbers.below(rows.min(3))][numbers.below(2)];

@@ -4,11 +4,11 @@ use std::f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2};
 
 use hotloop::{DType, Result, Rotary, Tensor};
 
-use crate::support::assert_fails;
 use crate::support::check::{
     assert_close, assert_near, assert_values, both_ways, with_all_passes, with_slope,
 };
 use crate::support::reference::{Array, Inputs};
+use crate::support::{Outcome, assert_fails, is_brief};
 
 impl Array {
     fn rms_norm(&self, weight: Option<&Array>, epsilon: f64) -> Result<Array> {
@@ -104,6 +104,27 @@ impl Turn for Array {
 
 check_op!(rotary_by_halves, [[2, 2, 5, 6], [2, 3, 5, 9]], |x| x.turn(false));
 check_op!(rotary_interleaved, [[2, 2, 5, 6], [2, 3, 5, 12]], |x| x.turn(true));
+/// Three samples, alone and so many times over in one batch.
+fn check_repeated_samples(repeats: usize, pixels: usize, channels: usize) -> Outcome {
+    let draw = || Tensor::normal([3, pixels, channels], 1.0, 2.0)?.cast(DType::Bf16);
+    let (x, gradient, weight) = (draw()?, draw()?, Tensor::uniform([channels], 0.5, 1.5)?.tracked()?);
+    let both_passes = |repeats: usize, dtype: DType| -> Result<[Tensor; 3]> {
+        let batch = |three: &Tensor| Tensor::concat(&vec![three.cast(dtype)?; repeats], 0)?.transpose(1, 2);
+        let x = batch(&x)?.tracked()?;
+        let normed = x.group_norm(4, Some(&weight), None, 1e-5)?;
+        let gradients = normed.mul(batch(&gradient)?)?.sum()?.backward()?;
+        Ok([normed.detach(), gradients.of(&x)?.clone(), gradients.of(&weight)?.div(repeats as f64)?])
+    };
+    let (few, many) = (both_passes(1, DType::Bf16)?, both_passes(repeats, DType::Bf16)?);
+    for (few, many) in few.iter().zip(&many).take(2) {
+        assert_eq!(many.unflatten(0, [repeats, 3])?.sub(few)?.abs()?.max()?.item::<f32>()?, 0.0);
+    }
+    assert_close(&Array::of(&many[2])?.values, &Array::of(&few[2])?.values, 1e-4, "the weight's gradient");
+    // In f32, the expressions of layer norm serve.
+    assert_near(&few, &both_passes(1, DType::F32)?, 3e-3)?;
+    Ok(())
+}
+
 on_each_device! {
     fn a_partial_rotation_has_the_frequencies_of_its_width_and_misfits_are_errors(_) {
         let (x, ids) = (Tensor::normal([2, 2, 5, 8], 0.0, 1.0)?, Tensor::arange(5, DType::I64)?);
@@ -158,26 +179,16 @@ on_each_device! {
     }
 
     fn a_sample_has_one_group_norm_wherever_it_lies_in_a_large_batch(device) {
-        // On a GPU each block or cluster then takes several slabs, the last kind of which overflows its shared memory.
-        for [repeats, pixels, channels] in [[300, 9, 40], [100, 190, 96], [45, 783, 96], [45, 1500, 96], [15, 20_001, 96]] {
-            let repeats = if device.is_cuda() { repeats } else { 2 };
-            let draw = || Tensor::normal([3, pixels, channels], 1.0, 2.0)?.cast(DType::Bf16);
-            let (x, gradient, weight) = (draw()?, draw()?, Tensor::uniform([channels], 0.5, 1.5)?.tracked()?);
-            let both_passes = |repeats: usize, dtype: DType| -> Result<[Tensor; 3]> {
-                let batch = |three: &Tensor| Tensor::concat(&vec![three.cast(dtype)?; repeats], 0)?.transpose(1, 2);
-                let x = batch(&x)?.tracked()?;
-                let normed = x.group_norm(4, Some(&weight), None, 1e-5)?;
-                let gradients = normed.mul(batch(&gradient)?)?.sum()?.backward()?;
-                Ok([normed.detach(), gradients.of(&x)?.clone(), gradients.of(&weight)?.div(repeats as f64)?])
-            };
-            let (few, many) = (both_passes(1, DType::Bf16)?, both_passes(repeats, DType::Bf16)?);
-            for (few, many) in few.iter().zip(&many).take(2) {
-                assert_eq!(many.unflatten(0, [repeats, 3])?.sub(few)?.abs()?.max()?.item::<f32>()?, 0.0);
-            }
-            assert_close(&Array::of(&many[2])?.values, &Array::of(&few[2])?.values, 1e-4, "the weight's gradient");
-            // In f32, the expressions of layer norm serve.
-            assert_near(&few, &both_passes(1, DType::F32)?, 3e-3)?;
+        // On a GPU each block or cluster then takes several slabs.
+        for [repeats, pixels, channels] in [[300, 9, 40], [100, 190, 96], [45, 783, 96], [45, 1500, 96]] {
+            check_repeated_samples(if device.is_cuda() { repeats } else { 2 }, pixels, channels)?;
         }
+    }
+
+    fn a_sample_that_overflows_shared_memory_has_one_group_norm_too(device) {
+        // An H100 runs 7 such clusters, so with 3 repeats some still take a second slab.
+        let on_gpu = if is_brief() { 3 } else { 15 };
+        check_repeated_samples(if device.is_cuda() { on_gpu } else { 2 }, 20_001, 96)?;
     }
 
     fn groups_that_do_not_fit_are_errors(_) {

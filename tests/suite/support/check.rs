@@ -256,7 +256,7 @@ pub fn run<const N: usize>(
     reference: fn([&Array; N]) -> Result<Array>,
 ) -> Outcome {
     // Under a sanitizer each launch takes milliseconds, so that run takes small cases and two of the nine forms.
-    let is_brief = std::env::var_os("HOTLOOP_BRIEF").is_some();
+    let is_brief = super::is_brief();
     let is_small =
         |shapes: &&[&[usize]; N]| shapes.iter().all(|shape| shape.iter().product::<usize>() < 1 << 16);
     for shapes in cases.iter().filter(|shapes| !is_brief || is_small(shapes)) {

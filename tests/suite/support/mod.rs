@@ -74,6 +74,11 @@ fn as_worker(device: Device, body: impl FnOnce(Device) -> Outcome) {
     Worker::synchronize().unwrap();
 }
 
+/// Whether the tests run under a sanitizer, and so should take their small cases.
+pub fn is_brief() -> bool {
+    std::env::var_os("HOTLOOP_BRIEF").is_some()
+}
+
 /// Lets the calling test take fallbacks, which are otherwise errors, until the guard is dropped.
 pub fn with_fallbacks() -> hotloop_hl::Result<WorkerGuard> {
     Worker::inherited().strict(false).bind()
