@@ -6,7 +6,7 @@ itself would first import PyTorch's whole compiler, look up the module of each c
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import torch
@@ -32,6 +32,15 @@ class Stop(BaseException):
     """Ends a capture."""
 
 
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Takes the lock, and turns the backends off."""
+    with TRACING, contextlib.ExitStack() as stack:
+        for backend in BACKENDS:
+            stack.callback(backend.set_flags, *backend.set_flags(False))
+        yield
+
+
 def capture(run: Callable[[], None]) -> None:
     """Calls `run`, which reads the graph of the current proxy mode as it grows. No module is made of that graph."""
 
@@ -39,11 +48,9 @@ def capture(run: Callable[[], None]) -> None:
         run()
         raise Stop
 
-    with TRACING, contextlib.ExitStack() as stack, contextlib.suppress(Stop):
+    with tracing(), contextlib.ExitStack() as stack, contextlib.suppress(Stop):
         if FakeTensorMode.cache_info().size > MOST_CACHED:
             FakeTensorMode.cache_clear()
-        for backend in BACKENDS:
-            stack.callback(backend.set_flags, *backend.set_flags(False))
         # A size that depends on data becomes a symbol, so that the trace can go on and find more. Code that takes an address,
         # for a kernel that the graph would miss, gets an error.
         with WITHOUT_ADDRESSES:

@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ._capture import TRACING
+from ._capture import tracing
 from ._memory import Meta
 from ._nodes import Node, Site, copy_call
 
@@ -47,7 +47,7 @@ def decompose(
 
     table = {target: decomposition_table[target]} if target in decomposition_table else {}
     try:
-        with TRACING, FakeTensorMode(), torch.no_grad():
+        with tracing(), FakeTensorMode(), torch.no_grad():
             tensors = [torch.empty(own.meta.shape, dtype=own.meta.dtype, device=device) for own in operands]
             module = make_fx(call, table)(*tensors)
     except Exception:  # noqa: BLE001
