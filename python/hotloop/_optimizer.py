@@ -144,6 +144,7 @@ class Updater:
         self.hook = (
             optimizer.register_state_dict_pre_hook(functools.partial(read_counts, weakref.ref(self))) if has_ranks else None
         )
+        self.unreported: _native.DataError | None = None
 
         # Each `step` of PyTorch's state is a view of this, so that one addition keeps them all right.
         on_device = any(group.get("fused") or group.get("capturable") for group in groups)
@@ -265,6 +266,12 @@ class Updater:
             self.stream.synchronize()
         self.read_counts()
 
+    def report(self) -> None:
+        """Raises the error that `state_dict` has met, if it has."""
+        error, self.unreported = self.unreported, None
+        if error:
+            raise error
+
     def close(self) -> None:
         if self.hook:
             self.hook.remove()
@@ -277,9 +284,17 @@ class Updater:
 
 
 def read_counts(updater: Callable[[], Updater | None], _optimizer: object) -> None:
-    """Only the device knows which parameters the other ranks have reached."""
-    if own := updater():
-        own.read_counts()
+    """Only the device knows which parameters the other ranks have reached.
+
+    One rank may save alone, so an error is kept for the call in which all ranks raise it. While parts are pending, a read
+    would take a bad part's error before the other ranks have it, so the counts are read before the first part.
+    """
+    if (own := updater()) and not own.pending:
+        try:
+            own.read_counts()
+        except _native.DataError as error:
+            own.unreported = error
+            own.read_counts()
 
 
 def increment(steps: torch.Tensor, positions: frozenset[int]) -> torch.Tensor:

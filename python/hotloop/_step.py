@@ -125,9 +125,15 @@ class Step:
 
     def synchronize(self) -> None:
         """Waits for the steps so far, and raises `DataError` if one met bad data that no call has reported yet."""
-        if self._updater:
-            with self._recounting(accumulates=True):
+        if not self._updater:
+            return
+        with self._recounting(accumulates=True):
+            self._updater.report()
+            if not (self._rank and self._updater.pending):
                 self._stream.synchronize()
+            elif self._device and self._device.type == "cuda":
+                # A bad part's error stays on the device, where the update passes it to the other ranks.
+                torch.cuda.current_stream(self._device).synchronize()
 
     def peak_memory(self) -> int:
         """The most bytes that Hotloop has held on the step's device, in this process. PyTorch's allocator does not count them."""
@@ -162,6 +168,9 @@ class Step:
             seed = int(torch.randint(1 << 62, (), device="cpu")) if recording.is_random else 0
             updater.send()
             with self._recounting(accumulates):
+                updater.report()
+                if accumulates and self._rank and not updater.pending:
+                    updater.read_counts()
                 self._recorded.run(body, inputs, outputs, self._their_stream(), seed)
                 updater.count(recording.reached, accumulates)
             variant.is_spent = traced.side_effect is not None
@@ -310,6 +319,7 @@ class Step:
         for variant in itertools.chain.from_iterable(self._variants.values()):
             variant.recordings.clear()
         try:
+            updater.report()
             self._stream.synchronize()
         except _native.DataError as error:
             name_failed_check(error)

@@ -63,10 +63,10 @@ def train(rank, model, first):
     assert all(found[key]["step"] == 0 for key in found.keys() - expected.keys())
 
 
-def catch_bad_data(rank, model):
+def catch_bad_data(rank, model, also=lambda step, optimizer: None):
     """Rank 1 runs ahead of its GPU and rank 0 lags behind, so they would find an error at different times."""
-    (x, y), is_gpu = batch(), torch.get_default_device().type == "cuda"
-    step = hotloop.compile(lambda x, y: F.cross_entropy(logits(model, x, True), y), optim.AdamW(model.parameters()))
+    (x, y), is_gpu, optimizer = batch(), torch.get_default_device().type == "cuda", optim.AdamW(model.parameters())
+    step = hotloop.compile(lambda x, y: F.cross_entropy(logits(model, x, True), y), optimizer)
     # A CPU raises at once, so there a bad part would be the error of one rank alone.
     bad_update, bad_part, failed = 1, 4 if is_gpu else None, []
     for turn in range(7):
@@ -76,10 +76,21 @@ def catch_bad_data(rank, model):
                     torch.cuda._sleep(10_000_000)
                 time.sleep(0.03 * (rank == 0 or bad_part == turn))
                 call(x, y.abs() if turn == bad and rank == 1 else y)
+                also(step, optimizer)
         except hotloop.DataError:
             failed.append(turn)
     step.synchronize()
-    assert failed == ([bad_update + 1, bad_part + 1] if is_gpu else [bad_update])
+    return failed, max(own["step"].item() for own in optimizer.state_dict()["state"].values())
+
+
+def check_bad_data(rank, model):
+    """A GPU's error costs the next turn too, unless that is waited for."""
+    is_gpu = torch.get_default_device().type == "cuda"
+    late, at_once = (([2, 5], 3), ([1, 4], 5)) if is_gpu else [([1], 6)] * 2
+    assert catch_bad_data(rank, model) == late
+    for saver in range(2):
+        assert catch_bad_data(rank, model, lambda _, optimizer, saves=rank == saver: saves and optimizer.state_dict()) == late
+    assert catch_bad_data(rank, model, lambda step, _: step.synchronize()) == at_once
 
 
 def test_threads_with_uneven_shares(on_two_ranks):
@@ -90,7 +101,7 @@ def test_threads_with_uneven_shares(on_two_ranks):
 
 def test_ranks_raise_for_bad_data_in_the_same_call(on_two_ranks):
     models = [make(0), make(1)]
-    on_two_ranks(lambda rank: catch_bad_data(rank, models[rank]))
+    on_two_ranks(lambda rank: check_bad_data(rank, models[rank]))
     assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
 
 
@@ -114,7 +125,7 @@ if __name__ == "__main__":
     os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
     torch.set_default_device("cuda")
     train(rank, make(rank), make(0))
-    catch_bad_data(rank, make(rank))
+    check_bad_data(rank, make(rank))
     # PyTorch's own groups still work beside Hotloop's.
     torch.distributed.init_process_group("nccl")
     torch.distributed.all_reduce(total := torch.ones(1))
