@@ -11,7 +11,7 @@ use crate::published::{self, Published, is_transposed};
 use crate::{Config, Folder};
 
 /// Writes a model whose weights are those of `model` with the `adapter`'s changes, as `dtype`, into a folder that holds
-/// no model's files yet. Only one tensor is in memory at a time.
+/// no model's files yet. The weights pass through memory a tensor at a time.
 ///
 /// The sums are made in f32. bf16 takes half the room, and rounds away changes below about 1/500 of a weight.
 pub fn merge(model: &Folder, adapter: &Folder, out: impl AsRef<Path>, dtype: DType) -> Result<()> {

@@ -32,7 +32,7 @@ impl SelfAttention {
         let [queries, keys] = [config.heads, config.key_heads].map(|heads| heads.saturating_mul(head_size));
         let mut input = |name, outputs| parts.projection(&at(name), width, outputs, biases.qkv);
         let (inputs, output) = match config.family {
-            Family::Gpt2 => (Inputs::Joined(input("c_attn", 3 * width)?), "c_proj"),
+            Family::Gpt2 => (Inputs::Joined(input("c_attn", width.saturating_mul(3))?), "c_proj"),
             _ => {
                 let apart = [input("q_proj", queries)?, input("k_proj", keys)?, input("v_proj", keys)?];
                 (Inputs::Apart(Box::new(apart)), "o_proj")
