@@ -208,9 +208,11 @@ def test_dropout_comes_between_recurrent_layers(kind):
     ).train(torch.randn(5, 2, 3))
 
 
-# In so small a T5, one ReLU that bf16 turns on or off can move the gradient by a fifth, in PyTorch too.
 IN_BF16 = "causal-Llama-lora causal-GPT2-all masked-Bert t5-gated-gelu vision-ResNet timm-swin_tiny_patch4_window7_224"
 IN_BF16 += " unet recurrent-LSTM-1 recurrent-GRU-1"
+# In so small a T5, one ReLU that bf16 turns on or off can move the gradient by a fifth, in PyTorch too. With a GPU's random
+# numbers it misses the bound.
+IN_BF16 += " t5-relu" if torch.get_default_device().type == "cpu" else ""
 
 
 @pytest.mark.parametrize("name", IN_BF16.split())

@@ -104,6 +104,7 @@ impl Turn for Array {
 
 check_op!(rotary_by_halves, [[2, 2, 5, 6], [2, 3, 5, 9]], |x| x.turn(false));
 check_op!(rotary_interleaved, [[2, 2, 5, 6], [2, 3, 5, 12]], |x| x.turn(true));
+
 /// Three samples, alone and so many times over in one batch.
 fn check_repeated_samples(repeats: usize, pixels: usize, channels: usize) -> Outcome {
     let draw = || Tensor::normal([3, pixels, channels], 1.0, 2.0)?.cast(DType::Bf16);
