@@ -36,7 +36,6 @@ class Body(NamedTuple):
     key: int
     tf32: bool
     fp8: bool
-    accumulates: bool
     record: Callable[[list[Tensor]], list[Tensor]]
 
 
@@ -169,7 +168,9 @@ class Step:
             updater.send()
             with self._recounting(accumulates):
                 updater.report()
-                if accumulates and self._rank and not updater.pending:
+                if self._rank and not updater.pending:
+                    # Ranks must all raise in the same call, or their collectives no longer pair up. Only an update gives
+                    # each of them the error, so the call after one waits for it.
                     updater.read_counts()
                 self._recorded.run(body, inputs, outputs, self._their_stream(), seed)
                 updater.count(recording.reached, accumulates)
@@ -213,7 +214,7 @@ class Step:
             recording = variant.recordings[accumulates]
             tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
             record = functools.partial(self._record, variant, recording, accumulates)
-            yield variant, recording, Body(recording.key, tf32, self._fp8, accumulates, record), inputs
+            yield variant, recording, Body(recording.key, tf32, self._fp8, record), inputs
 
     def _split(self, variant: Variant, inputs: list[Memory]) -> bool:
         """Shards the large parameters that the trace reads, if that is asked for and it compiles. Returns whether to trace again."""
@@ -230,7 +231,7 @@ class Step:
 
         self._drop_updater()
         shards = self._shards_of(variant)
-        self._recorded.listing(Body(next(self._keys), False, False, False, trial), inputs, self._their_stream())
+        self._recorded.listing(Body(next(self._keys), False, False, trial), inputs, self._their_stream())
         self._variants.clear()
         # Recording will refuse a change to what the optimizer holds.
         if not any(own.dtype == torch.float32 for own in self._written & self._optimized()):

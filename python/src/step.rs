@@ -33,7 +33,6 @@ struct Body {
     key: u64,
     tf32: bool,
     fp8: bool,
-    accumulates: bool,
     record: Py<PyAny>,
 }
 
@@ -107,10 +106,8 @@ impl Step {
         self.with(py, body, &inputs, theirs, |recorded, inputs| recorded.listing(inputs))
     }
 
-    /// If an earlier run has met bad data, this raises that and queues nothing.
-    ///
-    /// Ranks must all raise in the same call, or their collectives no longer pair up. An update gives each of them the
-    /// error, so the call after one waits for it, and no other call looks.
+    /// If an earlier run is known to have met bad data, this raises that and queues nothing. With several ranks it does
+    /// not look, since each would find out in another call.
     fn run(
         &self,
         py: Python<'_>,
@@ -120,16 +117,15 @@ impl Step {
         theirs: usize,
         seed: u64,
     ) -> Result<()> {
-        let (is_alone, accumulates) = (self.stream.is_alone(), body.accumulates);
         self.with(py, body, &inputs, theirs, |recorded, inputs| {
             let mut probe = self.probe.lock();
-            if let Some(read) = probe.take_if(|read| !is_alone || read.is_ready().unwrap_or(true)) {
+            if let Some(read) = probe.take_if(|read| read.is_ready().unwrap_or(true)) {
                 read.wait()?;
             }
             Worker::set_generator(Generator::new(seed));
             let results = recorded.run(inputs)?;
             outputs.iter().zip(&results).try_for_each(|(output, result)| output.fill(result))?;
-            let wants_probe = probe.is_none() && (is_alone || !accumulates);
+            let wants_probe = probe.is_none() && self.stream.is_alone();
             if let Some(loss) = results.first().filter(|loss| wants_probe && loss.device().is_cuda()) {
                 *probe = Some(self.stream.0.start_read(&loss.buffer()?.0, 0, loss.dtype().size())?);
             }
