@@ -175,7 +175,18 @@ impl Launched {
 
     fn work(self, label: Label) -> Work {
         let Launched { id: launch, device, stream, .. } = self;
-        Work { kind: WorkKind::Kernel, name: None, label, launch, device, stream, bytes: 0, start: 0, end: 0 }
+        Work {
+            kind: WorkKind::Kernel,
+            name: None,
+            label,
+            launch,
+            node: 0,
+            device,
+            stream,
+            bytes: 0,
+            start: 0,
+            end: 0,
+        }
     }
 
     /// Times `work`, which a CPU stream does now, as the operation `label`.

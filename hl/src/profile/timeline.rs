@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::tracks;
 use crate::Device;
 use crate::trace::records::{Launch, Records, Span, SpanKind, Work, WorkKind};
 use crate::trace::{Cause, Label};
@@ -33,6 +34,7 @@ impl Timeline {
         let launches: HashMap<u64, Launch> =
             std::mem::take(&mut records.launches).into_iter().map(|launch| (launch.id, launch)).collect();
 
+        tracks::skip_waits(&mut records.work, &records.dependencies);
         let mut devices = BTreeMap::<Device, Vec<Piece>>::new();
         for mut work in std::mem::take(&mut records.work) {
             let launch = launches.get(&work.launch).copied();
@@ -57,7 +59,7 @@ impl Timeline {
         for pieces in devices.values_mut() {
             pieces.sort_by_key(|piece| piece.work.start);
             share_overlaps(pieces);
-            super::tracks::fold(pieces.iter_mut().map(|piece| &mut piece.work));
+            tracks::fold(pieces.iter_mut().map(|piece| &mut piece.work));
         }
 
         records.spans.retain(|span| span.end >= start && span.start <= cut);

@@ -51,7 +51,7 @@ pub struct Operation {
 }
 
 /// An operation in one session's records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Label {
     pub(crate) epoch: u32,
     pub(crate) index: u32,

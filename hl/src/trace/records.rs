@@ -111,11 +111,21 @@ pub(crate) struct Work {
     /// For work outside a graph, the launch may know it instead.
     pub label: Label,
     pub launch: u64,
+    /// The [captured](Node::captured) node, in a graph of ours; otherwise 0.
+    pub node: u64,
     pub device: Device,
     pub stream: u64,
     pub bytes: u64,
     pub start: u64,
     pub end: u64,
+}
+
+/// A node of a CUDA graph.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Node {
+    pub label: Label,
+    /// Its number, or for a clone, that of the node which was captured.
+    pub captured: u64,
 }
 
 /// A buffer that was made or dropped.
@@ -173,8 +183,10 @@ pub(crate) struct Records {
     pub threads: BTreeMap<u32, String>,
     pub operations: Vec<Arc<Operation>>,
     pub plans: Vec<MemoryPlan>,
-    /// The operation behind each node of a CUDA graph.
-    pub nodes: HashMap<u64, Label>,
+    /// By their numbers, the nodes that have an operation behind them.
+    pub nodes: HashMap<u64, Node>,
+    /// By a node's number, those of the nodes that it waits for.
+    pub dependencies: HashMap<u64, Vec<u64>>,
     pub notes: Vec<String>,
     known_operations: HashMap<Arc<Operation>, Label>,
     names: HashMap<Box<str>, Arc<str>>,

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use hotloop::hl::library::Library;
 use hotloop::hl::{Access, Buffer};
 use hotloop::profile::{Cause, Profiler};
-use hotloop::{Device, Worker};
+use hotloop::{Device, Step, Tensor, Worker};
 use hotloop_hl::cuda::{Args, Graph, Grid};
 use hotloop_hl::hooks;
 use hotloop_hl::trace::Operation;
@@ -106,6 +106,34 @@ fn a_librarys_own_thread_on_cuda_launches_for_its_caller() -> Outcome {
         let mut rows = Vec::from_iter(device.operations.iter().map(|row| (row.name.as_str(), row.calls)));
         rows.sort_unstable();
         assert_eq!(rows, [("exchange", 1), ("spin", 1)]);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn kernels_on_cuda_that_wait_for_one_another_share_no_time() -> Outcome {
+    alone(|folder| {
+        let _worker = Worker::on(Device::Cuda(0)).sync(false).bind()?;
+        let x = Tensor::normal([4096, 4096], 0.0, 1.0)?;
+        let mut step = Step::new(|[x]| x.sum_keepdim(0)?.add(x)?.softmax(1)?.sum());
+        let replay = |_| Ok(step.run([&x]).map(drop)?);
+        let (profile, device) = profiled(Profiler::new().skip(2).take(4), || (0..7).try_for_each(replay))?;
+        let trace = Trace::of(&profile, folder)?;
+        assert!(trace.with(&[("cat", "kernel")]).len() >= 4 * 3);
+        for name in device.operations.iter().map(|row| &row.name) {
+            let rows = device.operations.iter().filter(|row| row.name == *name);
+            let slices = [
+                trace.with(&[("cat", "kernel"), ("name", name)]),
+                trace.with(&[("cat", "copy"), ("name", name)]),
+            ];
+            let whole_us: f64 = slices.concat().iter().filter_map(|slice| slice["dur"].as_f64()).sum();
+            let own_us: f64 = rows.map(|row| 1e3 * row.time_ms).sum();
+            assert!(
+                own_us > 0.0 && (own_us - whole_us).abs() < 0.1,
+                "{name} has {own_us} of its {whole_us} us"
+            );
+        }
         Ok(())
     })
 }

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use super::sys::Cupti;
 use crate::Device;
-use crate::trace::Label;
 use crate::trace::records::{self, Records, Work, WorkKind};
 
 const COPY: u32 = 1;
@@ -111,11 +110,13 @@ unsafe fn add(records: &mut Records, record: *const u8) {
         }
     };
     let time = |offset| (word(offset).wrapping_sub(CLOCK_OFFSET.load(Relaxed)) as i64).max(0) as u64;
+    let node = records.nodes.get(&word(node)).copied().unwrap_or_default();
     records.add_work(Work {
         kind,
         name: Some(name),
-        label: records.nodes.get(&word(node)).copied().unwrap_or(Label::NONE),
+        label: node.label,
         launch: half(correlation).into(),
+        node: node.captured,
         device: Device::Cuda(half(device)),
         stream: half(stream).into(),
         bytes,

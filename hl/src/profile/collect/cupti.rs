@@ -11,7 +11,7 @@ use super::activity;
 use super::sys::{Cupti, Handle, static_text};
 use crate::hooks::current_in;
 use crate::library::CallError;
-use crate::trace::records::{self, Launch, now, thread_id};
+use crate::trace::records::{self, Launch, Node, now, thread_id};
 use crate::trace::{self, Cause, Label, epoch};
 use crate::{Result, error};
 
@@ -19,6 +19,7 @@ const DRIVER_CALLS: u32 = 1;
 const RUNTIME_CALLS: u32 = 2;
 const RESOURCES: u32 = 3;
 const NODE_CREATED: u32 = 13;
+const DEPENDENCY_CREATED: u32 = 15;
 const NODE_CLONED: u32 = 20;
 const ANOTHER_SUBSCRIBER: i32 = 39;
 const FORCED_FLUSH: u32 = 1;
@@ -55,6 +56,8 @@ struct GraphNode {
     _graphs: [usize; 2],
     node: Handle,
     original: Handle,
+    _kind: u32,
+    dependency: Handle,
 }
 
 /// # Safety
@@ -109,12 +112,21 @@ unsafe fn on_node(epoch: u32, event: u32, resource: &Resource) -> Option<()> {
         unsafe { Cupti::get().ok()?.cuptiGetGraphNodeId(node, &mut id) }.ok().map(|()| id)
     };
     let id = id_of(node.node)?;
+    if event == DEPENDENCY_CREATED {
+        let other = id_of(node.dependency)?;
+        // Numbers count up, and a captured node waits only for earlier ones.
+        return records::with(epoch, |records| {
+            if current.label != Label::NONE && records.dependencies.len() < MOST_NODES {
+                records.dependencies.entry(id.max(other)).or_default().push(id.min(other));
+            }
+        });
+    }
     let original = if event == NODE_CLONED { Some(id_of(node.original)?) } else { None };
     records::with(epoch, |records| {
         let inherited = original.and_then(|original| records.nodes.get(&original).copied());
-        let label = inherited.unwrap_or(current.label);
-        if label != Label::NONE && records.nodes.len() < MOST_NODES {
-            records.nodes.insert(id, label);
+        let node = inherited.unwrap_or(Node { label: current.label, captured: id });
+        if node.label != Label::NONE && records.nodes.len() < MOST_NODES {
+            records.nodes.insert(id, node);
         }
     })
 }
@@ -157,8 +169,9 @@ impl Subscription {
                     let _ = cupti.cuptiEnableCallback(1, handle, domain, id);
                 }
             }
-            cupti.cuptiEnableCallback(1, handle, RESOURCES, NODE_CREATED)?;
-            cupti.cuptiEnableCallback(1, handle, RESOURCES, NODE_CLONED)?;
+            for event in [NODE_CREATED, DEPENDENCY_CREATED, NODE_CLONED] {
+                cupti.cuptiEnableCallback(1, handle, RESOURCES, event)?;
+            }
             cupti.cuptiActivityRegisterCallbacks(activity::lend, activity::take_back)?;
             activity::KINDS.iter().try_for_each(|&kind| cupti.cuptiActivityEnable(kind))?;
             let mut theirs = 0;
