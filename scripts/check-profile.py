@@ -13,6 +13,8 @@ from collections import defaultdict
 from pathlib import Path
 
 BENCH = ["bench", "gpt2", "--device", "cuda", "--json"]
+# ncu runs one kernel at a time, and a kernel takes longer beside another.
+ONE_STREAM = [*BENCH, "--without", "streams"]
 
 
 def output(command: list[str], check: bool = True) -> str:
@@ -25,7 +27,7 @@ def nsight_times(hotloop: str, launches: dict[str, int]) -> dict[str, float]:
     options = "--clock-control none --cache-control none --metrics gpu__time_duration.sum"
     options += f" --print-units base --csv --kill yes --launch-skip {4 * count} --launch-count {count}"
     names = "regex:^(" + "|".join(launches) + ")$"
-    text = output(["ncu", *options.split(), "--kernel-name", names, hotloop, *BENCH], check=False)
+    text = output(["ncu", *options.split(), "--kernel-name", names, hotloop, *ONE_STREAM], check=False)
     times: dict[str, float] = defaultdict(float)
     for row in csv.DictReader(line for line in text.splitlines() if line.startswith('"')):
         times[row["Kernel Name"].split("(")[0]] += float(row["Metric Value"].replace(",", "")) / 1e3
@@ -36,9 +38,10 @@ def nsight_times(hotloop: str, launches: dict[str, int]) -> dict[str, float]:
 
 def main(hotloop: str, folder: str) -> None:
     step_ms = json.loads(output([hotloop, *BENCH, "--profile", folder]))["event_step_ms"]
-    trace = json.loads((Path(folder) / "trace.json").read_text())
-    summary = trace["hotloop"]
+    summary = json.loads((Path(folder) / "trace.json").read_text())["hotloop"]
     steps, (device,) = summary["steps"], summary["devices"]
+    output([hotloop, *ONE_STREAM, "--profile", f"{folder}/one-stream"])
+    trace = json.loads((Path(folder) / "one-stream/trace.json").read_text())
     kernels = defaultdict(list)
     for event in trace["traceEvents"]:
         if event.get("cat") == "kernel" and event["args"]["kernel"].isidentifier():

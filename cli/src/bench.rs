@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use hotloop::hl::collective::{Communicator, Seat};
@@ -22,6 +22,8 @@ const ROUNDS: usize = 5;
 const LONG_ROUNDS: usize = 3;
 /// A round has at least ten steps, and enough to last this long; fewer only if a step takes seconds.
 const ROUND_SECONDS: f64 = 0.1;
+/// A busy GPU slows down over seconds, as it nears its power limit. Times that are compared each start after this rest.
+const REST: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -269,8 +271,11 @@ fn measure(
     if let Some((folder, has_session)) = profiling {
         let most = if is_long { 1 } else { 2 * steps as u64 };
         let [skip, take] = [profile::SKIPPED, profile::TAKEN].map(|usual| usual.min(most));
+        let rest = || device.is_cuda().then(|| std::thread::sleep(REST));
         // What the profile's own figures can be held against.
         let (stream, start, end) = (Worker::stream()?, Event::new(device)?, Event::new(device)?);
+        rest();
+        seconds_each(skip as usize)?;
         stream.record(&start)?;
         seconds_each(take as usize)?;
         stream.record(&end)?;
@@ -278,6 +283,7 @@ fn measure(
         // The profiler counts each part as a step.
         let profiler = || Profiler::new().skip(skip * parts as u64).take(take * parts as u64).output(folder);
         let session = has_session.then(|| profiler().start()).transpose()?;
+        rest();
         parallel::barrier()?;
         seconds_each((skip + take) as usize)?;
         // Any rank may be the one whose steps are counted.
