@@ -121,12 +121,12 @@ profiled() {
 profiled_threads() { profiled threads ./hotloop train --device cuda:0,cuda:0; }
 profiled_ranks() { profiled ranks by_torchrun ./hotloop train; }
 
-# The step of gpt2 with one NCCL rank, and so with its buckets, against the plain one.
+# The step of gpt2 with one NCCL rank, and so with its buckets, against the plain one. They take turns, since the card's
+# temperature moves either by as much as the bound.
 overhead() {
     step_ms() { env "$@" ./hotloop bench gpt2 --json | sed -n 's/.*"step_ms":\([0-9.]*\).*/\1/p'; }
-    local plain with_rank
-    plain=$(step_ms) && with_rank=$(step_ms RANK=0 WORLD_SIZE=1) &&
-        awk "BEGIN { ratio = $with_rank / $plain; print $plain, \"and\", $with_rank, \"ms:\", ratio; exit (ratio > 1.03) }"
+    for _ in 1 2 3; do echo "$(step_ms) $(step_ms RANK=0 WORLD_SIZE=1)"; done |
+        awk '{ print; plain += $1; ranked += $2; count += NF } END { print "ratio", ranked / plain; exit (count != 6 || ranked / plain > 1.03) }'
 }
 
 # Runs the named checks side by side, each with a port of its own, and prints their logs.
@@ -153,7 +153,9 @@ if (($#)); then
     exit
 fi
 status=0
-side_by_side threads empty_shares torchrun_ranks mpirun_ranks slurm_ranks differing_calls silent_peer absent_peer || status=1
+side_by_side threads empty_shares torchrun_ranks mpirun_ranks slurm_ranks differing_calls absent_peer || status=1
+# Its queued replays must drain in a stated time, which they may not while it takes turns on the GPU with others.
+side_by_side silent_peer || status=1
 side_by_side ordered_sums every_type gradients recording_alone doctor_threads doctor_ranks || status=1
 side_by_side killed_rank stopped_rank unbroken_run profiled_threads profiled_ranks || status=1
 cmp "$work"/{stopped,unbroken}/model.safetensors || status=1

@@ -146,14 +146,14 @@ fn a_process_whose_peer_falls_silent_in_a_replay_gives_up_with_its_weights_whole
         let weights = || w.master()?.to_vec::<f32>();
         assert!(weights()?.iter().all(|&weight| weight == 0.5));
         if rank() == 1 {
-            std::thread::sleep(LIMIT + Duration::from_secs(2));
+            std::thread::sleep(LIMIT * 3);
             return Ok(());
         }
         let began = Instant::now();
         // Nothing is read in this loop, so it is the replay itself that has to end it.
         let error = std::iter::repeat_with(|| step.run([&x])).find_map(Result::err).unwrap();
-        let at_wait = Worker::synchronize().unwrap_err();
-        println!("after {:?}: {error}; then {at_wait}", began.elapsed());
+        let (at_error, at_wait) = (began.elapsed(), Worker::synchronize().unwrap_err());
+        println!("after {at_error:?}: {error}; after {:?}: {at_wait}", began.elapsed());
         assert!((LIMIT..LIMIT + Duration::from_secs(2)).contains(&began.elapsed()));
         // The step begins by gathering the ranks' weights for the loss.
         assert!(error.kind() == ErrorKind::Peer && error.to_string().starts_with("all_gather: "));
