@@ -122,7 +122,7 @@ profiled_threads() { profiled threads ./hotloop train --device cuda:0,cuda:0; }
 profiled_ranks() { profiled ranks by_torchrun ./hotloop train; }
 
 # The step of gpt2 with one NCCL rank, and so with its buckets, against the plain one. They take turns, since the card's
-# temperature moves either by as much as the bound.
+# clock varies between runs by as much as the bound.
 overhead() {
     step_ms() { env "$@" ./hotloop bench gpt2 --json | sed -n 's/.*"step_ms":\([0-9.]*\).*/\1/p'; }
     for _ in 1 2 3; do echo "$(step_ms) $(step_ms RANK=0 WORLD_SIZE=1)"; done |
